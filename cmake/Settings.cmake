@@ -1,0 +1,26 @@
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# -O2 keeps the cold build short. Folders whose loops gain from -O3 ask for it.
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+# No implicit fused multiply-add, so that results are the same on every compiler and CPU.
+set(attncheck_cxx_options -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off)
+if(ATTNCHECK_WERROR)
+  list(APPEND attncheck_cxx_options -Werror)
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC 12 raises both inside std::string and Eigen, on correct code.
+  list(APPEND attncheck_cxx_options -Wno-restrict -Wno-maybe-uninitialized)
+endif()
+if(ATTNCHECK_SANITIZE)
+  list(APPEND attncheck_cxx_options -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${attncheck_cxx_options}>")
+
+# Eigen's own threading would make results depend on the thread count.
+add_compile_definitions(EIGEN_DONT_PARALLELIZE)

@@ -1,0 +1,23 @@
+# attncheck_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]) makes the target attncheck_NAME.
+function(attncheck_library name)
+  cmake_parse_arguments(arg "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
+  add_library(attncheck_${name} STATIC ${arg_SOURCES})
+  target_include_directories(attncheck_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
+  target_link_libraries(attncheck_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+endfunction()
+
+# attncheck_test(NAME SOURCES ... LIBRARIES ...) makes the GoogleTest program NAME_test.
+function(attncheck_test name)
+  if(NOT ATTNCHECK_TESTS)
+    return()
+  endif()
+  cmake_parse_arguments(arg "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name}_test ${arg_SOURCES})
+  target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} GTest::gtest_main rapidcheck)
+  target_compile_definitions(${name}_test PRIVATE
+    ATTNCHECK_TEST_DATA="${PROJECT_SOURCE_DIR}/testdata")
+  # The work is in the libraries, and optimizing GoogleTest's macros triples their build time.
+  target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1")
+endfunction()

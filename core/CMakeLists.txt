@@ -1,0 +1,26 @@
+attncheck_library(core
+  SOURCES
+    atomic_file.cpp
+    binder.cpp
+    case.cpp
+    contract.cpp
+    dtype.cpp
+    implementation.cpp
+    layout.cpp
+    names.cpp
+    params.cpp
+    problem.cpp
+    safetensors.cpp
+    tensor.cpp
+    variant.cpp
+    schemas/axial.cpp
+    schemas/axial_contract.cpp
+    schemas/fractal.cpp
+    schemas/hybrid.cpp
+    schemas/linear.cpp
+    schemas/rmsnorm.cpp
+    schemas/rope.cpp
+    schemas/softmax.cpp
+    schemas/swiglu.cpp
+    schemas/transformer_layer.cpp
+  PUBLIC fmt::fmt nlohmann_json::nlohmann_json)

@@ -1,0 +1,200 @@
+#include "core/binder.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "core/error.h"
+
+namespace attncheck {
+namespace {
+
+// Batch and sequence lengths, and the leading axes of a layer that works row by row.
+bool may_be_empty(const std::string& dim) {
+  static const Names kLengths = {"B", "L", "Lq", "Lk", "T", "P", "M"};
+  return contains(kLengths, dim) || dim.starts_with("row");
+}
+
+bool is_literal(const std::string& dim) {
+  return std::isdigit(static_cast<unsigned char>(dim[0])) != 0;
+}
+
+Tensor as_mask(const std::string& name, const Tensor& tensor) {
+  if (tensor.dtype() == DType::boolean) {
+    return tensor;
+  }
+  const std::vector<double> values = tensor.values();
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (values[i] != 0 && values[i] != 1) {
+      refuse(
+          "tensor '{}': expected only 0 and 1, found {:g} at {}. If this is an additive mask, "
+          "pass it to softmax as `bias`",
+          name, values[i], to_string(unravel(static_cast<int64_t>(i), tensor.shape())));
+    }
+  }
+  return Tensor::from_values(DType::boolean, tensor.shape(), values);
+}
+
+Tensor as_index(const std::string& name, const Tensor& tensor) {
+  if (is_float(tensor.dtype()) || tensor.dtype() == DType::boolean) {
+    refuse("tensor '{}': expected integers, found {}", name, name_of(tensor.dtype()));
+  }
+  for (const double value : tensor.values()) {
+    // Past 2^53 a double no longer holds every integer.
+    if (value < 0 || value >= 0x1p53) {
+      refuse("tensor '{}': expected values that are not negative and below 2^53, found {}", name,
+             value);
+    }
+  }
+  return tensor.cast(DType::i64);
+}
+
+Tensor in_role(const std::string& name, const Tensor& tensor, TensorRole role) {
+  if (role == TensorRole::mask) {
+    return as_mask(name, tensor);
+  }
+  if (role == TensorRole::index) {
+    return as_index(name, tensor);
+  }
+  if (!is_float(tensor.dtype())) {
+    refuse("tensor '{}': expected f64, f32, f16 or bf16, found {}", name, name_of(tensor.dtype()));
+  }
+  return tensor;
+}
+
+}  // namespace
+
+Binder::Binder(const Variant& variant, const Case& unchecked) : unchecked_(unchecked) {
+  problem_.variant = &variant;
+  problem_.given = unchecked.params;
+  problem_.params = resolve_params(unchecked.params, variant.params);
+}
+
+const Tensor& Binder::peek(const std::string& name) const {
+  const auto found = unchecked_.inputs.find(name);
+  if (found != unchecked_.inputs.end()) {
+    return found->second;
+  }
+  Names others;
+  for (const auto& [other, tensor] : unchecked_.inputs) {
+    if (!contains(declared_, other)) {
+      others.push_back(other);
+    }
+  }
+  const auto nearest = nearest_name(name, others);
+  refuse("tensor '{}' is missing{}. Other tensors found: {}", name,
+         nearest ? fmt::format(" (the nearest name is '{}')", *nearest) : "",
+         others.empty() ? "none" : join(others));
+}
+
+bool Binder::offered(const std::string& name) {
+  declared_.push_back(name);
+  return unchecked_.inputs.contains(name);
+}
+
+std::string Binder::describe(const Names& axes) const {
+  Names parts;
+  for (const std::string& axis : axes) {
+    parts.push_back(problem_.dims.contains(axis) ? fmt::format("{}={}", axis, dim(axis)) : axis);
+  }
+  return "[" + join(parts, ",") + "]";
+}
+
+const Tensor& Binder::accept(const std::string& name, const Names& axes, TensorRole role,
+                             bool broadcasts) {
+  const Tensor tensor = in_role(name, peek(name), role);
+  if (problem_.inputs.empty()) {
+    problem_.storage = tensor.dtype();
+  }
+  problem_.input_specs.push_back({name, role, axes, tensor.shape(), tensor.dtype(), broadcasts});
+  return problem_.inputs[name] = tensor;
+}
+
+const Tensor& Binder::input(const std::string& name, const Names& axes, TensorRole role) {
+  declared_.push_back(name);
+  const Shape& shape = peek(name).shape();
+  auto dims = problem_.dims;
+  bool fits = shape.size() == axes.size();
+  for (size_t i = 0; fits && i < axes.size(); ++i) {
+    if (shape[i] == 0 && !may_be_empty(axes[i])) {
+      refuse("tensor '{}': expected shape {} with {} at least 1, found {}", name, describe(axes),
+             axes[i], to_string(shape));
+    }
+    const int64_t expected =
+        is_literal(axes[i]) ? std::stoll(axes[i]) : dims.emplace(axes[i], shape[i]).first->second;
+    fits = shape[i] == expected;
+  }
+  if (!fits) {
+    refuse("tensor '{}': expected shape {}, found {}", name, describe(axes), to_string(shape));
+  }
+  problem_.dims = std::move(dims);
+  return accept(name, axes, role, /*broadcasts=*/false);
+}
+
+const Tensor& Binder::weight(const std::string& name, const Names& axes) {
+  return input(name, axes, TensorRole::weight);
+}
+
+const Tensor* Binder::optional(const std::string& name, const Names& axes, TensorRole role) {
+  if (!unchecked_.inputs.contains(name)) {
+    declared_.push_back(name);
+    return nullptr;
+  }
+  return &input(name, axes, role);
+}
+
+const Tensor* Binder::optional_broadcast(const std::string& name, const Names& axes,
+                                         TensorRole role) {
+  if (!offered(name)) {
+    return nullptr;
+  }
+  const Shape& shape = peek(name).shape();
+  const auto fits = [&](int64_t size, const std::string& axis) {
+    return size == 1 || size == dim(axis);
+  };
+  if (shape.size() > axes.size() ||
+      !std::equal(shape.rbegin(), shape.rend(), axes.rbegin(), fits)) {
+    refuse("tensor '{}': expected a shape that broadcasts to {}, found {}", name, describe(axes),
+           to_string(shape));
+  }
+  return &accept(name, Names(axes.end() - std::ssize(shape), axes.end()), role,
+                 /*broadcasts=*/true);
+}
+
+void Binder::ignore_prefix(const std::string& prefix) {
+  ignored_prefixes_.push_back(prefix);
+}
+
+void Binder::output(const std::string& name, const Names& axes, TensorRole role) {
+  Shape shape;
+  for (const std::string& axis : axes) {
+    shape.push_back(dim(axis));
+  }
+  try {
+    element_count(shape);
+  } catch (const InputError& error) {
+    refuse("output '{}': {}", name, error.what());
+  }
+  const DType storage = problem_.storage;
+  const DType dtype = role == TensorRole::wide ? accumulator_type(storage) : storage;
+  problem_.output_specs.push_back({name, role, axes, shape, dtype});
+}
+
+void Binder::require_divides(const std::string& divisor, const std::string& multiple) const {
+  if (dim(multiple) % dim(divisor) != 0) {
+    refuse("{}={} does not divide {}={}", divisor, dim(divisor), multiple, dim(multiple));
+  }
+}
+
+Problem Binder::finish() {
+  for (const auto& entry : unchecked_.inputs) {
+    const std::string& name = entry.first;
+    const auto is_prefix = [&](const std::string& prefix) { return name.starts_with(prefix); };
+    if (!contains(declared_, name) &&
+        std::none_of(ignored_prefixes_.begin(), ignored_prefixes_.end(), is_prefix)) {
+      refuse_unknown("or unused tensor", name, declared_);
+    }
+  }
+  return std::move(problem_);
+}
+
+}  // namespace attncheck

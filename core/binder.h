@@ -1,0 +1,52 @@
+// What a schema is written with. Each call checks the case at once, and binds the sizes of
+// dimensions that it sees for the first time.
+#pragma once
+
+#include <string>
+
+#include "core/problem.h"
+
+namespace attncheck {
+
+class Binder {
+ public:
+  Binder(const Variant& variant, const Case& unchecked);
+
+  const Params& params() const { return problem_.params; }
+  // Replaces the parameters by a copy in which a default has been worked out.
+  void resolve(Params params) { problem_.params = std::move(params); }
+
+  // A required tensor before it is checked, for a schema whose axes depend on its rank.
+  const Tensor& peek(const std::string& name) const;
+
+  // An axis named by a number, such as "3", has that size.
+  const Tensor& input(const std::string& name, const Names& axes,
+                      TensorRole role = TensorRole::activation);
+  const Tensor& weight(const std::string& name, const Names& axes);
+  const Tensor* optional(const std::string& name, const Names& axes, TensorRole role);
+  const Tensor* optional_broadcast(const std::string& name, const Names& axes, TensorRole role);
+  void ignore_prefix(const std::string& prefix);
+
+  void output(const std::string& name, const Names& axes, TensorRole role = TensorRole::activation);
+
+  int64_t dim(const std::string& name) const { return problem_.dim(name); }
+  void define(const std::string& name, int64_t size) { problem_.dims[name] = size; }
+  void forget(const std::string& name) { problem_.dims.erase(name); }
+  void require_divides(const std::string& divisor, const std::string& multiple) const;
+
+  // Refuses tensors that were not declared.
+  Problem finish();
+
+ private:
+  bool offered(const std::string& name);
+  std::string describe(const Names& axes) const;
+  const Tensor& accept(const std::string& name, const Names& axes, TensorRole role,
+                       bool broadcasts);
+
+  const Case& unchecked_;
+  Problem problem_;
+  Names declared_;
+  Names ignored_prefixes_;
+};
+
+}  // namespace attncheck

@@ -1,0 +1,31 @@
+// A case as it is stored or generated, before validation.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "core/params.h"
+#include "core/safetensors.h"
+#include "core/tensor.h"
+
+namespace attncheck {
+
+inline constexpr int kCaseFormat = 1;
+
+struct Case {
+  std::string variant;
+  Params params;
+  TensorMap inputs;
+  TensorMap expected;  // stored as expected.OUTPUT
+  TensorMap budgets;   // stored as budget.OUTPUT
+  Params annotations;  // further keys of the `attncheck` metadata entry, such as `replay`
+  Metadata metadata;   // other metadata entries, kept as they are
+};
+
+bool holds_case(const TensorFile& file);
+Case case_from(const TensorFile& file);
+
+Case load_case(const std::filesystem::path& path);
+void save_case(const std::filesystem::path& path, const Case& stored);
+
+}  // namespace attncheck

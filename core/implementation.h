@@ -1,0 +1,67 @@
+// What the gate knows of a kernel, ours or the user's.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "core/contract.h"
+#include "core/problem.h"
+
+namespace attncheck {
+
+struct RunResult {
+  enum class Status { done, unsupported, failed };
+
+  Status status = Status::done;
+  std::string message;  // why it was unsupported, or how it failed
+  Names omitted;        // outputs other than `out` that the kernel does not produce
+};
+
+// What an implementation says about itself.
+struct Traits {
+  std::string name;
+  std::string summary;
+  Names variants;
+  Contract contract = Contract::fused();  // unless --precision says otherwise
+  bool keeps_promises = false;            // the optional promises fail the gate without --require
+  std::string device = "cpu";
+  std::optional<std::string> unavailable;  // why it cannot run on this machine
+  // The optional tensors and parameters that it takes, if not all. Generators leave out the rest.
+  std::optional<Names> arguments;
+};
+
+class Implementation {
+ public:
+  explicit Implementation(Traits traits) : traits_(std::move(traits)) {}
+  virtual ~Implementation() = default;
+
+  const Traits& traits() const { return traits_; }
+  const std::string& name() const { return traits_.name; }
+
+  // Fills `outputs`: contiguous host tensors that the caller owns, one per output spec, holding
+  // garbage. Inputs may be strided and stay unchanged. Several threads may call this at once.
+  virtual RunResult run(const Problem& problem, const TensorMap& outputs) const = 0;
+
+ private:
+  Traits traits_;
+};
+
+using ImplementationPtr = std::shared_ptr<const Implementation>;
+
+// Thrown by a kernel to skip a case.
+class Unsupported : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+using Kernel = std::function<void(const Problem& problem, const TensorMap& outputs)>;
+using KernelTable = std::map<std::string, Kernel, std::less<>>;
+
+// An implementation in this process, from one kernel per variant. Sets `traits.variants`.
+// An exception from a kernel becomes a failed run.
+ImplementationPtr make_implementation(Traits traits, KernelTable kernels);
+
+}  // namespace attncheck

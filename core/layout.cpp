@@ -1,0 +1,49 @@
+#include "core/layout.h"
+
+#include "core/error.h"
+
+namespace attncheck {
+
+Layout Layout::parse(const Names& items) {
+  Layout layout;
+  layout.items_ = items;
+  for (const std::string& item : items) {
+    const size_t equals = item.rfind('=');
+    const std::string order = equals == std::string::npos ? item : item.substr(equals + 1);
+    if (order != "bshd" && order != "bhsd") {
+      refuse_unknown("layout", order, {"bhsd", "bshd"});
+    }
+    if (equals == std::string::npos) {
+      layout.sequence_first_ = order == "bshd";
+    } else {
+      layout.sequence_first_by_name_[item.substr(0, equals)] = order == "bshd";
+    }
+  }
+  return layout;
+}
+
+void Layout::require_known(const Names& tensors) const {
+  for (const auto& [name, sequence_first] : sequence_first_by_name_) {
+    if (!contains(tensors, name)) {
+      refuse_unknown("tensor in --layout", name, tensors);
+    }
+  }
+}
+
+Tensor Layout::convert(std::string_view name, const Tensor& tensor, bool variant_has_heads) const {
+  static const Names kPerHead = {"q", "k", "v", "x", "out"};
+  const auto named = sequence_first_by_name_.find(name);
+  const bool swap = named != sequence_first_by_name_.end()
+                        ? named->second
+                        : sequence_first_ && variant_has_heads && contains(kPerHead, name);
+  if (!swap) {
+    return tensor;
+  }
+  if (tensor.rank() < 3) {
+    refuse("tensor '{}': layout bshd needs batch, sequence and head axes, found shape {}", name,
+           to_string(tensor.shape()));
+  }
+  return tensor.swap_axes(1, 2);
+}
+
+}  // namespace attncheck

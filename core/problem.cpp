@@ -1,0 +1,133 @@
+#include "core/problem.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/binder.h"
+#include "core/error.h"
+
+namespace attncheck {
+namespace {
+
+const TensorSpec& spec_named(const std::vector<TensorSpec>& specs, std::string_view name) {
+  for (const TensorSpec& spec : specs) {
+    if (spec.name == name) {
+      return spec;
+    }
+  }
+  throw std::logic_error(fmt::format("no tensor '{}'", name));
+}
+
+Tensor rounded_input(const TensorSpec& spec, const Tensor& tensor, DType dtype) {
+  if (tensor.dtype() == dtype) {
+    return tensor;
+  }
+  const std::vector<double> values = tensor.values();
+  for (size_t i = 0; i < values.size(); ++i) {
+    // An additive mask's most negative number still hides its key as -inf.
+    const bool hides_key = spec.broadcasts && values[i] < 0;
+    if (std::isfinite(values[i]) && std::isinf(round_to(dtype, values[i])) && !hides_key) {
+      refuse("out of range: {}{} = {:g} overflows {}", spec.name,
+             to_string(unravel(static_cast<int64_t>(i), spec.shape)), values[i], name_of(dtype));
+    }
+  }
+  return Tensor::from_values(dtype, spec.shape, values);
+}
+
+}  // namespace
+
+std::optional<int> TensorSpec::axis_of(std::string_view dim) const {
+  const auto found = std::find(axes.begin(), axes.end(), dim);
+  return found == axes.end() ? std::nullopt : std::optional<int>(found - axes.begin());
+}
+
+const Tensor& Problem::input(std::string_view name) const {
+  const Tensor* tensor = find(name);
+  if (tensor == nullptr) {
+    throw std::logic_error(fmt::format("no input '{}'", name));
+  }
+  return *tensor;
+}
+
+const Tensor* Problem::find(std::string_view name) const {
+  const auto found = inputs.find(name);
+  return found == inputs.end() ? nullptr : &found->second;
+}
+
+int64_t Problem::dim(std::string_view name) const {
+  return dims.at(std::string(name));
+}
+
+const TensorSpec& Problem::input_spec(std::string_view name) const {
+  return spec_named(input_specs, name);
+}
+
+const TensorSpec& Problem::output_spec(std::string_view name) const {
+  return spec_named(output_specs, name);
+}
+
+Case Problem::to_case() const {
+  return {.variant = variant->name, .params = given, .inputs = inputs};
+}
+
+TensorMap Problem::allocate_outputs() const {
+  TensorMap outputs;
+  for (const TensorSpec& spec : output_specs) {
+    outputs[spec.name] = Tensor::zeros(spec.dtype, spec.shape);
+  }
+  return outputs;
+}
+
+std::string Problem::describe_dims() const {
+  Names items;
+  for (const std::string& name : variant->dims) {
+    if (dims.contains(name)) {
+      items.push_back(fmt::format("{}={}", name, dim(name)));
+    }
+  }
+  return join(items, " ");
+}
+
+Problem validate(const Case& unchecked) {
+  const Variant& variant = find_variant(unchecked.variant);
+  try {
+    Binder binder(variant, unchecked);
+    variant.declare(binder);
+    return binder.finish();
+  } catch (const InputError& error) {
+    refuse("{}: {}", variant.name, error.what());
+  }
+}
+
+Problem with_types(const Problem& problem, const TypeRequest& request) {
+  Case rounded = problem.to_case();
+  Names floating;
+  for (const TensorSpec& spec : problem.input_specs) {
+    if (!is_float(spec.dtype)) {
+      continue;
+    }
+    floating.push_back(spec.name);
+    DType dtype = spec.dtype;
+    if (request.by_name.contains(spec.name)) {
+      dtype = request.by_name.at(spec.name);
+    } else if (request.storage) {
+      dtype = spec.role == TensorRole::wide ? accumulator_type(*request.storage) : *request.storage;
+    }
+    rounded.inputs[spec.name] = rounded_input(spec, problem.input(spec.name), dtype);
+  }
+  Problem result = validate(rounded);
+  for (TensorSpec& spec : result.output_specs) {
+    floating.push_back(spec.name);
+    if (request.by_name.contains(spec.name)) {
+      spec.dtype = request.by_name.at(spec.name);
+    }
+  }
+  for (const auto& [name, dtype] : request.by_name) {
+    if (!contains(floating, name)) {
+      refuse_unknown("floating tensor", name, floating);
+    }
+  }
+  return result;
+}
+
+}  // namespace attncheck

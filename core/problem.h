@@ -1,0 +1,70 @@
+// A validated case. Everything downstream trusts its shapes and parameters.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/case.h"
+#include "core/variant.h"
+
+namespace attncheck {
+
+enum class TensorRole {
+  activation,  // floating, in the storage type
+  weight,      // the same, and one of a layer's `weights`
+  wide,        // floating, in the accumulator's type: states, lse, slopes, sinks
+  mask,        // bool once validated
+  index,       // i64 once validated
+};
+
+struct TensorSpec {
+  std::string name;
+  TensorRole role;
+  Names axes;  // a dimension's name for each axis, such as B, Hq, Lq, D
+  Shape shape;
+  DType dtype;
+  bool broadcasts = false;  // an axis of size 1 stands for the whole dimension
+
+  std::optional<int> axis_of(std::string_view dim) const;
+};
+
+struct Problem {
+  const Variant* variant = nullptr;
+  DType storage = DType::f32;  // the type of `q` or `x`, and of `out`
+  Params given;                // as the case states them
+  Params params;               // all of them, with defaults such as `scale` worked out
+  TensorMap inputs;            // may be strided; masks and biases keep their broadcast shape
+  std::vector<TensorSpec> input_specs;
+  std::vector<TensorSpec> output_specs;  // `out` is first
+  std::map<std::string, int64_t, std::less<>> dims;
+
+  const Tensor& input(std::string_view name) const;
+  // Null for an optional tensor that the case lacks.
+  const Tensor* find(std::string_view name) const;
+  int64_t dim(std::string_view name) const;
+  const TensorSpec& input_spec(std::string_view name) const;
+  const TensorSpec& output_spec(std::string_view name) const;
+
+  Case to_case() const;
+  TensorMap allocate_outputs() const;
+
+  // "B=1 Hq=2 Lq=67"
+  std::string describe_dims() const;
+};
+
+// Throws InputError, naming the tensor or parameter, what was expected and what was found.
+Problem validate(const Case& unchecked);
+
+// What --dtype asks for: a storage type, and types for tensors by name.
+struct TypeRequest {
+  std::optional<DType> storage;
+  std::map<std::string, DType, std::less<>> by_name;
+};
+
+// The problem with its floating inputs rounded as requested. Refuses a value that overflows.
+Problem with_types(const Problem& problem, const TypeRequest& request);
+
+}  // namespace attncheck

@@ -1,0 +1,35 @@
+#include "core/schemas/schemas.h"
+
+namespace attncheck::schemas {
+namespace {
+
+void declare(Binder& binder) {
+  binder.input("x", {"B", "H", "L", "D"});
+  binder.optional("positions", {"B", "L"}, TensorRole::index);
+  binder.output("out", {"B", "H", "L", "D"});
+
+  const int64_t channels = binder.dim("D");
+  const int64_t rotary = binder.params().optional_integer("rotary_dim").value_or(channels);
+  if (rotary % 2 != 0 || rotary > channels) {
+    refuse("parameter 'rotary_dim' (by default D): expected an even number up to D={}, found {}",
+           channels, rotary);
+  }
+  binder.resolve(binder.params().with_integer("rotary_dim", rotary));
+}
+
+}  // namespace
+
+Variant rope() {
+  return {.name = "rope",
+          .summary = "rotary position embedding, in halves or interleaved",
+          .params = {{"base", Kind::positive, "10000"},
+                     {"position_offset", Kind::count, "0"},
+                     {"rotary_dim", Kind::positive_count, "null"},
+                     {"interleaved", Kind::flag, "false"}},
+          .declare = declare,
+          .dims = {"B", "H", "L", "D"},
+          .claims = {{"rotation"}},
+          .per_head = true};
+}
+
+}  // namespace attncheck::schemas

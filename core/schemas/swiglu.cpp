@@ -1,0 +1,26 @@
+#include "core/schemas/schemas.h"
+
+namespace attncheck::schemas {
+namespace {
+
+void declare(Binder& binder) {
+  binder.output("out", declare_rows(binder));
+  declare_swiglu_weights(binder, "");
+}
+
+}  // namespace
+
+void declare_swiglu_weights(Binder& binder, const std::string& prefix) {
+  binder.weight(prefix + "gate_proj.weight", {"F", "C"});
+  binder.weight(prefix + "up_proj.weight", {"F", "C"});
+  binder.weight(prefix + "down_proj.weight", {"C", "F"});
+}
+
+Variant swiglu() {
+  return {.name = "swiglu",
+          .summary = "the gated feed-forward block",
+          .declare = declare,
+          .dims = {"B", "L", "C", "F"}};
+}
+
+}  // namespace attncheck::schemas

@@ -1,0 +1,26 @@
+#include "core/schemas/schemas.h"
+
+namespace attncheck::schemas {
+namespace {
+
+void declare(Binder& binder) {
+  binder.input("x", {"B", "L", "C"});
+  binder.weight("attn_norm.weight", {"C"});
+  declare_hybrid_weights(binder, "attention.");
+  binder.weight("ffn_norm.weight", {"C"});
+  declare_swiglu_weights(binder, "ffn.");
+  declare_hybrid_context(binder);
+}
+
+}  // namespace
+
+Variant transformer_layer() {
+  Variant variant = hybrid();
+  variant.name = "transformer_layer";
+  variant.summary = "rmsnorm, hybrid attention, rmsnorm and swiglu, with residuals";
+  variant.declare = declare;
+  variant.dims.emplace_back("F");
+  return variant;
+}
+
+}  // namespace attncheck::schemas

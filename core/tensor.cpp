@@ -1,0 +1,386 @@
+#include "core/tensor.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+#include <stdexcept>
+#include <type_traits>
+
+#include "core/error.h"
+
+namespace attncheck {
+namespace {
+
+// How one stored element is read and written.
+template <class T>
+struct Native {
+  using Stored = T;
+  static T load(T stored) { return stored; }
+  static T store(double value) { return static_cast<T>(value); }
+};
+
+struct Half {
+  using Stored = uint16_t;
+  static float load(uint16_t bits) { return from_f16_bits(bits); }
+  static uint16_t store(double value) { return to_f16_bits(value); }
+};
+
+struct Brain {
+  using Stored = uint16_t;
+  static float load(uint16_t bits) { return from_bf16_bits(bits); }
+  static uint16_t store(double value) { return to_bf16_bits(value); }
+};
+
+struct Flag {
+  using Stored = uint8_t;
+  static bool load(uint8_t byte) { return byte != 0; }
+  static uint8_t store(double value) { return value != 0 ? 1 : 0; }
+};
+
+template <class Visitor>
+void with_codec(DType dtype, Visitor visit) {
+  switch (dtype) {
+    case DType::f64:
+      return visit(Native<double>{});
+    case DType::f32:
+      return visit(Native<float>{});
+    case DType::f16:
+      return visit(Half{});
+    case DType::bf16:
+      return visit(Brain{});
+    case DType::i64:
+      return visit(Native<int64_t>{});
+    case DType::i32:
+      return visit(Native<int32_t>{});
+    case DType::i16:
+      return visit(Native<int16_t>{});
+    case DType::i8:
+      return visit(Native<int8_t>{});
+    case DType::u64:
+      return visit(Native<uint64_t>{});
+    case DType::u32:
+      return visit(Native<uint32_t>{});
+    case DType::u16:
+      return visit(Native<uint16_t>{});
+    case DType::u8:
+      return visit(Native<uint8_t>{});
+    case DType::boolean:
+      return visit(Flag{});
+  }
+}
+
+// Evenly spaced elements, the first of which is at row-major `position`.
+struct Run {
+  std::byte* data;
+  int64_t stride;
+  int64_t count;
+  int64_t position;
+};
+
+void for_each_run(const Tensor& tensor, const std::function<void(const Run&)>& visit) {
+  const int64_t size = tensor.size();
+  if (size == 0) {
+    return;
+  }
+  if (tensor.is_contiguous()) {
+    visit({tensor.data(), 1, size, 0});
+    return;
+  }
+  const Shape& shape = tensor.shape();
+  const Shape& strides = tensor.strides();
+  Shape index(shape.size());
+  int64_t offset = 0;
+  for (int64_t position = 0; position < size; position += shape.back()) {
+    std::byte* first = tensor.data() + offset * byte_size(tensor.dtype());
+    visit({first, strides.back(), shape.back(), position});
+    for (int axis = tensor.rank() - 2; axis >= 0; --axis) {
+      offset += strides[axis];
+      if (++index[axis] < shape[axis]) {
+        break;
+      }
+      offset -= strides[axis] * shape[axis];
+      index[axis] = 0;
+    }
+  }
+}
+
+template <class T>
+void write_values(const Tensor& tensor, std::span<const T> values) {
+  if (std::ssize(values) != tensor.size()) {
+    throw std::logic_error("the number of values differs from the tensor's size");
+  }
+  with_codec(tensor.dtype(), [&]<class Codec>(Codec) {
+    for_each_run(tensor, [&](const Run& run) {
+      auto* stored = reinterpret_cast<typename Codec::Stored*>(run.data);
+      for (int64_t i = 0; i < run.count; ++i) {
+        stored[i * run.stride] = Codec::store(values[run.position + i]);
+      }
+    });
+  });
+}
+
+enum class Direction { pack, unpack };
+
+// Moves bits between a strided tensor and row-major memory.
+void transfer(const Tensor& tensor, std::byte* packed, Direction direction) {
+  const int64_t width = byte_size(tensor.dtype());
+  for_each_run(tensor, [&](const Run& run) {
+    const int64_t piece = run.stride == 1 ? run.count : 1;
+    for (int64_t i = 0; i < run.count; i += piece) {
+      std::byte* from = run.data + i * run.stride * width;
+      std::byte* to = packed + (run.position + i) * width;
+      if (direction == Direction::unpack) {
+        std::swap(from, to);
+      }
+      std::memmove(to, from, piece * width);
+    }
+  });
+}
+
+}  // namespace
+
+int64_t element_count(const Shape& shape) {
+  if (shape.size() > kMaxRank) {
+    refuse("rank {} is past the limit of {}", shape.size(), kMaxRank);
+  }
+  int64_t count = 1;
+  bool empty = false;
+  for (const int64_t size : shape) {
+    if (size < 0) {
+      refuse("shape {} has a negative size", to_string(shape));
+    }
+    if (size > kMaxElements / count) {
+      refuse("shape {} is past the limit of {} elements", to_string(shape), kMaxElements);
+    }
+    empty = empty || size == 0;
+    count *= std::max<int64_t>(size, 1);
+  }
+  return empty ? 0 : count;
+}
+
+Shape row_major_strides(const Shape& shape) {
+  Shape strides(shape.size());
+  int64_t stride = 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+  return strides;
+}
+
+Shape unravel(int64_t position, const Shape& shape) {
+  Shape index(shape.size());
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    index[axis] = position % shape[axis];
+    position /= shape[axis];
+  }
+  return index;
+}
+
+std::string to_string(const Shape& shape) {
+  return fmt::format("[{}]", fmt::join(shape, ","));
+}
+
+Tensor::Tensor(DType dtype, Shape shape, Shape strides, std::byte* data,
+               std::shared_ptr<void> owner)
+    : dtype_(dtype),
+      shape_(std::move(shape)),
+      strides_(std::move(strides)),
+      data_(data),
+      owner_(std::move(owner)) {}
+
+Tensor Tensor::zeros(DType dtype, const Shape& shape) {
+  const int64_t count = std::max<int64_t>(element_count(shape), 1);
+  const std::shared_ptr<void> memory(std::calloc(count, byte_size(dtype)), std::free);
+  if (!memory) {
+    throw std::bad_alloc();
+  }
+  return {dtype, shape, row_major_strides(shape), static_cast<std::byte*>(memory.get()), memory};
+}
+
+Tensor Tensor::from_values(DType dtype, const Shape& shape, std::span<const double> values) {
+  Tensor tensor = zeros(dtype, shape);
+  tensor.assign(values);
+  return tensor;
+}
+
+int64_t Tensor::size() const {
+  return std::accumulate(shape_.begin(), shape_.end(), int64_t{1}, std::multiplies<>());
+}
+
+bool Tensor::is_contiguous() const {
+  int64_t expected = 1;
+  for (size_t axis = shape_.size(); axis-- > 0;) {
+    if (shape_[axis] > 1 && strides_[axis] != expected) {
+      return size() == 0;
+    }
+    expected *= shape_[axis];
+  }
+  return true;
+}
+
+Tensor Tensor::slice(int axis, int64_t begin, int64_t end) const {
+  if (begin < 0 || end < begin || end > dim(axis)) {
+    throw std::out_of_range("slice outside the tensor");
+  }
+  Tensor view = *this;
+  view.shape_[resolve(axis)] = end - begin;
+  if (view.size() > 0) {
+    view.data_ += begin * strides_[resolve(axis)] * byte_size(dtype_);
+  }
+  return view;
+}
+
+Tensor Tensor::select(int axis, int64_t index) const {
+  Tensor view = slice(axis, index, index + 1);
+  const auto place = static_cast<ptrdiff_t>(resolve(axis));
+  view.shape_.erase(view.shape_.begin() + place);
+  view.strides_.erase(view.strides_.begin() + place);
+  return view;
+}
+
+Tensor Tensor::permute(const std::vector<int>& order) const {
+  Tensor view = *this;
+  for (size_t axis = 0; axis < shape_.size(); ++axis) {
+    view.shape_[axis] = shape_.at(order.at(axis));
+    view.strides_[axis] = strides_.at(order.at(axis));
+  }
+  return view;
+}
+
+Tensor Tensor::swap_axes(int first, int second) const {
+  std::vector<int> order(shape_.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::swap(order.at(resolve(first)), order.at(resolve(second)));
+  return permute(order);
+}
+
+Tensor Tensor::broadcast_to(const Shape& shape) const {
+  Shape strides(shape.size(), 0);
+  for (size_t back = 1; back <= shape_.size(); ++back) {
+    const size_t own = shape_.size() - back;
+    const size_t target = shape.size() - back;
+    if (shape_[own] == shape.at(target)) {
+      strides[target] = strides_[own];
+    } else if (shape_[own] != 1) {
+      throw std::logic_error("the shapes do not broadcast");
+    }
+  }
+  return {dtype_, shape, strides, data_, owner_};
+}
+
+Tensor Tensor::contiguous() const {
+  return is_contiguous() ? *this : clone();
+}
+
+Tensor Tensor::reshape(const Shape& shape) const {
+  if (element_count(shape) != size()) {
+    throw std::logic_error("reshape changes the number of elements");
+  }
+  const Tensor packed = contiguous();
+  return {dtype_, shape, row_major_strides(shape), packed.data_, packed.owner_};
+}
+
+Tensor Tensor::cast(DType dtype) const {
+  return dtype == dtype_ ? *this : from_values(dtype, shape_, values());
+}
+
+Tensor Tensor::clone() const {
+  Tensor copy = zeros(dtype_, shape_);
+  transfer(*this, copy.data_, Direction::pack);
+  return copy;
+}
+
+Tensor Tensor::element(const Shape& index) const {
+  int64_t offset = 0;
+  for (size_t axis = 0; axis < shape_.size(); ++axis) {
+    if (index.at(axis) < 0 || index[axis] >= shape_[axis]) {
+      throw std::out_of_range("index outside the tensor");
+    }
+    offset += index[axis] * strides_[axis];
+  }
+  return {dtype_, {}, {}, data_ + offset * byte_size(dtype_), nullptr};
+}
+
+double Tensor::at(const Shape& index) const {
+  double value = 0;
+  element(index).read_into(&value);
+  return value;
+}
+
+void Tensor::set(const Shape& index, double value) const {
+  element(index).fill(value);
+}
+
+template <class T>
+void Tensor::read_into(T* destination) const {
+  with_codec(dtype_, [&]<class Codec>(Codec) {
+    for_each_run(*this, [&](const Run& run) {
+      const auto* stored = reinterpret_cast<const typename Codec::Stored*>(run.data);
+      for (int64_t i = 0; i < run.count; ++i) {
+        destination[run.position + i] = static_cast<T>(Codec::load(stored[i * run.stride]));
+      }
+    });
+  });
+}
+
+template <class T>
+std::vector<T> Tensor::values() const {
+  std::vector<T> result(size());
+  read_into(result.data());
+  return result;
+}
+
+template void Tensor::read_into(float*) const;
+template void Tensor::read_into(double*) const;
+template std::vector<float> Tensor::values() const;
+template std::vector<double> Tensor::values() const;
+
+void Tensor::assign(std::span<const float> values) const {
+  write_values(*this, values);
+}
+
+void Tensor::assign(std::span<const double> values) const {
+  write_values(*this, values);
+}
+
+void Tensor::copy_from(const Tensor& source) const {
+  if (source.shape_ != shape_) {
+    throw std::logic_error("copy between different shapes");
+  }
+  const Tensor packed = source.cast(dtype_).contiguous();
+  transfer(*this, packed.data_, Direction::unpack);
+}
+
+void Tensor::fill(double value) const {
+  assign(std::vector<double>(size(), value));
+}
+
+Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
+  Shape shape = parts.at(0).shape();
+  int64_t& length = shape.at(axis < 0 ? axis + parts[0].rank() : axis);
+  length = 0;
+  for (const Tensor& part : parts) {
+    length += part.dim(axis);
+  }
+  Tensor whole = Tensor::zeros(parts[0].dtype(), shape);
+  int64_t begin = 0;
+  for (const Tensor& part : parts) {
+    whole.slice(axis, begin, begin + part.dim(axis)).copy_from(part);
+    begin += part.dim(axis);
+  }
+  return whole;
+}
+
+bool same_bits(const Tensor& a, const Tensor& b) {
+  if (a.dtype() != b.dtype() || a.shape() != b.shape()) {
+    return false;
+  }
+  return a.size() == 0 ||
+         std::memcmp(a.contiguous().data(), b.contiguous().data(), a.byte_count()) == 0;
+}
+
+}  // namespace attncheck
