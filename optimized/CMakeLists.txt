@@ -1,1 +1,1 @@
-# Filled by the implementations' folders.
+attncheck_library(optimized SOURCES builtins.cpp PUBLIC attncheck_core)
