@@ -18,6 +18,7 @@ struct RunResult {
   Status status = Status::done;
   std::string message;  // why it was unsupported, or how it failed
   Names omitted;        // outputs other than `out` that the kernel does not produce
+  double seconds = 0;   // device time of the kernels, without copies; 0 when not measured
 };
 
 // What an implementation says about itself.
