@@ -15,3 +15,4 @@ include(cmake/Targets.cmake)
 
 add_subdirectory(core)
 add_subdirectory(optimized)
+add_subdirectory(properties/faults)

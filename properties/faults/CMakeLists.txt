@@ -1,0 +1,24 @@
+attncheck_library(faults
+  SOURCES
+    axial.cpp
+    catalogue.cpp
+    controls.cpp
+    core_table.cpp
+    fractal.cpp
+    hybrid.cpp
+    kernels.cpp
+    lattice.cpp
+    layer_table.cpp
+    linear.cpp
+    matrix.cpp
+    rope.cpp
+    rowwise.cpp
+    softmax.cpp
+    softmax_online.cpp
+    softmax_scores.cpp
+    softmax_table.cpp
+  PUBLIC attncheck_core)
+
+target_compile_options(attncheck_faults PRIVATE -ftree-vectorize)
+
+attncheck_test(faults SOURCES catalogue_test.cpp LIBRARIES attncheck_faults)

@@ -1,0 +1,33 @@
+#include "properties/faults/kernels.h"
+
+namespace attncheck::faults {
+
+ImplementationPtr with_quirks(Traits traits, const Quirks& quirks) {
+  static const std::map<std::string, decltype(&run_softmax)> kKernels = {
+      {"softmax", run_softmax},
+      {"linear", run_linear},
+      {"rope", run_rope},
+      {"axial_contract", run_axial_contract},
+      {"rmsnorm", run_rmsnorm},
+      {"swiglu", run_swiglu},
+      {"fractal", run_fractal},
+      {"hybrid", run_hybrid},
+      {"transformer_layer", run_transformer_layer},
+      {"axial", run_axial}};
+
+  KernelTable table;
+  for (const std::string& variant : traits.variants) {
+    const auto run = kKernels.at(variant);
+    table[variant] = [run, quirks](const Problem& problem, const TensorMap& outputs) {
+      if (problem.storage == DType::f64) {
+        throw Unsupported("it computes in f32");
+      }
+      Quirks typed = quirks;
+      typed.storage = problem.storage;
+      run(problem, outputs, typed);
+    };
+  }
+  return make_implementation(std::move(traits), std::move(table));
+}
+
+}  // namespace attncheck::faults

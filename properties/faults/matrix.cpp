@@ -1,0 +1,168 @@
+#include "properties/faults/matrix.h"
+
+#include <algorithm>
+#include <array>
+
+namespace attncheck::faults {
+namespace {
+
+// A tensor core adds this many products to its accumulator at once, then truncates.
+constexpr size_t kProductsPerStep = 16;
+
+float truncate_to_f32(double value) {
+  constexpr uint64_t kExtraFractionBits = (uint64_t{1} << 29) - 1;
+  return static_cast<float>(
+      std::bit_cast<double>(std::bit_cast<uint64_t>(value) & ~kExtraFractionBits));
+}
+
+void add_truncating(std::span<float> sum, std::span<const Term> terms) {
+  for (size_t first = 0; first < terms.size(); first += kProductsPerStep) {
+    const auto step = terms.subspan(first, std::min(kProductsPerStep, terms.size() - first));
+    for (size_t c = 0; c < sum.size(); ++c) {
+      double wide = sum[c];
+      for (const Term& term : step) {
+        wide += static_cast<double>(term.weight) * term.row[c];
+      }
+      sum[c] = truncate_to_f32(wide);
+    }
+  }
+}
+
+}  // namespace
+
+Matrix::Matrix(int64_t row_count, int64_t col_count)
+    : rows(row_count), cols(col_count), values(row_count * col_count) {}
+
+Matrix::Matrix(const Tensor& tensor)
+    : cols(tensor.rank() == 0 ? 1 : tensor.dim(-1)), values(tensor.values<float>()) {
+  rows = tensor.size() / cols;
+}
+
+Matrix Matrix::row_block(int64_t first, int64_t count) const {
+  Matrix block(count, cols);
+  std::copy_n(values.begin() + first * cols, count * cols, block.values.begin());
+  return block;
+}
+
+Matrix Matrix::column_block(int64_t first, int64_t count) const {
+  Matrix block(rows, count);
+  for (int64_t i = 0; i < rows; ++i) {
+    std::copy_n(row(i).begin() + first, count, block.row(i).begin());
+  }
+  return block;
+}
+
+void Matrix::paste(const Matrix& block, int64_t first_row, int64_t first_col) {
+  for (int64_t i = 0; i < block.rows; ++i) {
+    std::copy_n(block.row(i).begin(), block.cols, row(first_row + i).begin() + first_col);
+  }
+}
+
+Matrix Matrix::transposed() const {
+  Matrix result(cols, rows);
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < cols; ++j) {
+      result.at(j, i) = at(i, j);
+    }
+  }
+  return result;
+}
+
+Matrix as_operand(Matrix matrix, const Quirks& quirks) {
+  return mapped(std::move(matrix), [&](float x) { return quirks.operand(x); });
+}
+
+Matrix as_summand(Matrix matrix, const Quirks& quirks) {
+  return mapped(std::move(matrix), [&](float x) { return quirks.summand(x); });
+}
+
+Matrix as_intermediate(Matrix matrix, const Quirks& quirks) {
+  return mapped(std::move(matrix), [&](float x) { return quirks.intermediate(x); });
+}
+
+Matrix load_operand(const Tensor& tensor, const Quirks& quirks) {
+  return mapped(Matrix(tensor), [&](float x) { return quirks.cut(quirks.flushed(x)); });
+}
+
+void store(const Tensor& output, Matrix matrix, const Quirks& quirks) {
+  output.assign(mapped(std::move(matrix), [&](float x) { return quirks.flushed(x); }).values);
+}
+
+void add_terms(std::span<float> sum, std::span<const Term> terms, const Quirks& quirks) {
+  if (quirks.truncating_sums) {
+    add_truncating(sum, terms);
+    return;
+  }
+  for (const Term term : terms) {
+    for (size_t c = 0; c < sum.size(); ++c) {
+      sum[c] += term.weight * term.row[c];
+    }
+  }
+}
+
+void add_product(std::span<float> sum, std::span<const float> left, const Matrix& right,
+                 int64_t first_col, const Quirks& quirks) {
+  if (sum.empty()) {
+    return;
+  }
+  std::array<Term, kProductsPerStep> terms;
+  for (size_t first = 0; first < left.size(); first += terms.size()) {
+    const size_t count = std::min(terms.size(), left.size() - first);
+    for (size_t i = 0; i < count; ++i) {
+      terms[i] = {left[first + i], &right.row(first + i)[first_col]};
+    }
+    add_terms(sum, {terms.data(), count}, quirks);
+  }
+}
+
+Matrix product(const Matrix& left, const Matrix& right, const Quirks& quirks) {
+  Matrix result(left.rows, right.cols);
+  for (int64_t i = 0; i < left.rows; ++i) {
+    add_product(result.row(i), left.row(i), right, 0, quirks);
+  }
+  return as_intermediate(std::move(result), quirks);
+}
+
+Matrix plus(Matrix matrix, const Matrix& addend, const Quirks& quirks) {
+  for (int64_t i = 0; i < matrix.rows; ++i) {
+    const std::span<const float> row = addend.row(addend.rows == 1 ? 0 : i);
+    for (int64_t j = 0; j < matrix.cols; ++j) {
+      matrix.at(i, j) += row[j];
+    }
+  }
+  return as_intermediate(std::move(matrix), quirks);
+}
+
+void softmax_in_place(std::span<float> scores) {
+  const float maximum = *std::max_element(scores.begin(), scores.end());
+  float total = 0;
+  for (float& score : scores) {
+    score = std::exp(score - maximum);
+    total += score;
+  }
+  for (float& score : scores) {
+    score /= total;
+  }
+}
+
+Planes::Planes(const Tensor* tensor) {
+  if (tensor == nullptr) {
+    return;
+  }
+  values_ = tensor->values<float>();
+  int64_t stride = 1;
+  for (int back = 1; back <= tensor->rank(); ++back) {
+    const int64_t size = tensor->dim(-back);
+    strides_[strides_.size() - back] = size == 1 ? 0 : stride;
+    stride *= size;
+  }
+}
+
+Plane Planes::of(int64_t batch, int64_t head) const {
+  if (values_.empty()) {
+    return {};
+  }
+  return {&values_[batch * strides_[0] + head * strides_[1]], strides_[2], strides_[3]};
+}
+
+}  // namespace attncheck::faults

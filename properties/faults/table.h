@@ -1,0 +1,37 @@
+// The rows from which the catalogue of faulty kernels is made.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "properties/faults/quirks.h"
+
+namespace attncheck::faults {
+
+enum class Types { all, half, f16, f32 };
+
+// When a deviation counts as a fault.
+struct Conditions {
+  Types types = Types::all;
+  const char* contract = "fused";  // the one that the kernel claims
+  const char* required = nullptr;  // an optional promise
+};
+
+struct Entry {
+  const char* name;
+  const char* description;
+  Quirks quirks;
+  Conditions conditions = {};
+};
+
+struct Group {
+  const char* variant;
+  const char* kind;
+  std::span<const Entry> entries;
+};
+
+std::vector<Group> softmax_faults();
+std::vector<Group> core_faults();  // of the other cores
+std::vector<Group> layer_faults();
+
+}  // namespace attncheck::faults
