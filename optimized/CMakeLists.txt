@@ -1,1 +1,24 @@
-attncheck_library(optimized SOURCES builtins.cpp PUBLIC attncheck_core)
+attncheck_library(optimized
+  SOURCES
+    builtins.cpp
+    common/operands.cpp
+    common/options.cpp
+    common/parallel.cpp
+    eigen/axial.cpp
+    eigen/feed_forward.cpp
+    eigen/fractal.cpp
+    eigen/hybrid.cpp
+    eigen/linear.cpp
+    eigen/matrix.cpp
+    eigen/rope.cpp
+    eigen/softmax.cpp
+    loop/axial.cpp
+    loop/axial_contract.cpp
+    loop/feed_forward.cpp
+    loop/fractal.cpp
+    loop/hybrid.cpp
+    loop/linear.cpp
+    loop/rope.cpp
+    loop/softmax.cpp
+  PUBLIC attncheck_core
+  PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)

@@ -1,9 +1,26 @@
 #include "optimized/builtins.h"
 
+#include "optimized/eigen/kernels.h"
+#include "optimized/loop/kernels.h"
+
 namespace attncheck {
+namespace {
+
+ImplementationPtr on_cpu(std::string name, std::string summary, KernelTable kernels) {
+  return make_implementation({.name = std::move(name),
+                              .summary = std::move(summary),
+                              .contract = Contract::strict(),
+                              .keeps_promises = true},
+                             std::move(kernels));
+}
+
+}  // namespace
 
 const std::vector<ImplementationPtr>& builtin_implementations() {
-  static const std::vector<ImplementationPtr> implementations = {};
+  static const std::vector<ImplementationPtr> implementations = {
+      on_cpu("loop", "plain scalar loops and recurrences", loop::kernels()),
+      on_cpu("eigen", "the whole-matrix form, on Eigen", eigen::kernels()),
+  };
   return implementations;
 }
 

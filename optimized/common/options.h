@@ -1,0 +1,84 @@
+// Each variant's parameters as plain structs, and the constants that its definition fixes.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "core/params.h"
+
+namespace attncheck {
+
+// See docs/variants.md for where each one enters.
+inline constexpr double kGuardThreshold = 1e-10;
+inline constexpr double kGuardEpsilon = 1e-20;
+inline constexpr double kHybridEpsilon = 1e-6;
+inline constexpr double kRmsEpsilon = 1e-6;
+inline constexpr double kLayerNormEpsilon = 1e-5;
+inline constexpr double kCancellationThreshold = 1e-3;
+inline constexpr double kLeakySlope = 0.01;
+
+struct SoftmaxOptions {
+  double scale = 1;
+  bool causal = false;
+  std::optional<int64_t> window_left;
+  std::optional<int64_t> window_right;
+  double softcap = 0;
+  bool bottom_right = true;
+  bool lse_base_2 = false;
+  double lse_empty = -std::numeric_limits<double>::infinity();
+
+  static SoftmaxOptions from(const Params& params);
+};
+
+struct LinearOptions {
+  enum class Normalize { guard, epsilon, none };
+
+  bool elu1 = true;
+  double offset = 0;
+  double scale = 1;
+  bool causal = true;
+  Normalize normalize = Normalize::guard;
+  double epsilon = 0;
+
+  static LinearOptions from(const Params& params);
+};
+
+struct RopeOptions {
+  double base;
+  int64_t position_offset;
+  int64_t rotary_dim;
+  bool interleaved = false;
+
+  static RopeOptions from(const Params& params);
+};
+
+struct HybridOptions {
+  bool causal;
+  double softcap;
+  double rope_base;
+  bool linear_sees_all;
+
+  static HybridOptions from(const Params& params);
+};
+
+struct AxialOptions {
+  enum class Mixer { none, fractal, hybrid };
+
+  int64_t layers;
+  std::vector<int64_t> axes;
+  bool per_line;
+  bool softmax_gate;
+  bool qk_norm;
+  bool kernel_residual;
+  bool norm;
+  bool residual;
+  bool pool_all;
+  Mixer mixer;
+  Params mixer_params;
+
+  static AxialOptions from(const Params& params);
+};
+
+}  // namespace attncheck

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace attncheck {
+
+// Calls `task` for 0..count-1 in any order. `work` is the rough number of multiply-adds in all:
+// small jobs stay on the calling thread. A task's exception is thrown again here.
+void parallel_for(int64_t count, double work, const std::function<void(int64_t)>& task);
+
+}  // namespace attncheck

@@ -1,0 +1,264 @@
+// The axial contraction and the block built on it. Each line is gathered into a matrix that leaves
+// out its absent cells.
+#include <numeric>
+
+#include "optimized/common/parallel.h"
+#include "optimized/eigen/feed_forward.h"
+#include "optimized/eigen/fractal.h"
+#include "optimized/eigen/hybrid.h"
+#include "optimized/eigen/kernels.h"
+
+namespace attncheck::eigen {
+namespace {
+
+using Indices = std::vector<Index>;
+
+struct Line {
+  Indices cells;
+  Indices present_cells;
+  Indices present_places;
+};
+
+class Lattice {
+ public:
+  explicit Lattice(const Problem& problem)
+      : shape(LatticeShape::of(problem)),
+        sparse(problem.find("valid") != nullptr),
+        present(values_or<float>(problem.find("valid"), shape.cells, 1)) {}
+
+  // The lines of one batch item and time step, found by moving the axis to the end.
+  std::vector<Line> lines(Index axis) const {
+    std::vector<double> numbers(shape.cells);
+    std::iota(numbers.begin(), numbers.end(), 0);
+    std::vector<int> order(shape.axes.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
+    numbers = Tensor::from_values(DType::f64, shape.axes, numbers).permute(order).values();
+
+    const Index length = shape.axes[axis];
+    std::vector<Line> result(shape.cells / length);
+    for (Index i = 0; i < shape.cells; ++i) {
+      Line& line = result[i / length];
+      const auto cell = static_cast<Index>(numbers[i]);
+      line.cells.push_back(cell);
+      if (present[cell] != 0) {
+        line.present_cells.push_back(cell);
+        line.present_places.push_back(i % length);
+      }
+    }
+    return result;
+  }
+
+  // One batch item and time step of x or out.
+  Tensor frame(const Tensor& tensor, Index b, Index step) const {
+    const bool time = tensor.rank() > std::ssize(shape.axes) + 2;
+    return time ? head_of(tensor, b, step) : tensor.select(0, b);
+  }
+
+  const LatticeShape shape;
+  const bool sparse;
+  const std::vector<float> present;
+};
+
+template <class T>
+Matrix<T> take_rows(const Matrix<T>& x, const Indices& rows) {
+  return x(rows, Eigen::all);
+}
+
+template <class T>
+Matrix<T> take_columns(const Matrix<T>& x, const Indices& columns) {
+  return x(Eigen::all, columns);
+}
+
+// `weights` has a column for each present cell of the line.
+template <class T>
+void contract(const Matrix<T>& weights, const Line& line, const Matrix<T>& x, bool renormalize,
+              Matrix<T>& out) {
+  Matrix<T> result = Ops<T>::product(weights, take_rows(x, line.present_cells));
+  if (renormalize) {
+    const Column<T> sums = Ops<T>::row_sums(weights);
+    const Column<T> limits =
+        static_cast<T>(kCancellationThreshold) * Ops<T>::row_sums(weights.abs());
+    result = Ops<T>::divide_rows(result, (sums.abs() <= limits).select(T{1}, sums));
+  }
+  out(line.cells, Eigen::all) = result;
+}
+
+template <class T>
+void run_contract(const Problem& problem, const TensorMap& outputs) {
+  const Lattice lattice(problem);
+  const std::vector<Line> lines = lattice.lines(problem.params.integer("axis"));
+  const Index length = problem.input("kernel").dim(-1);
+  const Tensor kernels = problem.input("kernel").broadcast_to({problem.dim("M"), length, length});
+  const Index steps = lattice.shape.steps;
+  const double work = static_cast<double>(problem.input("x").size()) * length;
+  parallel_for(lattice.shape.batch * steps, work, [&](Index frame) {
+    const Matrix<T> x =
+        Ops<T>::read(lattice.frame(problem.input("x"), frame / steps, frame % steps));
+    Matrix<T> out(x.rows(), x.cols());
+    Index number = frame * std::ssize(lines);
+    for (const Line& line : lines) {
+      const Matrix<T> kernel = Ops<T>::read(kernels.select(0, number++));
+      contract(take_columns(kernel, line.present_places), line, x, lattice.sparse, out);
+    }
+    Ops<T>::write(out, lattice.frame(outputs.at("out"), frame / steps, frame % steps));
+  });
+}
+
+template <class T>
+class AxialBlock {
+ public:
+  explicit AxialBlock(const Problem& problem)
+      : options_(AxialOptions::from(problem.params)), lattice_(problem), weights_(problem) {
+    for (const Index axis : options_.axes) {
+      lines_.push_back(lattice_.lines(axis));
+    }
+  }
+
+  // One batch item.
+  void run(const Tensor& x, const Tensor& out, Index b) const {
+    std::vector<Matrix<T>> frames(lattice_.shape.steps);
+    for (Index step = 0; step < std::ssize(frames); ++step) {
+      frames[step] = without_absent(Ops<T>::read(lattice_.frame(x, b, step)));
+    }
+    for (Index layer = 0; layer < options_.layers; ++layer) {
+      for (Matrix<T>& frame : frames) {
+        frame = mix_space(frame, layer);
+      }
+      const Scope mixer = weights_.nested("mixers", layer);
+      if (options_.mixer == AxialOptions::Mixer::fractal) {
+        mix_time(frames, layer, Fractal<T>(mixer, options_.mixer_params));
+      } else if (options_.mixer == AxialOptions::Mixer::hybrid) {
+        mix_time(frames, layer, Hybrid<T>(mixer, options_.mixer_params));
+      }
+    }
+    for (Index step = 0; step < std::ssize(frames); ++step) {
+      Ops<T>::write(frames[step], lattice_.frame(out, b, step));
+    }
+  }
+
+ private:
+  Matrix<T> without_absent(Matrix<T> x) const {
+    for (Index cell = 0; cell < x.rows(); ++cell) {
+      if (lattice_.present[cell] == 0) {
+        x.row(cell).setZero();
+      }
+    }
+    return x;
+  }
+
+  Matrix<T> normed(const Matrix<T>& x, const char* name, Index layer) const {
+    if (!options_.norm) {
+      return x;
+    }
+    const Scope norm = weights_.nested(name, layer);
+    const Column<T> means = Ops<T>::row_sums(x) / static_cast<T>(x.cols());
+    return Ops<T>::add_to_rows(rmsnorm<T>(x.colwise() - means, norm["weight"], kLayerNormEpsilon),
+                               Ops<T>::read(norm["bias"]));
+  }
+
+  Matrix<T> pooled(const Matrix<T>& h, const std::vector<Line>& lines) const {
+    const Matrix<T> source = options_.pool_all ? h : without_absent(h);
+    Matrix<T> sums = Matrix<T>::Zero(std::ssize(lines[0].cells), h.cols());
+    Column<T> counts = Column<T>::Zero(sums.rows());
+    for (const Line& line : lines) {
+      sums += take_rows(source, line.cells);
+      for (const Index place : line.present_places) {
+        counts(place) += 1;
+      }
+    }
+    return Ops<T>::divide_rows(sums, counts.max(1));
+  }
+
+  Matrix<T> embed(const Matrix<T>& features, const char* name, Index index) const {
+    const Matrix<T> y =
+        Ops<T>::project(features, Ops<T>::read(weights_.nested(name, index)["weight"]));
+    return options_.qk_norm ? Ops<T>::divide_by_rms(y, kRmsEpsilon) : y;
+  }
+
+  Matrix<T> gated(const Matrix<T>& scores) const {
+    if (options_.softmax_gate && scores.size() > 0) {
+      return Ops<T>::softmax_rows(scores);
+    }
+    return (scores > 0).select(scores, static_cast<T>(kLeakySlope) * scores);
+  }
+
+  Matrix<T> attend(const Matrix<T>& h, const std::vector<Line>& lines, Index index) const {
+    const Matrix<T> features = options_.per_line ? h : pooled(h, lines);
+    const Matrix<T> q = embed(features, "q", index);
+    const Matrix<T> k = embed(features, "k", index);
+    const Matrix<T> bias = Ops<T>::read(weights_.numbered("bias", index));
+    const T gamma = options_.kernel_residual ? weights_.numbered("gamma", index).at({}) : 0;
+    const auto scale = static_cast<T>(std::pow(h.cols(), -0.5));
+    const auto scores_of = [&](const Matrix<T>& queries, const Matrix<T>& keys) {
+      Matrix<T> scores = scale * Ops<T>::project(queries, keys) + bias;
+      scores.matrix().diagonal().array() += gamma;
+      return scores;
+    };
+    Matrix<T> scores = options_.per_line ? Matrix<T>() : scores_of(q, k);
+    Matrix<T> out(h.rows(), h.cols());
+    for (const Line& line : lines) {
+      if (options_.per_line) {
+        scores = scores_of(take_rows(q, line.cells), take_rows(k, line.cells));
+      }
+      contract(gated(take_columns(scores, line.present_places)), line, h, lattice_.sparse, out);
+    }
+    return out;
+  }
+
+  Matrix<T> mix_space(const Matrix<T>& x, Index layer) const {
+    Matrix<T> h = normed(x, "norms", layer);
+    for (Index place = 0; place < std::ssize(lines_); ++place) {
+      h = attend(h, lines_[place], layer * std::ssize(lines_) + place);
+    }
+    const Scope out = weights_.nested("out", layer);
+    h = Ops<T>::add_to_rows(Ops<T>::project(h, Ops<T>::read(out["weight"])),
+                            Ops<T>::read(out["bias"]));
+    if (options_.residual) {
+      h += x;
+    }
+    return without_absent(std::move(h));
+  }
+
+  void mix_time(std::vector<Matrix<T>>& frames, Index layer,
+                const std::function<Matrix<T>(const Matrix<T>&)>& mixer) const {
+    Matrix<T> history(std::ssize(frames), lattice_.shape.channels);
+    for (Index cell = 0; cell < lattice_.shape.cells; ++cell) {
+      if (lattice_.present[cell] == 0) {
+        continue;
+      }
+      for (Index step = 0; step < history.rows(); ++step) {
+        history.row(step) = frames[step].row(cell);
+      }
+      history += mixer(normed(history, "time_norms", layer));
+      for (Index step = 0; step < history.rows(); ++step) {
+        frames[step].row(cell) = history.row(step);
+      }
+    }
+  }
+
+  AxialOptions options_;
+  Lattice lattice_;
+  Scope weights_;
+  std::vector<std::vector<Line>> lines_;  // for each of the options' axes
+};
+
+template <class T>
+void run_block(const Problem& problem, const TensorMap& outputs) {
+  const AxialBlock<T> block(problem);
+  const Tensor& x = problem.input("x");
+  parallel_for(x.dim(0), static_cast<double>(x.size()) * x.dim(-1),
+               [&](Index b) { block.run(x, outputs.at("out"), b); });
+}
+
+}  // namespace
+
+Kernel axial_contract_kernel() {
+  return by_storage(run_contract<float>, run_contract<double>);
+}
+
+Kernel axial_kernel() {
+  return by_storage(run_block<float>, run_block<double>);
+}
+
+}  // namespace attncheck::eigen

@@ -1,0 +1,120 @@
+#include "optimized/loop/softmax.h"
+
+#include <numbers>
+
+#include "optimized/common/parallel.h"
+#include "optimized/loop/kernels.h"
+
+namespace attncheck::loop {
+namespace {
+
+template <class T>
+constexpr T kMinusInfinity = -std::numeric_limits<T>::infinity();
+
+template <class T>
+T score(const SoftmaxHead<T>& head, int64_t query, int64_t key, T product) {
+  T result = static_cast<T>(head.options.scale) * product;
+  if (head.options.softcap > 0) {
+    const auto cap = static_cast<T>(head.options.softcap);
+    result = cap * std::tanh(result / cap);
+  }
+  if (head.bias) {
+    result += head.bias(query, key);
+  }
+  return result - head.slope * static_cast<T>(std::abs(head.position(query) - key));
+}
+
+template <class T>
+void run(const Problem& problem, const TensorMap& outputs) {
+  const SoftmaxOptions options = SoftmaxOptions::from(problem.params);
+  const int64_t batch = problem.dim("B");
+  const int64_t heads = problem.dim("Hq");
+  const int64_t group = heads / problem.dim("Hkv");
+  const Planes<uint8_t> mask(problem.find("mask"));
+  const Planes<T> bias(problem.find("bias"));
+  const auto key_counts = values_or<double>(problem.find("kv_len"), batch, problem.dim("Lk"));
+  const auto slopes = values_or<T>(problem.find("alibi_slopes"), heads, 0);
+  const auto sinks = values_or<T>(problem.find("sinks"), heads, kMinusInfinity<T>);
+
+  const double work = static_cast<double>(problem.input("q").size()) * problem.dim("Lk");
+  parallel_for(batch * heads, work, [&](int64_t index) {
+    const int64_t b = index / heads;
+    const int64_t h = index % heads;
+    const Grid<T> q(head_of(problem.input("q"), b, h));
+    const Grid<T> k(head_of(problem.input("k"), b, h / group));
+    const Grid<T> v(head_of(problem.input("v"), b, h / group));
+    const SoftmaxHead<T> head{.options = options,
+                              .query_count = q.rows,
+                              .key_count = static_cast<int64_t>(key_counts[b]),
+                              .mask = mask.at(b, h),
+                              .bias = bias.at(b, h),
+                              .slope = slopes[h],
+                              .sink = sinks[h]};
+    Grid<T> out(q.rows, v.columns);
+    Grid<T> lse(q.rows, 1);
+    for (int64_t query = 0; query < q.rows; ++query) {
+      *lse[query] = head.attend(query, q[query], k, v, out[query]);
+    }
+    out.write_to(head_of(outputs.at("out"), b, h));
+    lse.write_to(head_of(outputs.at("lse"), b, h));
+  });
+}
+
+}  // namespace
+
+template <class T>
+int64_t SoftmaxHead<T>::position(int64_t query) const {
+  return options.bottom_right ? query + key_count - query_count : query;
+}
+
+template <class T>
+std::vector<int64_t> SoftmaxHead<T>::visible_keys(int64_t query) const {
+  std::vector<int64_t> keys;
+  keys.reserve(key_count);
+  for (int64_t key = 0; key < key_count; ++key) {
+    const int64_t ahead = key - position(query);
+    const bool hidden =
+        (options.causal && ahead > 0) || (options.window_right && ahead > *options.window_right) ||
+        (options.window_left && -ahead > *options.window_left) || (mask && mask(query, key) == 0) ||
+        (bias && bias(query, key) == kMinusInfinity<T>);
+    if (!hidden) {
+      keys.push_back(key);
+    }
+  }
+  return keys;
+}
+
+template <class T>
+T SoftmaxHead<T>::attend(int64_t query, const T* q, const Grid<T>& k, const Grid<T>& v,
+                         T* out) const {
+  const T lse_unit = options.lse_base_2 ? std::numbers::ln2_v<T> : 1;
+  const std::vector<int64_t> keys = visible_keys(query);
+  if (keys.empty()) {
+    return sink == kMinusInfinity<T> ? static_cast<T>(options.lse_empty) : sink / lse_unit;
+  }
+  std::vector<T> scores(keys.size());
+  T highest = sink;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    scores[i] = score(*this, query, keys[i], dot(q, k[keys[i]], k.columns));
+    highest = std::max(highest, scores[i]);
+  }
+  T total = std::exp(sink - highest);
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const T weight = std::exp(scores[i] - highest);
+    total += weight;
+    add_scaled(out, weight, v[keys[i]], v.columns);
+  }
+  for (int64_t channel = 0; channel < v.columns; ++channel) {
+    out[channel] /= total;
+  }
+  return (highest + std::log(total)) / lse_unit;
+}
+
+template struct SoftmaxHead<float>;
+template struct SoftmaxHead<double>;
+
+Kernel softmax_kernel() {
+  return by_storage(run<float>, run<double>);
+}
+
+}  // namespace attncheck::loop
