@@ -11,6 +11,7 @@ option(ATTNCHECK_SANITIZE "Build with the address and undefined-behaviour saniti
 
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 
 add_subdirectory(core)

@@ -1,3 +1,6 @@
+add_subdirectory(cuda)
+add_subdirectory(cuda_host)
+
 attncheck_library(optimized
   SOURCES
     builtins.cpp
@@ -21,4 +24,4 @@ attncheck_library(optimized
     loop/rope.cpp
     loop/softmax.cpp
   PUBLIC attncheck_core
-  PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
+  PRIVATE attncheck_cuda attncheck_cuda_host Eigen3::Eigen OpenMP::OpenMP_CXX)

@@ -1,5 +1,7 @@
 #include "optimized/builtins.h"
 
+#include "optimized/cuda/gpu.h"
+#include "optimized/cuda_host/host.h"
 #include "optimized/eigen/kernels.h"
 #include "optimized/loop/kernels.h"
 
@@ -20,6 +22,8 @@ const std::vector<ImplementationPtr>& builtin_implementations() {
   static const std::vector<ImplementationPtr> implementations = {
       on_cpu("loop", "plain scalar loops and recurrences", loop::kernels()),
       on_cpu("eigen", "the whole-matrix form, on Eigen", eigen::kernels()),
+      cuda::gpu_implementation(),
+      cuda::host::implementation(),
   };
   return implementations;
 }

@@ -1,0 +1,34 @@
+# Sets ATTNCHECK_HAS_CUDA. Without nvcc, `cuda` is listed as unavailable and `cuda-host` still runs.
+option(ATTNCHECK_CUDA "Compile the GPU kernels if nvcc is found" ON)
+
+set(ATTNCHECK_HAS_CUDA OFF)
+if(ATTNCHECK_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  find_package(CUDAToolkit QUIET)
+  if(CMAKE_CUDA_COMPILER AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12)
+    set(ATTNCHECK_HAS_CUDA ON)
+  else()
+    message(STATUS "The GPU kernels are left out: they need nvcc 12 or later")
+  endif()
+endif()
+
+if(ATTNCHECK_HAS_CUDA)
+  # `native` would fail on a machine without a GPU. The PTX of sm_90 serves later GPUs.
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  endif()
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  # CMake learns this flag only in 3.25.2.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+
+  # Line numbers are for compute-sanitizer. A register spill in any kernel is a warning, and so
+  # fails a build with ATTNCHECK_WERROR.
+  set(attncheck_cuda_options --expt-relaxed-constexpr -lineinfo -Xptxas=--warn-on-spills)
+  if(ATTNCHECK_WERROR)
+    list(APPEND attncheck_cuda_options --Werror=all-warnings -Xptxas=--warning-as-error)
+  endif()
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${attncheck_cuda_options}>")
+endif()

@@ -1,0 +1,20 @@
+# The host's side of each variant, which `cuda` and `cuda-host` share.
+attncheck_library(cuda_steps
+  SOURCES adapter.cpp axial.cpp cores.cpp forward.cpp hybrid.cpp layers.cpp steps.cpp
+  PUBLIC attncheck_core)
+
+attncheck_library(cuda SOURCES gpu.cpp PUBLIC attncheck_cuda_steps)
+if(ATTNCHECK_HAS_CUDA)
+  target_sources(attncheck_cuda PRIVATE kernels.cu runtime.cu)
+  target_link_libraries(attncheck_cuda PRIVATE CUDA::cudart_static)
+else()
+  target_sources(attncheck_cuda PRIVATE no_toolkit.cpp)
+endif()
+
+if(ATTNCHECK_HAS_CUDA AND ATTNCHECK_TESTS AND ATTNCHECK_WERROR)
+  add_test(NAME Cuda.ASpillFailsTheBuild
+    COMMAND ${CMAKE_CUDA_COMPILER} ${attncheck_cuda_options} -arch=sm_80 -cubin
+            ${CMAKE_CURRENT_SOURCE_DIR}/spill_test.cu)
+  set_tests_properties(Cuda.ASpillFailsTheBuild PROPERTIES
+    PASS_REGULAR_EXPRESSION "error *: Registers are spilled")
+endif()

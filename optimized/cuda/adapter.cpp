@@ -1,0 +1,76 @@
+#include "optimized/cuda/adapter.h"
+
+#include "optimized/cuda/forward.h"
+
+namespace attncheck::cuda {
+namespace {
+
+DeviceTensor upload(Device& device, const Tensor& tensor) {
+  // An f64 weight or state beside narrower activations enters f32 arithmetic in any case.
+  const DType dtype = tensor.dtype() == DType::f64 ? DType::f32 : tensor.dtype();
+  DeviceTensor copy = allocate(device, dtype, tensor.shape());
+  if (tensor.size() > 0) {
+    const Tensor packed = tensor.cast(dtype).contiguous();
+    device.upload(copy.array.data, packed.data(), packed.byte_count());
+  }
+  return copy;
+}
+
+double run_on(Device& device, const Problem& problem, const TensorMap& outputs) {
+  DeviceTensors sources;
+  DeviceTensors results;
+  for (const auto& [name, tensor] : problem.inputs) {
+    sources[name] = upload(device, tensor);
+  }
+  for (const auto& [name, tensor] : outputs) {
+    results[name] = allocate(device, tensor.dtype(), tensor.shape());
+  }
+  const double seconds = device.timed(
+      [&] { forward(device, problem.variant->name, problem.params, sources, results); });
+  for (const auto& [name, tensor] : outputs) {
+    if (tensor.size() > 0) {
+      device.download(tensor.data(), results[name].array.data, tensor.byte_count());
+    }
+  }
+  return seconds;
+}
+
+class DeviceImplementation final : public Implementation {
+ public:
+  DeviceImplementation(Traits traits, DeviceFactory open_device)
+      : Implementation(std::move(traits)), open_device_(std::move(open_device)) {}
+
+  RunResult run(const Problem& problem, const TensorMap& outputs) const override {
+    using Status = RunResult::Status;
+    if (traits().unavailable) {
+      return {Status::unsupported, *traits().unavailable};
+    }
+    if (!contains(traits().variants, problem.variant->name)) {
+      return {Status::unsupported, "it does not implement " + problem.variant->name};
+    }
+    if (problem.storage == DType::f64) {
+      return {Status::unsupported, "the CUDA kernels take f32, f16 and bf16, not f64"};
+    }
+    try {
+      return {.seconds = run_on(*open_device_(), problem, outputs)};
+    } catch (const Unsupported& skip) {
+      return {Status::unsupported, skip.what()};
+    } catch (const std::exception& error) {
+      return {Status::failed, error.what()};
+    }
+  }
+
+ private:
+  DeviceFactory open_device_;
+};
+
+}  // namespace
+
+ImplementationPtr implementation_on(Traits traits, DeviceFactory open_device) {
+  traits.variants = forward_variants();
+  traits.contract = Contract::strict();
+  traits.keeps_promises = true;
+  return std::make_shared<DeviceImplementation>(std::move(traits), std::move(open_device));
+}
+
+}  // namespace attncheck::cuda

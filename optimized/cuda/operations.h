@@ -1,0 +1,226 @@
+// What the host can ask of a device: one struct of arguments per kernel. Pointers are the device's.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <variant>
+
+#include "core/dtype.h"
+
+namespace attncheck::cuda {
+
+// Without `data` it stands for an absent tensor. Only cuda-host reads `size`, to check bounds.
+struct Array {
+  std::byte* data = nullptr;
+  int64_t size = 0;
+  DType dtype = DType::f32;
+};
+
+// A grid of matrices whose columns are adjacent. Strides count elements.
+struct Strided {
+  Array array;
+  int64_t outer = 0;
+  int64_t inner = 0;
+  int64_t row = 0;
+};
+
+// One value per score. An axis that is broadcast has the stride 0.
+struct PerScore {
+  Array array;
+  int64_t batch = 0;
+  int64_t head = 0;
+  int64_t query = 0;
+  int64_t key = 0;
+};
+
+// A lattice mask seen as [outer, length, inner], where a line runs along `length`.
+struct Presence {
+  Array valid;
+  int64_t outer = 1;
+  int64_t length = 1;
+  int64_t inner = 1;
+};
+
+// The side of the square tiles that kernels work on, and the length of a linear-attention chunk.
+inline constexpr int kTile = 64;
+
+constexpr int64_t ceil_div(int64_t count, int64_t size) {
+  return (count + size - 1) / size;
+}
+
+// Wider than any tensor, and far from overflowing when added to a position.
+inline constexpr int64_t kNoWindow = int64_t{1} << 60;
+
+struct Attention {
+  Strided q, k, v, out;
+  Array lse;
+  int64_t batch = 0;
+  int64_t kv_heads = 1;
+  int64_t group = 1;  // query heads per key head
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t depth = 1;
+  int64_t value_depth = 1;
+
+  PerScore mask, bias;
+  int64_t mask_period = kNoWindow;  // the mask repeats after this many batch items
+  Array key_counts, sinks, slopes;
+  int64_t window_left = kNoWindow;
+  int64_t window_right = kNoWindow;  // 0 is causal
+  bool bottom_right = false;
+  float scale = 1;
+  float softcap = 0;
+  float lse_unit = 1;
+  float lse_empty = 0;
+
+  // Weigh by elu1(q)·elu1(k) and divide by the sum plus `epsilon`. A mask rules out a recurrence.
+  bool linear_weights = false;
+  float epsilon = 0;
+
+  // With several splits, each leaves its sums for MergeSplits.
+  int64_t splits = 1;
+  int64_t keys_per_split = kNoWindow;
+  Array split_out;    // [B,Hq,Lq,splits,Dv]
+  Array split_stats;  // [B,Hq,Lq,splits,2]: the largest score, and the sum of weights
+};
+
+struct MergeSplits {
+  Attention attention;
+};
+
+struct FeatureMap {
+  bool elu1 = true;
+  float offset = 0;
+  float offset_rest = 0;  // what f32 lost of the offset, which matters where x + offset cancels
+  Array stored_offset;    // replaces both
+};
+
+enum class Normalize { guard, epsilon, none };
+
+struct Linear {
+  Strided q, k, v, out;
+  Strided state_s, state_z, final_s, final_z;
+  Array chunk_s, chunk_z;  // if causal, the state before each chunk: [B,H,chunks,D,(Dv)]
+  int64_t batch = 0;
+  int64_t heads = 1;
+  int64_t queries = 0;  // equal to `keys` if causal
+  int64_t keys = 0;
+  int64_t depth = 1;
+  int64_t value_depth = 1;
+  FeatureMap features;
+  float scale = 1;
+  bool causal = true;
+  Normalize normalize = Normalize::guard;
+  float epsilon = 0;
+  DType operand = DType::f32;  // or bf16
+};
+
+struct LinearStates {
+  Linear linear;
+};
+
+struct LinearOutputs {
+  Linear linear;
+};
+
+// Which index of a stored matrix is the one that a product sums over.
+enum class Sum { over_columns, over_rows };
+
+// out = a·b / divisors + bias + residual, for each of outer × inner matrices.
+struct Product {
+  Strided a, b, out, residual;
+  Array bias;         // [columns]
+  Array divisors;     // [outer,inner,rows]
+  Presence presence;  // absent terms are left out of the sums
+  int64_t outer = 1;
+  int64_t inner = 1;
+  int64_t rows = 0;
+  int64_t columns = 1;
+  int64_t depth = 1;
+  int64_t a_repeat = 1;  // this many outer indices in a row share one `a`
+  Sum b_sum = Sum::over_columns;
+  DType operand = DType::f32;  // a 16-bit type allows tensor cores
+};
+
+// Turns each line's scores into an axial kernel, and finds the divisors that renormalize it.
+struct Gate {
+  enum class Kind { none, softmax, leaky_relu };
+
+  Strided scores;
+  Array bias, gamma;
+  Array kernel;    // [outer,inner,length,length]
+  Array divisors;  // [outer,inner,length]
+  Presence presence;
+  int64_t outer = 1;
+  int64_t inner = 1;
+  int64_t length = 1;
+  int64_t scores_repeat = 1;
+  float scale = 1;
+  Kind kind = Kind::none;
+};
+
+// The mean over every lattice axis but one: [items,outer,length,inner,C] to [items,length,C].
+struct Pool {
+  Array x, out;
+  Presence presence;
+  int64_t items = 0;
+  int64_t channels = 1;
+  bool reads_absent = false;
+};
+
+// RMSNorm, or LayerNorm if `centered`.
+struct Norm {
+  Array x, weight, bias, out;
+  int64_t rows = 0;
+  int64_t channels = 1;
+  float epsilon = 0;
+  bool centered = false;
+};
+
+struct Rope {
+  Strided x, out;
+  Array positions;
+  int64_t batch = 0;
+  int64_t heads = 1;
+  int64_t length = 0;
+  int64_t depth = 2;
+  int64_t rotary = 2;
+  int64_t position_offset = 0;
+  double base = 0;
+  bool interleaved = false;
+};
+
+// to = from + addend, converting types, but 0 in the rows that `valid` marks absent.
+struct Copy {
+  Strided from, addend, to;
+  Array valid;
+  int64_t outer = 1;
+  int64_t inner = 1;
+  int64_t rows = 0;
+  int64_t columns = 1;
+};
+
+// out = silu(gate) · up
+struct SiluProduct {
+  Array gate, up, out;
+  int64_t count = 0;
+};
+
+// out = α·first + (1 − α)·second, with α the sigmoid of one logit per `run` elements.
+struct Blend {
+  Array logits, first, second, out;
+  int64_t count = 0;
+  int64_t run = 1;
+};
+
+// The sum of `levels` arrays of `count` elements, weighted by the softmax of the logits.
+struct MixLevels {
+  Array logits, parts, out;
+  int64_t levels = 1;
+  int64_t count = 0;
+};
+
+using Operation = std::variant<Attention, MergeSplits, LinearStates, LinearOutputs, Product, Gate,
+                               Pool, Norm, Rope, Copy, SiluProduct, Blend, MixLevels>;
+
+}  // namespace attncheck::cuda

@@ -1,0 +1,14 @@
+attncheck_require(boost_context "libboost-context1.81-dev (or a later libboost-context-dev)" CONFIG)
+
+attncheck_library(cuda_host
+  SOURCES host.cpp primitives.cpp shim.cpp
+  PUBLIC attncheck_cuda_steps
+  PRIVATE Boost::context)
+# Kernels view memory as vectors of other types, as CUDA code does.
+target_compile_options(attncheck_cuda_host PRIVATE -fno-strict-aliasing)
+# The address sanitizer loses track of fibers' stacks. The shim checks every access itself.
+if(ATTNCHECK_SANITIZE)
+  target_compile_options(attncheck_cuda_host PRIVATE -fno-sanitize=address)
+endif()
+
+attncheck_test(cuda_host SOURCES shim_test.cpp vectors_test.cpp LIBRARIES attncheck_cuda_host)

@@ -1,0 +1,300 @@
+#include "optimized/cuda_host/shim.h"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <boost/context/detail/fcontext.hpp>
+#include <boost/context/protected_fixedsize_stack.hpp>
+#include <cstring>
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace attncheck::cuda::host {
+
+constinit thread_local Running running = {};
+
+namespace {
+
+// The layer under boost::context::fiber. It can drop a faulty block's threads without unwinding.
+namespace fibers = boost::context::detail;
+
+constexpr int kLanes = 32;
+constexpr int kCopyBytes = 16;
+
+// The largest kernel frame is about 2 KiB. A guard page lies beyond.
+constexpr size_t kStackBytes = size_t{64} * 1024;
+
+class Stack {
+ public:
+  Stack() = default;
+  Stack(const Stack&) = delete;
+  Stack& operator=(const Stack&) = delete;
+  ~Stack() { allocator_.deallocate(memory_); }
+
+  // The tops are staggered, or a warp's 32 frames would compete for the same cache sets.
+  fibers::fcontext_t start(int thread, void (*entry)(fibers::transfer_t)) {
+    const int stagger = thread % kLanes * 128;
+    return fibers::make_fcontext(static_cast<char*>(memory_.sp) - stagger, kStackBytes - stagger,
+                                 entry);
+  }
+
+ private:
+  boost::context::protected_fixedsize_stack allocator_{kStackBytes};
+  boost::context::stack_context memory_ = allocator_.allocate();
+};
+
+struct PendingCopy {
+  void* to;
+  const void* from;
+};
+
+struct Thread {
+  fibers::fcontext_t context = nullptr;  // null until it first has to wait
+  std::unique_ptr<Stack> stack;
+  std::vector<PendingCopy> copies;
+};
+
+struct Warp {
+  int arrived = 0;
+  WarpInstruction instruction = nullptr;
+  std::array<void*, kLanes> operands;
+};
+
+struct Fault {
+  const char* what = nullptr;
+  const char* word;
+  int64_t first;
+  int64_t second;
+  int thread;
+};
+
+// The threads that can run, as a double-ended queue.
+class ReadyList {
+ public:
+  bool empty() const { return front_ == back_; }
+  void clear() { front_ = back_; }
+  void push_front(int thread) { slots_[--front_ % kMostThreads] = thread; }
+  void push_back(int thread) { slots_[back_++ % kMostThreads] = thread; }
+  int pop_front() { return slots_[front_++ % kMostThreads]; }
+
+ private:
+  std::array<int, kMostThreads> slots_;
+  unsigned front_ = 0;
+  unsigned back_ = 0;
+};
+
+// One per operating-system thread. It keeps its stacks from block to block.
+class Scheduler {
+ public:
+  int64_t run(const BlockShape& shape, const std::function<void()>& body, int64_t work_limit);
+
+  [[noreturn]] void stop(const Fault& fault) {
+    fault_ = fault;
+    fibers::jump_fcontext(caller_, nullptr);
+    __builtin_unreachable();
+  }
+
+  bool meet_block(bool vote) {
+    votes_ = votes_ || vote;
+    if (++at_barrier_ == shape_.threads) {
+      at_barrier_ = 0;
+      verdict_ = std::exchange(votes_, false);
+      release_block();
+    }
+    yield();
+    return verdict_;
+  }
+
+  void meet_warp(WarpInstruction instruction, void* operands) {
+    const int first = running.thread / kLanes * kLanes;
+    Warp& warp = warps_[running.thread / kLanes];
+    if (warp.arrived > 0 && warp.instruction != instruction) {
+      fault("the lanes of a warp are at different warp-wide instructions");
+    }
+    warp.instruction = instruction;
+    warp.operands[running.thread - first] = operands;
+    if (++warp.arrived == kLanes) {
+      warp.arrived = 0;
+      instruction(warp.operands.data());
+      release_warp(first);
+    }
+    yield();
+  }
+
+  std::vector<PendingCopy>& copies() { return threads_[running.thread].copies; }
+
+ private:
+  static void enter(fibers::transfer_t from);
+
+  // Whoever is resumed files the context that was left.
+  static void file(fibers::transfer_t from) {
+    if (from.data != nullptr) {
+      *static_cast<fibers::fcontext_t*>(from.data) = from.fctx;
+    }
+  }
+
+  void release_block() {
+    for (int i = 0; i < shape_.threads; ++i) {
+      ready_.push_back(shape_.schedule == Schedule::last_warp_first ? shape_.threads - 1 - i : i);
+    }
+  }
+
+  void release_warp(int first) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (shape_.schedule == Schedule::in_turns) {
+        ready_.push_back(first + lane);
+      } else {
+        const bool reversed = shape_.schedule == Schedule::last_warp_first;
+        ready_.push_front(first + (reversed ? lane : kLanes - 1 - lane));
+      }
+    }
+  }
+
+  Thread& pick_next() {
+    if (ready_.empty()) {
+      fault("some threads wait at a barrier or a warp-wide instruction that others never reach");
+    }
+    running.thread = ready_.pop_front();
+    return threads_[running.thread];
+  }
+
+  void resume(Thread& thread, fibers::fcontext_t* leaving) {
+    if (thread.context == nullptr) {
+      if (!thread.stack) {
+        thread.stack = std::make_unique<Stack>();
+      }
+      thread.context = thread.stack->start(running.thread, enter);
+    }
+    file(fibers::jump_fcontext(thread.context, static_cast<void*>(leaving)));
+  }
+
+  void count_switch() {
+    running.work += kSwitchWork;
+    if (running.work > work_limit_) {
+      stop({});
+    }
+  }
+
+  void yield() {
+    count_switch();
+    Thread& self = threads_[running.thread];
+    Thread& next = pick_next();
+    if (&next != &self) {
+      resume(next, &self.context);
+    }
+  }
+
+  // A switch takes about as long as this many checked accesses.
+  static constexpr int kSwitchWork = 8;
+
+  BlockShape shape_{};
+  const std::function<void()>* body_ = nullptr;
+  int64_t work_limit_ = 0;
+  fibers::fcontext_t caller_ = nullptr;
+  Fault fault_{};
+  ReadyList ready_;
+  int finished_ = 0;
+  int at_barrier_ = 0;
+  bool votes_ = false;
+  bool verdict_ = false;
+  std::array<Thread, kMostThreads> threads_;
+  std::array<Warp, kMostThreads / kLanes> warps_;
+  alignas(kCopyBytes) std::array<std::byte, kMostSharedBytes> shared_;
+};
+
+[[gnu::tls_model("initial-exec")]] constinit thread_local Scheduler* scheduler = nullptr;
+
+// A thread that ends hands its stack to the next one if that has not started, so a kernel whose
+// threads never wait runs as a plain loop.
+void Scheduler::enter(fibers::transfer_t from) {
+  file(from);
+  Scheduler& self = *scheduler;
+  while (true) {
+    (*self.body_)();
+    if (!self.copies().empty()) {
+      fault("it ended without waiting for its asynchronous copies");
+    }
+    self.count_switch();
+    if (++self.finished_ == self.shape_.threads) {
+      self.stop({});
+    }
+    Thread& next = self.pick_next();
+    if (next.context != nullptr) {
+      self.resume(next, nullptr);
+    }
+  }
+}
+
+int64_t Scheduler::run(const BlockShape& shape, const std::function<void()>& body,
+                       int64_t work_limit) {
+  shape_ = shape;
+  body_ = &body;
+  work_limit_ = work_limit;
+  finished_ = 0;
+  at_barrier_ = 0;
+  votes_ = false;
+  for (int thread = 0; thread < shape.threads; ++thread) {
+    threads_[thread].context = nullptr;
+    threads_[thread].copies.clear();
+    warps_[thread / kLanes].arrived = 0;
+  }
+  std::memset(shared_.data(), kPoison, shape.shared_bytes);
+  running = {.shared = shared_.data(), .shared_bytes = shape.shared_bytes};
+  ready_.clear();
+  release_block();
+  resume(pick_next(), &caller_);
+  if (fault_.what != nullptr) {
+    throw KernelFault(fmt::format(
+        "thread {}: {}", fault_.thread,
+        fmt::format(fmt::runtime(fault_.what), fault_.word, fault_.first, fault_.second)));
+  }
+  return running.work;
+}
+
+}  // namespace
+
+int64_t run_block(const BlockShape& shape, const std::function<void()>& body, int64_t work_limit) {
+  if (shape.threads < 1 || shape.threads > kMostThreads) {
+    throw KernelFault(
+        fmt::format("a block has 1 to {} threads, not {}", kMostThreads, shape.threads));
+  }
+  if (shape.shared_bytes < 0 || shape.shared_bytes > kMostSharedBytes) {
+    throw KernelFault(fmt::format("a block has up to {} bytes of shared memory, not {}",
+                                  kMostSharedBytes, shape.shared_bytes));
+  }
+  thread_local const auto owned = std::make_unique<Scheduler>();
+  scheduler = owned.get();
+  return scheduler->run(shape, body, work_limit);
+}
+
+void fault(const char* what, const char* word, int64_t first, int64_t second) {
+  scheduler->stop({what, word, first, second, running.thread});
+}
+
+bool meet_block(bool vote) {
+  return scheduler->meet_block(vote);
+}
+
+void meet_warp(WarpInstruction instruction, void* operands) {
+  scheduler->meet_warp(instruction, operands);
+}
+
+// A real copy may land at any moment, so the old contents are lost at once.
+void defer_copy(void* to, const void* from) {
+  std::memset(to, kPoison, kCopyBytes);
+  scheduler->copies().push_back({to, from});
+}
+
+void complete_copies() {
+  for (const PendingCopy& copy : scheduler->copies()) {
+    if (copy.from == nullptr) {
+      std::memset(copy.to, 0, kCopyBytes);
+    } else {
+      std::memcpy(copy.to, copy.from, kCopyBytes);
+    }
+  }
+  scheduler->copies().clear();
+}
+
+}  // namespace attncheck::cuda::host
