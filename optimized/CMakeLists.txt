@@ -1,12 +1,11 @@
+add_subdirectory(common)
 add_subdirectory(cuda)
 add_subdirectory(cuda_host)
+add_subdirectory(simd)
 
 attncheck_library(optimized
   SOURCES
     builtins.cpp
-    common/operands.cpp
-    common/options.cpp
-    common/parallel.cpp
     eigen/axial.cpp
     eigen/feed_forward.cpp
     eigen/fractal.cpp
@@ -24,4 +23,4 @@ attncheck_library(optimized
     loop/rope.cpp
     loop/softmax.cpp
   PUBLIC attncheck_core
-  PRIVATE attncheck_cuda attncheck_cuda_host Eigen3::Eigen OpenMP::OpenMP_CXX)
+  PRIVATE attncheck_cuda attncheck_cuda_host attncheck_simd Eigen3::Eigen OpenMP::OpenMP_CXX)

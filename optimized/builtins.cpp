@@ -4,6 +4,7 @@
 #include "optimized/cuda_host/host.h"
 #include "optimized/eigen/kernels.h"
 #include "optimized/loop/kernels.h"
+#include "optimized/simd/kernels.h"
 
 namespace attncheck {
 namespace {
@@ -22,6 +23,7 @@ const std::vector<ImplementationPtr>& builtin_implementations() {
   static const std::vector<ImplementationPtr> implementations = {
       on_cpu("loop", "plain scalar loops and recurrences", loop::kernels()),
       on_cpu("eigen", "the whole-matrix form, on Eigen", eigen::kernels()),
+      on_cpu("simd", "the tuned CPU kernels: tiled, vectorized and threaded", simd::kernels()),
       cuda::gpu_implementation(),
       cuda::host::implementation(),
   };

@@ -53,6 +53,8 @@ class Planes {
  public:
   explicit Planes(const Tensor* tensor);
 
+  bool present() const { return present_; }
+
   Plane<T> at(int64_t batch, int64_t head) const {
     if (!present_) {
       return {};

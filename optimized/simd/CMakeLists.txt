@@ -1,0 +1,29 @@
+attncheck_library(simd
+  SOURCES
+    attention.cpp
+    axial.cpp
+    axial_attention.cpp
+    axial_contract.cpp
+    feed_forward.cpp
+    fractal.cpp
+    hybrid.cpp
+    kernels.cpp
+    key_sight.cpp
+    lattice.cpp
+    linear.cpp
+    projection.cpp
+    rope.cpp
+    rows.cpp
+    softmax.cpp
+    tiles/elements.cpp
+    tiles/product.cpp
+    tiles/scores.cpp
+  PUBLIC attncheck_backend_common hwy::hwy)
+# The targets whose vectors have a size known when compiling. Each one adds to the build time.
+target_compile_definitions(attncheck_simd PUBLIC
+  "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR))")
+target_compile_options(attncheck_simd PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3> -fno-math-errno)
+
+attncheck_test(simd
+  SOURCES kernels_test.cpp tiles/tiles_test.cpp
+  LIBRARIES attncheck_optimized attncheck_simd OpenMP::OpenMP_CXX)

@@ -1,0 +1,52 @@
+// Tiled attention. Scores are held transposed, a row for each key and a lane for each query, so
+// that keys and values are read where they lie and the softmax needs no sums across lanes.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "optimized/common/operands.h"
+#include "optimized/common/options.h"
+#include "optimized/simd/rows.h"
+
+namespace attncheck::simd {
+
+struct Attention {
+  SoftmaxOptions options;
+  int64_t batch;
+  int64_t heads;
+  int64_t group = 1;  // query heads for each key head
+  Heads q;
+  Heads k;
+  Heads v;
+  Heads out;
+  std::optional<Heads> lse;  // one row
+  Planes<uint8_t> mask{nullptr};
+  Planes<float> bias{nullptr};
+  // Each of these may be empty.
+  std::vector<double> key_counts;
+  std::vector<float> slopes;
+  std::vector<float> sinks;
+  // Weigh by elu1(q)·elu1(k) in place of the softmax: the hybrid layer's masked linear path.
+  bool linear_weights = false;
+};
+
+void attend(const Attention& attention);
+
+// Four vectors of queries fill the registers of a product.
+inline constexpr int64_t kQueryTile = 64;
+// With 64 channels, a tile's scores, queries and sums together fill 48 KiB of first-level cache.
+inline constexpr int64_t kKeyTile = 64;
+
+// The queries of one task. They take up lanes head by head, and share their keys.
+struct QueryBlock {
+  int64_t batch;
+  int64_t first_head;
+  int64_t heads;
+  int64_t first_query;
+  int64_t queries;
+
+  int64_t size() const { return heads * queries; }
+};
+
+}  // namespace attncheck::simd

@@ -1,0 +1,158 @@
+// The axial block. Absent cells take no memory and no work unless pooling reads them.
+#include <algorithm>
+#include <optional>
+
+#include "optimized/simd/axial_attention.h"
+#include "optimized/simd/feed_forward.h"
+#include "optimized/simd/fractal.h"
+#include "optimized/simd/hybrid.h"
+#include "optimized/simd/kernels.h"
+
+namespace attncheck::simd {
+namespace {
+
+class AxialBlock {
+ public:
+  explicit AxialBlock(const Problem& problem)
+      : options_(AxialOptions::from(problem.params)),
+        weights_(problem),
+        cells_(problem, options_.pool_all),
+        channels_(cells_.shape.channels),
+        frame_rows_(std::ssize(cells_.kept)),
+        x_(Buffer::uninitialized(cells_.rows(), channels_)),
+        h_(Buffer::uninitialized(cells_.rows(), channels_)) {}
+
+  void run(const Rows& x, const Rows& out) const {
+    read(x);
+    int64_t index = 0;
+    for (int64_t layer = 0; layer < options_.layers; ++layer) {
+      normalize("norms", layer);
+      for (const int64_t axis : options_.axes) {
+        attend_along(cells_, axis, options_, weights_, index++, h_);
+      }
+      project_out(layer);
+      if (options_.mixer != AxialOptions::Mixer::none) {
+        mix_time(layer);
+      }
+    }
+    write(out);
+  }
+
+ private:
+  // Calls `task(row, stored_row)` on each row of x_ that holds a present cell, and zeroes the rest.
+  template <class Task>
+  void for_present_rows(int64_t first, int64_t count, const Task& task) const {
+    int64_t frame = first / frame_rows_;
+    int64_t own = first % frame_rows_;
+    for (int64_t row = first; row < first + count; ++row) {
+      const int64_t cell = cells_.kept[own];
+      if (cells_.present[cell]) {
+        task(row, frame * cells_.shape.cells + cell);
+      } else {
+        std::fill_n(x_[row], channels_, 0.0F);
+      }
+      if (++own == frame_rows_) {
+        own = 0;
+        ++frame;
+      }
+    }
+  }
+
+  void read(const Rows& x) const {
+    for_each_row_block(cells_.rows(), channels_, [&](int64_t first, int64_t count) {
+      for_present_rows(first, count, [&](int64_t row, int64_t stored_row) {
+        x.slice(stored_row, 1).read(x_.from(row));
+      });
+    });
+  }
+
+  void write(const Rows& out) const {
+    const Buffer zeros(1, channels_, 0);
+    for_each_row_block(out.count, channels_, [&](int64_t first, int64_t count) {
+      for (int64_t stored_row = first; stored_row < first + count; ++stored_row) {
+        const int64_t row = cells_.row_of[stored_row % cells_.shape.cells];
+        const int64_t frame = stored_row / cells_.shape.cells;
+        out.slice(stored_row, 1)
+            .write(row == Cells::kNoRow ? zeros.from(0) : x_.from(frame * frame_rows_ + row));
+      }
+    });
+  }
+
+  // From x_ to h_.
+  void normalize(const char* name, int64_t layer) const {
+    std::optional<RowNorm> norm;
+    if (options_.norm) {
+      norm = RowNorm::layer(weights_.nested(name, layer));
+    }
+    for_each_row_block(cells_.rows(), channels_, [&](int64_t first, int64_t count) {
+      if (norm) {
+        norm->apply(x_.from(first), count, h_.from(first));
+      } else {
+        Rows::of(x_.from(first), count, channels_).read(h_.from(first));
+      }
+    });
+  }
+
+  void project_out(int64_t layer) const {
+    const Scope own = weights_.nested("out", layer);
+    const Projection projection(own["weight"], &own["bias"]);
+    for_each_row_block(cells_.rows(), channels_ * channels_, [&](int64_t first, int64_t count) {
+      const Buffer block = Buffer::uninitialized(count, channels_);
+      projection.apply(h_.from(first), count, block);
+      for_present_rows(first, count, [&](int64_t row, int64_t /*stored_row*/) {
+        if (options_.residual) {
+          add_scaled(block[row - first], 1, channels_, x_[row]);
+        } else {
+          std::copy_n(block[row - first], channels_, x_[row]);
+        }
+      });
+    });
+  }
+
+  void mix_time(int64_t layer) const {
+    const int64_t steps = cells_.shape.steps;
+    const Buffer histories(cells_.rows(), channels_, 0);
+    const auto in_history = [&](int64_t row) {
+      const int64_t frame = row / frame_rows_;
+      return histories[(frame / steps * frame_rows_ + row % frame_rows_) * steps + frame % steps];
+    };
+    normalize("time_norms", layer);
+    for_each_row_block(cells_.rows(), channels_, [&](int64_t first, int64_t count) {
+      for_present_rows(first, count, [&](int64_t row, int64_t /*stored_row*/) {
+        std::copy_n(h_[row], channels_, in_history(row));
+      });
+    });
+
+    const Scope mixer = weights_.nested("mixers", layer);
+    const Rows rows = Rows::of(histories, cells_.rows(), channels_);
+    const int64_t sequences = cells_.shape.batch * frame_rows_;
+    if (options_.mixer == AxialOptions::Mixer::fractal) {
+      fractal(mixer, options_.mixer_params, sequences, rows, rows);
+    } else {
+      hybrid(mixer, options_.mixer_params, sequences, rows, rows);
+    }
+
+    for_each_row_block(cells_.rows(), channels_, [&](int64_t first, int64_t count) {
+      for_present_rows(first, count, [&](int64_t row, int64_t /*stored_row*/) {
+        add_scaled(in_history(row), 1, channels_, x_[row]);
+      });
+    });
+  }
+
+  AxialOptions options_;
+  Scope weights_;
+  Cells cells_;
+  int64_t channels_;
+  int64_t frame_rows_;
+  Buffer x_;
+  Buffer h_;
+};
+
+}  // namespace
+
+void run_axial(const Problem& problem, const TensorMap& outputs) {
+  const Tensor x = flattened(problem.input("x"));
+  AxialBlock(problem).run(Rows::of(x), Rows::of(flattened(outputs.at("out"))));
+}
+
+}  // namespace attncheck::simd

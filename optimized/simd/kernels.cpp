@@ -1,0 +1,26 @@
+#include "optimized/simd/kernels.h"
+
+#include "optimized/common/operands.h"
+
+namespace attncheck::simd {
+
+KernelTable kernels() {
+  KernelTable table = {{"softmax", run_softmax},
+                       {"linear", run_linear},
+                       {"rope", run_rope},
+                       {"axial_contract", run_axial_contract},
+                       {"rmsnorm", run_rmsnorm},
+                       {"swiglu", run_swiglu},
+                       {"fractal", run_fractal},
+                       {"hybrid", run_hybrid},
+                       {"transformer_layer", run_transformer_layer},
+                       {"axial", run_axial}};
+  for (auto& [variant, kernel] : table) {
+    kernel = by_storage(kernel, [](const Problem&, const TensorMap&) {
+      throw Unsupported("it computes in f32, so it does not take f64");
+    });
+  }
+  return table;
+}
+
+}  // namespace attncheck::simd

@@ -1,0 +1,25 @@
+#include "optimized/simd/attention.h"
+#include "optimized/simd/kernels.h"
+
+namespace attncheck::simd {
+
+void run_softmax(const Problem& problem, const TensorMap& outputs) {
+  const int64_t batch = problem.dim("B");
+  const int64_t heads = problem.dim("Hq");
+  attend({.options = SoftmaxOptions::from(problem.params),
+          .batch = batch,
+          .heads = heads,
+          .group = heads / problem.dim("Hkv"),
+          .q = Heads::of(problem.input("q")),
+          .k = Heads::of(problem.input("k")),
+          .v = Heads::of(problem.input("v")),
+          .out = Heads::of(outputs.at("out")),
+          .lse = Heads::of(outputs.at("lse").reshape({batch, heads, 1, problem.dim("Lq")})),
+          .mask = Planes<uint8_t>(problem.find("mask")),
+          .bias = Planes<float>(problem.find("bias")),
+          .key_counts = values_or<double>(problem.find("kv_len"), 0, 0),
+          .slopes = values_or<float>(problem.find("alibi_slopes"), 0, 0),
+          .sinks = values_or<float>(problem.find("sinks"), 0, 0)});
+}
+
+}  // namespace attncheck::simd
