@@ -14,20 +14,44 @@ namespace {
 // own keys sum to less than this takes them again, so that none that matters has underflowed.
 constexpr float kFaintestSum = 1e-4F;
 
-// A line's present cells, and what a task needs to contract it.
-struct LineWork {
-  LineWork(int64_t length, int64_t channels)
-      : kernel(length),
-        values(length, channels, 0),
-        result(Buffer::uninitialized(length, channels)) {}
-
+// Where a line's cells are.
+struct Line {
   int64_t size() const { return std::ssize(places); }
 
-  LineKernel kernel;
-  Buffer values;
-  Buffer result;
-  std::vector<int64_t> places;
-  std::vector<float*> rows;  // for every place; null for a cell without a row
+  std::vector<float*> rows;     // for every place; null for a cell without a row
+  std::vector<int64_t> places;  // of the present cells
+  std::vector<float*> present_rows;
+};
+
+// What a task needs to contract a line.
+class LineWork {
+ public:
+  LineWork(int64_t length, int64_t channels)
+      : kernel(length),
+        values(Buffer::uninitialized(length, channels)),
+        result_(Buffer::uninitialized(length, channels)),
+        value_rows_(row_starts(values, length)),
+        result_rows_(row_starts(result_, length)) {}
+
+  void gather(const Line& line) const {
+    transfer_rows(Transfer::copy, line.present_rows.data(), value_rows_.data(), line.size(),
+                  values.stride());
+  }
+
+  // Each lane of the kernel goes to one of `targets`.
+  void contract(const Line& line, const std::vector<float*>& targets) const {
+    kernel.apply(line.size(), std::ssize(targets), values, values.stride(), result_);
+    transfer_rows(Transfer::copy, result_rows_.data(), targets.data(), std::ssize(targets),
+                  values.stride());
+  }
+
+  const LineKernel kernel;
+  const Buffer values;
+
+ private:
+  Buffer result_;
+  std::vector<float*> value_rows_;
+  std::vector<float*> result_rows_;
 };
 
 struct Embeddings {
@@ -58,72 +82,78 @@ class AxisPass {
   }
 
   void run_per_line() const {
-    for_each_task(2 * channels_, [&](int64_t begin, int64_t end, LineWork& work) {
+    for_each_task(lines_.length + 2 * channels_, [&](const Task& task) {
+      const LineWork work(lines_.length, channels_);
       const Embeddings embeddings(lines_.length, channels_);
-      for (int64_t line = begin; line < end; ++line) {
-        gather(line, work);
-        score(work.values, work.places, embeddings, work.kernel.weights());
-        gate(work.kernel, work.size(), work.size());
+      for_each_line(task, [&](const Line& line) {
+        work.gather(line);
+        score(work.values, line.places, embeddings, work.kernel.weights());
+        gate(work.kernel, line.size(), line.size());
         if (renormalizes()) {
-          work.kernel.renormalize(work.size(), work.size());
+          work.kernel.renormalize(line.size(), line.size());
         }
-        work.kernel.apply(work.size(), work.size(), work.values, channels_, work.result);
-        for (int64_t lane = 0; lane < work.size(); ++lane) {
-          std::copy_n(work.result[lane], channels_, work.rows[work.places[lane]]);
-        }
-      }
+        work.contract(line, line.present_rows);
+      });
     });
   }
 
   void run_pooled() const {
-    const int64_t length = lines_.length;
-    const Buffer scores(cells_.frames() * length, length, 0);
-    const Buffer gated = Buffer::uninitialized(cells_.frames() * length, length);
+    const Buffer scores(cells_.frames() * lines_.length, lines_.length, 0);
+    const Buffer gated = Buffer::uninitialized(cells_.frames() * lines_.length, lines_.length);
     build_pooled_kernels(scores, gated);
-    for_each_task(0, [&](int64_t begin, int64_t end, LineWork& work) {
-      for (int64_t line = begin; line < end; ++line) {
-        gather(line, work);
-        const int64_t first = line / lines_.count * length;
-        take_pooled_kernel(scores.from(first), gated.from(first), work);
-        work.kernel.apply(work.size(), length, work.values, channels_, work.result);
-        for (int64_t place = 0; place < length; ++place) {
-          if (work.rows[place] != nullptr) {
-            std::copy_n(work.result[place], channels_, work.rows[place]);
-          }
-        }
-      }
+    for_each_task(lines_.length, [&](const Task& task) {
+      const LineWork work(lines_.length, channels_);
+      const int64_t first = task.frame * lines_.length;
+      for_each_line(task, [&](const Line& line) {
+        work.gather(line);
+        take_pooled_kernel(scores.from(first), gated.from(first), line, work.kernel);
+        work.contract(line, line.rows);
+      });
     });
   }
 
  private:
+  // Up to kLinesPerTask lines of one frame.
+  struct Task {
+    int64_t index;
+    int64_t frame;
+    int64_t first_line;
+  };
+
   // The softmax gate leaves its division to the contraction.
   bool renormalizes() const { return options_.softmax_gate || cells_.sparse; }
 
-  void for_each_task(int64_t projected,
-                     const std::function<void(int64_t, int64_t, LineWork&)>& task) const {
-    const int64_t count = cells_.frames() * lines_.count;
-    const double work =
-        static_cast<double>(cells_.rows()) * channels_ * (lines_.length + projected);
-    parallel_for(blocks_of(kLinesPerTask, count), work, [&](int64_t index) {
-      LineWork line_work(lines_.length, channels_);
-      task(index * kLinesPerTask, std::min(count, (index + 1) * kLinesPerTask), line_work);
+  int64_t tasks_per_frame() const { return blocks_of(kLinesPerTask, lines_.count); }
+
+  void for_each_task(int64_t work_per_element, const std::function<void(const Task&)>& run) const {
+    const double work = static_cast<double>(cells_.rows()) * channels_ * work_per_element;
+    parallel_runs(cells_.frames() * tasks_per_frame(), work, [&](int64_t index) {
+      run({index, index / tasks_per_frame(), index % tasks_per_frame() * kLinesPerTask});
     });
   }
 
-  // Lines are numbered through all frames.
-  void gather(int64_t line, LineWork& work) const {
-    const int64_t first_row = line / lines_.count * std::ssize(cells_.kept);
-    const int64_t first_cell = lines_.cell(line % lines_.count, 0);
-    work.places.clear();
-    work.rows.resize(lines_.length);
-    for (int64_t place = 0; place < lines_.length; ++place) {
-      const int64_t cell = first_cell + place * lines_.step;
-      const int64_t row = cells_.row_of[cell];
-      work.rows[place] = row == Cells::kNoRow ? nullptr : h_[first_row + row];
-      if (cells_.present[cell]) {
-        std::copy_n(work.rows[place], channels_, work.values[work.size()]);
-        work.places.push_back(place);
+  void for_each_line(const Task& task, const std::function<void(const Line&)>& visit) const {
+    const Target rows = h_.from(task.frame * std::ssize(cells_.kept));
+    const int64_t end = std::min(lines_.count, task.first_line + kLinesPerTask);
+    Line line{.rows = std::vector<float*>(lines_.length)};
+    for (int64_t number = task.first_line; number < end; ++number) {
+      const int64_t first_cell = lines_.cell(number, 0);
+      line.places.resize(lines_.length);
+      line.present_rows.resize(lines_.length);
+      // Without branches, which a random lattice would mispredict.
+      int64_t count = 0;
+      for (int64_t place = 0; place < lines_.length; ++place) {
+        const int64_t cell = first_cell + place * lines_.step;
+        const int64_t row = cells_.row_of[cell];
+        float* const choices[] = {nullptr, rows[std::max<int64_t>(row, 0)]};
+        line.rows[place] = choices[static_cast<int>(row != Cells::kNoRow)];
+        line.present_rows[count] = line.rows[place];
+        line.places[count] = place;
+        count += static_cast<int64_t>(cells_.present[cell]);
       }
+      line.places.resize(count);
+      line.present_rows.resize(count);
+      visit(line);
     }
   }
 
@@ -165,42 +195,49 @@ class AxisPass {
     }
   }
 
-  // Adds one place's cells to `sum`, and returns the number of present ones.
-  int64_t pool(int64_t frame, int64_t place, float* sum) const {
-    const Source rows = h_.from(frame * std::ssize(cells_.kept));
-    int64_t count = 0;
-    for (int64_t line = 0; line < lines_.count; line += lines_.step) {
-      const int64_t first_cell = lines_.cell(line, place);
-      for (int64_t cell = first_cell; cell < first_cell + lines_.step; ++cell) {
-        count += cells_.present[cell] ? 1 : 0;
-        if (cells_.row_of[cell] != Cells::kNoRow) {
-          add_scaled(rows[cells_.row_of[cell]], 1, channels_, sum);
+  // Each task's sums, and its number of present cells, for each place along the axis.
+  void pool_by_task(const Buffer& sums, std::vector<int64_t>& counts) const {
+    for_each_task(1, [&](const Task& task) {
+      const int64_t first = task.index * lines_.length;
+      const std::vector<float*> targets = row_starts(sums.from(first), lines_.length);
+      for_each_line(task, [&](const Line& line) {
+        transfer_rows(Transfer::add, line.rows.data(), targets.data(), lines_.length,
+                      sums.stride());
+        for (const int64_t place : line.places) {
+          ++counts[first + place];
         }
-      }
-    }
-    return count;
+      });
+    });
   }
 
   void build_pooled_kernels(const Buffer& scores, const Buffer& gated) const {
     const int64_t length = lines_.length;
-    const Buffer features(cells_.frames() * length, channels_, 0);
-    std::vector<int64_t> counts(cells_.frames() * length);
-    parallel_for(std::ssize(counts), cells_.rows() * channels_, [&](int64_t row) {
-      counts[row] = pool(row / length, row % length, features[row]);
-      const auto divisor = static_cast<float>(std::max<int64_t>(counts[row], 1));
-      for (int64_t channel = 0; channel < channels_; ++channel) {
-        features[row][channel] /= divisor;
-      }
-    });
+    const int64_t frame_rows = tasks_per_frame() * length;
+    const Buffer sums(cells_.frames() * frame_rows, channels_, 0);
+    std::vector<int64_t> task_counts(cells_.frames() * frame_rows);
+    pool_by_task(sums, task_counts);
+
     std::vector<int64_t> places(length);
     std::iota(places.begin(), places.end(), 0);
-    const double work = static_cast<double>(counts.size()) * channels_ * (channels_ + length);
+    const double work = static_cast<double>(cells_.frames()) * length * channels_ * channels_;
     parallel_for(cells_.frames(), work, [&](int64_t frame) {
+      const Target features = sums.from(frame * frame_rows);
+      int64_t* counts = &task_counts[frame * frame_rows];
+      for (int64_t row = length; row < frame_rows; ++row) {
+        add_scaled(features[row], 1, channels_, features[row % length]);
+        counts[row % length] += counts[row];
+      }
+      for (int64_t place = 0; place < length; ++place) {
+        const auto divisor = static_cast<float>(std::max<int64_t>(counts[place], 1));
+        for (int64_t channel = 0; channel < channels_; ++channel) {
+          features[place][channel] /= divisor;
+        }
+      }
       const int64_t first = frame * length;
-      score(features.from(first), places, Embeddings(length, channels_), scores.from(first));
+      score(features, places, Embeddings(length, channels_), scores.from(first));
       // No line reads a key whose place has no present cell, so it must not set the maximum.
-      for (int64_t key = first; key < first + length; ++key) {
-        std::fill_n(scores[key], counts[key] == 0 ? length : 0, -INFINITY);
+      for (int64_t key = 0; key < length; ++key) {
+        std::fill_n(scores[first + key], counts[key] == 0 ? length : 0, -INFINITY);
       }
       const LineKernel kernel(length);
       kernel.take_rows(scores.from(first), places, length);
@@ -209,21 +246,22 @@ class AxisPass {
     });
   }
 
-  void take_pooled_kernel(Source scores, Source gated, const LineWork& work) const {
+  void take_pooled_kernel(Source scores, Source gated, const Line& line,
+                          const LineKernel& kernel) const {
     const int64_t length = lines_.length;
-    work.kernel.take_rows(gated, work.places, length);
+    kernel.take_rows(gated, line.places, length);
     if (!renormalizes()) {
       return;
     }
-    const float* sums = work.kernel.renormalize(work.size(), length);
+    const float* sums = kernel.renormalize(line.size(), length);
     bool sound = true;
     for (int64_t place = 0; options_.softmax_gate && place < length; ++place) {
-      sound &= work.rows[place] == nullptr || sums[place] >= kFaintestSum;
+      sound &= sums[place] >= kFaintestSum || line.rows[place] == nullptr;
     }
     if (!sound) {
-      work.kernel.take_rows(scores, work.places, length);
-      work.kernel.exponentiate(work.size(), length);
-      work.kernel.renormalize(work.size(), length);
+      kernel.take_rows(scores, line.places, length);
+      kernel.exponentiate(line.size(), length);
+      kernel.renormalize(line.size(), length);
     }
   }
 

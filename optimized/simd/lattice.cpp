@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "optimized/common/operands.h"
 #include "optimized/common/options.h"
@@ -17,11 +18,22 @@ Lines Lines::along(const Shape& axes, int64_t axis) {
   return {axes[axis], row_major_strides(axes)[axis], element_count(axes) / axes[axis]};
 }
 
+std::vector<float*> row_starts(Target tile, int64_t rows) {
+  std::vector<float*> starts(rows);
+  for (int64_t row = 0; row < rows; ++row) {
+    starts[row] = tile[row];
+  }
+  return starts;
+}
+
 LineKernel::LineKernel(int64_t length) : weights_(length, length, 0), lane_values_(3, length, 0) {}
 
 void LineKernel::take_rows(Source from, std::span<const int64_t> places, int64_t lanes) const {
   for (int64_t key = 0; key < std::ssize(places); ++key) {
-    std::copy_n(from[places[key]], padded(lanes), weights_[key]);
+    for (int64_t lane = 0; lane < lanes; lane += kLanes) {
+      // A fixed size, which the compiler copies without a call.
+      std::memcpy(weights_[key] + lane, from[places[key]] + lane, kLanes * sizeof(float));
+    }
   }
 }
 

@@ -27,6 +27,9 @@ struct Lines {
 // Lines are handed to threads this many at a time, to share the cost of their buffers.
 inline constexpr int64_t kLinesPerTask = 64;
 
+// Where each of the first rows of a tile starts.
+std::vector<float*> row_starts(Target tile, int64_t rows);
+
 // One line's weights, with a row for each present cell and a lane for each cell that is computed.
 class LineKernel {
  public:

@@ -57,7 +57,7 @@ void Projection::apply(Source x, int64_t rows, Target y) const {
 
 void for_each_row_block(int64_t rows, double work_per_row,
                         const std::function<void(int64_t, int64_t)>& task) {
-  parallel_for(blocks_of(kRowBlock, rows), rows * work_per_row, [&](int64_t index) {
+  parallel_runs(blocks_of(kRowBlock, rows), rows * work_per_row, [&](int64_t index) {
     task(index * kRowBlock, std::min(kRowBlock, rows - index * kRowBlock));
   });
 }

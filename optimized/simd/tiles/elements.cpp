@@ -5,6 +5,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "optimized/simd/tiles/elements.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 
 #include "optimized/simd/tiles/math-inl.h"
@@ -90,6 +91,24 @@ HWY_INLINE float sum_about(const float* x, int64_t count, float mean) {
 }
 
 }  // namespace
+
+void transfer_rows(Transfer transfer, const float* const* from, float* const* to, int64_t rows,
+                   int64_t columns) {
+  // Two lines ahead leaves time for memory to answer.
+  const int64_t ahead = 2 * columns;
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* source = from[row];
+    float* target = to[row];
+    if (source == nullptr || target == nullptr) {
+      continue;
+    }
+    for (int64_t column = 0; column < columns; column += kWidth) {
+      hwy::Prefetch(source + column + ahead);
+      const Vector value = load(source + column);
+      store(transfer == Transfer::add ? value + load(target + column) : value, target + column);
+    }
+  }
+}
 
 void transpose(Source from, int64_t rows, int64_t columns, Target to) {
   const int64_t whole_rows = rows / kWidth * kWidth;
@@ -196,6 +215,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace attncheck::simd {
 
+HWY_EXPORT(transfer_rows);
 HWY_EXPORT(transpose);
 HWY_EXPORT(widen);
 HWY_EXPORT(narrow);
@@ -203,6 +223,11 @@ HWY_EXPORT(all_finite);
 HWY_EXPORT(normalize_rows);
 HWY_EXPORT(map_features);
 HWY_EXPORT(gate_by_silu);
+
+void transfer_rows(Transfer transfer, const float* const* from, float* const* to, int64_t rows,
+                   int64_t columns) {
+  HWY_DYNAMIC_DISPATCH(transfer_rows)(transfer, from, to, rows, columns);
+}
 
 void transpose(Source from, int64_t rows, int64_t columns, Target to) {
   HWY_DYNAMIC_DISPATCH(transpose)(from, rows, columns, to);

@@ -83,6 +83,12 @@ double multiply_add_burst(int64_t rounds);
 // The instruction set in use.
 const char* target_name();
 
+// Copies or adds padded rows, passing over each row whose source or target is null. It fetches
+// ahead of the sources, since the next line of a lattice lies just after this one.
+enum class Transfer { copy, add };
+void transfer_rows(Transfer transfer, const float* const* from, float* const* to, int64_t rows,
+                   int64_t columns);
+
 // These five take any sizes.
 void transpose(Source from, int64_t rows, int64_t columns, Target to);
 void widen(DType dtype, const std::byte* from, int64_t count, float* to);
