@@ -15,5 +15,6 @@ include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 
 add_subdirectory(core)
+add_subdirectory(reference)
 add_subdirectory(optimized)
 add_subdirectory(properties/faults)

@@ -8,9 +8,11 @@ attncheck_library(core
     implementation.cpp
     layout.cpp
     names.cpp
+    parallel.cpp
     params.cpp
     problem.cpp
     safetensors.cpp
+    slicing.cpp
     tensor.cpp
     variant.cpp
     schemas/axial.cpp
@@ -23,4 +25,5 @@ attncheck_library(core
     schemas/softmax.cpp
     schemas/swiglu.cpp
     schemas/transformer_layer.cpp
-  PUBLIC fmt::fmt nlohmann_json::nlohmann_json)
+  PUBLIC fmt::fmt nlohmann_json::nlohmann_json
+  PRIVATE OpenMP::OpenMP_CXX)

@@ -17,7 +17,7 @@ const Names kRoles = {"operand",     "query", "summand", "score",
 
 // Tensor cores cut f32 to 10 fraction bits without rounding, which doubles the unit.
 Format tf32_format() {
-  return {"tf32", 0x1p-10, format_of(DType::f32).tiny, FLT_MAX};
+  return {"tf32", 0x1p-10, format_of(DType::f32).tiny, FLT_MAX, /*truncates=*/true};
 }
 
 // The accuracy that NVIDIA states for tanh.approx.f32.

@@ -18,6 +18,7 @@ struct Format {
   double unit;     // the largest relative error
   double tiny;     // the largest absolute error near zero
   double largest;  // beyond this it overflows
+  bool truncates = false;
 
   bool operator==(const Format&) const = default;
 };

@@ -58,6 +58,11 @@ int64_t Problem::dim(std::string_view name) const {
   return dims.at(std::string(name));
 }
 
+Origin Problem::origin(std::string_view dim_name) const {
+  const auto found = origins.find(dim_name);
+  return found == origins.end() ? Origin{0, dim(dim_name)} : found->second;
+}
+
 const TensorSpec& Problem::input_spec(std::string_view name) const {
   return spec_named(input_specs, name);
 }

@@ -31,6 +31,12 @@ struct TensorSpec {
   std::optional<int> axis_of(std::string_view dim) const;
 };
 
+// Where a dimension that was cut down lies in the whole case.
+struct Origin {
+  int64_t first;
+  int64_t whole;
+};
+
 struct Problem {
   const Variant* variant = nullptr;
   DType storage = DType::f32;  // the type of `q` or `x`, and of `out`
@@ -40,11 +46,14 @@ struct Problem {
   std::vector<TensorSpec> input_specs;
   std::vector<TensorSpec> output_specs;  // `out` is first
   std::map<std::string, int64_t, std::less<>> dims;
+  // Set only for the oracle, when it judges part of a case. Kernels always get whole cases.
+  std::map<std::string, Origin, std::less<>> origins;
 
   const Tensor& input(std::string_view name) const;
   // Null for an optional tensor that the case lacks.
   const Tensor* find(std::string_view name) const;
   int64_t dim(std::string_view name) const;
+  Origin origin(std::string_view dim_name) const;
   const TensorSpec& input_spec(std::string_view name) const;
   const TensorSpec& output_spec(std::string_view name) const;
 

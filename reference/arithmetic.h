@@ -1,0 +1,96 @@
+// The operations through which a formula marks where a kernel may round. They are exact, and can
+// be read as such, except in a member of an ensemble.
+#pragma once
+
+#include <span>
+#include <type_traits>
+
+#include "reference/fast/panel.h"
+#include "reference/matrix.h"
+#include "reference/perturber.h"
+
+namespace attncheck::reference {
+
+template <class T>
+class Arithmetic {
+ public:
+  // Only double can be perturbed.
+  explicit Arithmetic(Perturber* perturber = nullptr) : perturber_(perturber) {}
+
+  // x
+  Matrix<T> round(Role role, Matrix<T> x) const {
+    perturb([&](auto& perturber) { perturber.round(role, elements(x)); });
+    return x;
+  }
+
+  // x, as the result of one step of a computation
+  Matrix<T> step(Matrix<T> x) const { return round(Role::intermediate, std::move(x)); }
+
+  // x, as a running sum after one more term
+  Matrix<T> advance(Matrix<T> x) const {
+    perturb([&](auto& perturber) { perturber.advance(elements(x)); });
+    return x;
+  }
+
+  // a · b
+  Matrix<T> product(Matrix<T> a, Matrix<T> b) const {
+    return sum_of_products(round(Role::operand, std::move(a)), round(Role::operand, std::move(b)));
+  }
+
+  // The sum of each row, as a column.
+  Matrix<T> row_sums(const Matrix<T>& x) const {
+    return sum_of_products(x, Matrix<T>::Ones(x.cols(), 1));
+  }
+
+  // `value`, which jumps where `margin` crosses 0
+  T guard(const T& margin, T value) const {
+    perturb([&](auto& perturber) { value = perturber.guard(margin, value); });
+    return value;
+  }
+
+  // x if it is positive, else slope · x
+  T leaky_relu(const T& x, const T& slope) const {
+    T value = x > 0 ? x : T(slope * x);
+    perturb([&](auto& perturber) { value = perturber.kink(x, value, slope); });
+    return value;
+  }
+
+ private:
+  static constexpr bool kIsDouble = std::is_same_v<T, double>;
+
+  static std::span<T> elements(Matrix<T>& x) { return {x.data(), static_cast<size_t>(x.size())}; }
+
+  template <class Action>
+  void perturb([[maybe_unused]] Action action) const {
+    if constexpr (kIsDouble) {
+      if (perturber_ != nullptr) {
+        action(*perturber_);
+      }
+    }
+  }
+
+  static Matrix<T> multiply(const Matrix<T>& a, const Matrix<T>& b) {
+    if constexpr (kIsDouble) {
+      Matrix<T> c(a.rows(), b.cols());
+      fast::multiply(a.rows(), a.cols(), b.cols(), a.data(), b.data(), c.data());
+      return c;
+    } else {
+      return a.lazyProduct(b);
+    }
+  }
+
+  Matrix<T> sum_of_products(const Matrix<T>& a, const Matrix<T>& b) const {
+    Matrix<T> sums = multiply(a, b);
+    perturb([&](auto& perturber) {
+      if (perturber.rounds()) {
+        Matrix<T> squares = multiply(a.cwiseProduct(a), b.cwiseProduct(b));
+        perturber.accumulate(a.cols(), elements(squares), elements(sums));
+      }
+    });
+    return step(std::move(sums));
+  }
+
+  Perturber* perturber_;
+};
+
+}  // namespace attncheck::reference

@@ -1,0 +1,21 @@
+// The closed-form budgets of the cores. Each works from the inputs alone, in f64.
+#pragma once
+
+#include "core/contract.h"
+#include "core/problem.h"
+#include "reference/allowance.h"
+
+namespace attncheck::reference {
+
+struct ClosedForm {
+  Allowances allowances;  // before add_output_rounding
+  // The outputs, where working out the budget gives them too and every value read is finite.
+  TensorMap values;
+};
+
+ClosedForm softmax_budget(const Problem& problem, const Precision& precision);
+ClosedForm linear_budget(const Problem& problem, const Precision& precision);
+ClosedForm rope_budget(const Problem& problem, const Precision& precision);
+ClosedForm axial_contract_budget(const Problem& problem, const Precision& precision);
+
+}  // namespace attncheck::reference

@@ -1,0 +1,385 @@
+// Softmax's outputs and budgets, from the sums of the tiled sweep.
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <mutex>
+#include <numbers>
+#include <numeric>
+
+#include "core/parallel.h"
+#include "reference/budgets/budgets.h"
+#include "reference/budgets/error_model.h"
+#include "reference/fast/softmax_sweep.h"
+
+namespace attncheck::reference {
+namespace {
+
+using fast::kPanelWidth;
+
+// NaN, infinity, and values whose products could not be squared in f64. The sweep sees 0 in their
+// place, and rows that read one are left to the formula.
+bool is_wild(double value) {
+  return !(std::abs(value) < 1e70);
+}
+
+struct WildValue {
+  int64_t key;
+  int64_t channel;
+};
+
+fast::Moments moments_of(const Tensor& matrix, std::vector<WildValue>& wild) {
+  fast::Moments moments{matrix.dim(1), matrix.values()};
+  moments.sizes.resize(moments.values.size());
+  moments.squares.resize(moments.values.size());
+  for (int64_t i = 0; i < std::ssize(moments.values); ++i) {
+    double& value = moments.values[i];
+    if (is_wild(value)) {
+      wild.push_back({i / moments.columns, i % moments.columns});
+      value = 0;
+    }
+    moments.sizes[i] = std::abs(value);
+    moments.squares[i] = square(value);
+  }
+  return moments;
+}
+
+struct KeyHead {
+  KeyHead(const Problem& problem, int64_t b, int64_t h) {
+    const Tensor* kv_len = problem.find("kv_len");
+    keys = kv_len ? static_cast<int64_t>(kv_len->at({b})) : problem.dim("Lk");
+    k = moments_of(problem.input("k").select(0, b).select(0, h).slice(0, 0, keys), wild_k);
+    v = moments_of(problem.input("v").select(0, b).select(0, h).slice(0, 0, keys), wild_v);
+    for (auto row = k.sizes.begin(); row != k.sizes.end(); row += k.columns) {
+      key_sizes.push_back(std::accumulate(row, row + k.columns, 0.0));
+    }
+  }
+
+  int64_t keys;
+  std::vector<WildValue> wild_k;
+  std::vector<WildValue> wild_v;
+  fast::Moments k;
+  fast::Moments v;
+  std::vector<double> key_sizes;
+};
+
+// Where the panels of all heads leave their results.
+struct Shared {
+  const Problem& problem;
+  const ErrorModel& model;
+  ClosedForm& form;
+  std::atomic<bool> read_wild = false;
+  std::mutex mutex = {};
+  RangeWatch range = {};
+};
+
+fast::ScoreErrors score_errors(const Problem& problem, const ErrorModel& model) {
+  const double depth = static_cast<double>(problem.dim("D")) + 2;
+  // An eager kernel may scale k as well as q.
+  const double operands[] = {model.unit(Role::query), model.unit(Role::intermediate),
+                             model.narrowing("q"), model.narrowing("k")};
+  const double tanh = problem.params.real("softcap") > 0 ? model.unit(Role::tanh) : 0;
+  fast::ScoreErrors errors{.per_size = model.a * depth,
+                           .per_key_size = one_underflow(model.format(Role::query)),
+                           .plain = kFew * model.a,
+                           .stored = model.unit(Role::score),
+                           .tanh = tanh,
+                           .per_square = 0,
+                           .per_peak = summation_variance(depth, model.u),
+                           .plain_variance = kFew * rounding_variance(model.u),
+                           .stored_variance = rounding_variance(model.unit(Role::score)),
+                           .tanh_variance = square(tanh)};
+  for (const double unit : operands) {
+    errors.per_size += unit * (1 + unit);
+    (model.format(Role::operand).truncates ? errors.per_peak : errors.per_square) +=
+        rounding_variance(unit);
+  }
+  return errors;
+}
+
+// Up to kPanelWidth queries of one head.
+class QueryPanel {
+ public:
+  QueryPanel(Shared& shared, const KeyHead& head, int64_t b, int64_t h, int64_t first)
+      : shared_(shared),
+        problem_(shared.problem),
+        model_(shared.model),
+        head_(head),
+        count_(std::min(kPanelWidth, problem_.dim("Lq") - first)),
+        width_(fast::panel_width_for(count_)),
+        first_row_((b * problem_.dim("Hq") + h) * problem_.dim("Lq") + first) {
+    const Origin queries = problem_.origin("Lq");
+    const bool from_end = problem_.params.word("align") == "bottom_right";
+    first_position_ = queries.first + first + (from_end ? head.keys - queries.whole : 0);
+    const auto rows = [&](const Tensor& tensor) {
+      return tensor.select(0, b).select(0, h).slice(0, first, first + count_);
+    };
+    const Shape full = {problem_.dim("B"), problem_.dim("Hq"), problem_.dim("Lq"),
+                        problem_.dim("Lk")};
+    const auto plane = [&](const char* name) {
+      const Tensor* tensor = problem_.find(name);
+      return tensor ? rows(tensor->broadcast_to(full)).values() : std::vector<double>();
+    };
+    mask_ = plane("mask");
+    bias_ = plane("bias");
+    slope_ = problem_.find("alibi_slopes") ? problem_.input("alibi_slopes").at({h}) : 0;
+    sink_ = problem_.find("sinks") ? problem_.input("sinks").at({h}) : -INFINITY;
+    if (is_wild(slope_) || !(sink_ < 1e70)) {
+      wild_rows_.fill(true);
+      slope_ = sink_ = 0;
+    }
+    load_queries(rows(problem_.input("q")).values());
+    find_visible_ranges();
+  }
+
+  void run() {
+    fast::SweepInput input{head_.k, head_.v, head_.key_sizes, queries_.data(), width_};
+    input.first_key = static_cast<int64_t>(first_visible_[0]);
+    input.end_key = std::max(input.first_key, static_cast<int64_t>(end_visible_[count_ - 1]));
+    input.first_visible = first_visible_;
+    input.end_visible = end_visible_;
+    if (!mask_.empty() || !bias_.empty() || slope_ != 0) {
+      input.offsets = [this](int64_t first, int64_t count, double* panel) {
+        fill_offsets(first, count, panel);
+      };
+    }
+    input.softcap = problem_.params.real("softcap");
+    input.sink = sink_;
+    // tanh may be formed from exp, and ALiBi from slope·j, each with an error of its full size.
+    const auto span = static_cast<double>(std::abs(first_position_) + count_ + head_.keys);
+    input.base = base_ = 1 + input.softcap + std::abs(slope_) * span;
+    input.errors = score_errors(problem_, model_);
+    input.weight_variance = [this](double keys) { return weight_variance(keys); };
+    input.tiny = model_.format(Role::operand).tiny;
+    const fast::SweepResult sums = fast::sweep_softmax(input);
+    for (int64_t i = 0; i < count_; ++i) {
+      write_out(sums, i);
+      write_lse(sums, i);
+      mark_wild(i);
+      // Eager code stores q·k before it is scaled.
+      range_.note(Role::score, sums.largest_score[i] * std::max(1.0, 1 / std::abs(scale_)));
+    }
+    const std::lock_guard lock(shared_.mutex);
+    shared_.range.merge(range_);
+  }
+
+ private:
+  void load_queries(const std::vector<double>& q) {
+    const int64_t d = head_.k.columns;
+    queries_.resize(d * width_);
+    for (int64_t i = 0; i < count_ * d; ++i) {
+      const double scaled = scale_ * q[i];
+      wild_rows_[i / d] = wild_rows_[i / d] || is_wild(scaled);
+      queries_[i % d * width_ + i / d] = is_wild(scaled) ? 0 : scaled;
+      // A kernel that uses exp2 folds log2(e) into the scale.
+      range_.note(Role::query, std::abs(scaled) * std::numbers::log2e);
+    }
+  }
+
+  void find_visible_ranges() {
+    const Params& params = problem_.params;
+    const auto left = params.optional_integer("window_left");
+    const auto right = params.flag("causal") ? 0 : params.optional_integer("window_right");
+    for (int64_t i = 0; i < count_; ++i) {
+      const int64_t pos = first_position_ + i;
+      const auto within = [&](int64_t key) {
+        return static_cast<double>(std::clamp<int64_t>(key, 0, head_.keys));
+      };
+      first_visible_[i] = within(left ? pos - *left : 0);
+      end_visible_[i] = within(right ? pos + *right + 1 : head_.keys);
+    }
+  }
+
+  bool sees(int64_t i, int64_t j) const {
+    const int64_t at = i * keys_in_case_ + j;
+    const auto key = static_cast<double>(j);
+    return key >= first_visible_[i] && key < end_visible_[i] && (mask_.empty() || mask_[at] != 0) &&
+           (bias_.empty() || bias_[at] != -INFINITY);
+  }
+
+  void fill_offsets(int64_t first, int64_t count, double* panel) {
+    std::fill_n(panel, count * width_, -INFINITY);
+    for (int64_t i = 0; i < count_; ++i) {
+      for (int64_t j = first; j < first + count; ++j) {
+        if (!sees(i, j)) {
+          continue;
+        }
+        const double bias = bias_.empty() ? 0 : bias_[i * keys_in_case_ + j];
+        const auto distance = static_cast<double>(std::abs(first_position_ + i - j));
+        wild_rows_[i] = wild_rows_[i] || std::isnan(bias);
+        // f64's most negative number, a usual mask, must not overflow in the sums of sizes.
+        const double bounded = std::isnan(bias) ? 0 : std::max(bias, -1e300);
+        panel[(j - first) * width_ + i] = bounded - slope_ * distance;
+      }
+    }
+  }
+
+  double weight_rounding() const {
+    return model_.unit(Role::operand) + model_.narrowing("v") + 2 * model_.unit(Role::intermediate);
+  }
+
+  double weight_variance(double keys) const {
+    return rounding_variance(weight_rounding()) + summation_variance(keys + 2, model_.u);
+  }
+
+  // The sink is a key with v = 0, whose score is read and not computed.
+  double sink_error(const fast::SweepResult& sums, int64_t i) const {
+    if (sink_ == -INFINITY) {
+      return 0;
+    }
+    const double sizes = base_ + std::abs(sink_) + std::abs(sums.top[i]);
+    const double delta = (kFew * model_.a + 2 * model_.unit(Role::score)) * sizes;
+    const double log_weight = sink_ - sums.top[i] - std::log(sums.total[i]);
+    return std::min(1.0, std::exp(log_weight + delta) * std::min(delta, 1.0));
+  }
+
+  void write_out(const fast::SweepResult& sums, int64_t i) {
+    Allowance& out = shared_.form.allowances.outputs.at("out");
+    auto* values = reinterpret_cast<double*>(shared_.form.values.at("out").data());
+    const int64_t dv = head_.v.columns;
+    const double keys = sums.keys[i];
+    const double relative = std::expm1(weight_rounding() + model_.a * (keys + kFew));
+    const double tiny = model_.format(Role::operand).tiny;
+    // The perturbed weights sum to at least exp(−Σ p·δ).
+    const double growth = std::exp(sums.mean_delta[i]);
+    const double others = sums.errors[i] + sink_error(sums, i);
+    const auto top_key = static_cast<int64_t>(sums.top_key[i]);
+    for (int64_t c = 0; c < dv && keys > 0; ++c) {
+      const int64_t at = c * width_ + i;
+      const int64_t position = (first_row_ + i) * dv + c;
+      const double o = sums.out[at];
+      const double size = std::abs(o);
+      const double from_top =
+          top_key < 0 ? 0 : sums.top_error[i] * std::abs(head_.v.values[top_key * dv + c] - o);
+      values[position] = o;
+      out.budget[position] = growth * (sums.spread[at] + others * size + from_top) +
+                             relative * (sums.sizes[at] + size) + tiny * keys * size;
+      if (!std::isfinite(growth)) {
+        out.budget[position] = kAnyNumber;
+      }
+      // Roundings of equal weights, and of their sum, do not average out.
+      out.sigma[position] = sums.variance[at] + square(o) * weight_variance(keys) +
+                            square(o * sums.mean_sigma[i] * sink_share(sums, i));
+      out.magnitude[position] = sums.sizes[at];
+      range_.note(Role::accumulator, sums.sizes[at] * sums.total[i]);
+    }
+  }
+
+  // An error common to all scores cancels, except against the sink.
+  double sink_share(const fast::SweepResult& sums, int64_t i) const {
+    return sink_ == -INFINITY ? 0 : std::exp(sink_ - sums.top[i]) / sums.total[i];
+  }
+
+  void write_lse(const fast::SweepResult& sums, int64_t i) {
+    Allowance& allowance = shared_.form.allowances.outputs.at("lse");
+    const int64_t row = first_row_ + i;
+    double& value = reinterpret_cast<double*>(shared_.form.values.at("lse").data())[row];
+    if (sums.total[i] == 0) {
+      value = problem_.params.word("lse_empty") == "inf" ? INFINITY : -INFINITY;
+      return;
+    }
+    const double lse = sums.top[i] + std::log(sums.total[i]);
+    const double sizes = 1 + std::abs(sums.top[i]) + std::abs(lse);
+    const double keys = sums.keys[i];
+    const double terms = model_.unit(Role::summand) + 2 * model_.unit(Role::intermediate);
+    const double last_steps = (kFew * model_.a + 2 * model_.unit(Role::intermediate)) * sizes;
+    const double errors = sums.errors[i] + sums.top_error[i] + sink_error(sums, i);
+    // Each e is capped at 1, so past that the sum says nothing.
+    const double scores = errors < 1 ? std::max(errors, sums.mean_delta[i]) : kAnyNumber;
+    const double base = problem_.params.word("lse_base") == "2" ? std::numbers::log2e : 1;
+    value = base * lse;
+    allowance.budget[row] = base * (scores + terms + last_steps +
+                                    keys * (model_.a + model_.format(Role::summand).tiny));
+    allowance.sigma[row] =
+        square(base) * (square(sums.mean_sigma[i]) + rounding_variance(terms) +
+                        rounding_variance(last_steps / kFew) + summation_variance(keys, model_.u));
+    allowance.magnitude[row] = 1;
+  }
+
+  void mark_wild(int64_t i) {
+    Allowance& out = shared_.form.allowances.outputs.at("out");
+    const int64_t first = (first_row_ + i) * head_.v.columns;
+    const auto seen = [&](const WildValue& wild) { return sees(i, wild.key); };
+    if (wild_rows_[i] || std::any_of(head_.wild_k.begin(), head_.wild_k.end(), seen)) {
+      shared_.read_wild = true;
+      std::fill_n(out.budget.begin() + first, head_.v.columns, kAnyNumber);
+      shared_.form.allowances.outputs.at("lse").budget[first_row_ + i] = kAnyNumber;
+    }
+    for (const WildValue& wild : head_.wild_v) {
+      if (seen(wild)) {
+        shared_.read_wild = true;
+        out.budget[first + wild.channel] = kAnyNumber;
+      }
+    }
+  }
+
+  Shared& shared_;
+  const Problem& problem_;
+  const ErrorModel& model_;
+  const KeyHead& head_;
+  int64_t count_;
+  int64_t width_;
+  int64_t first_row_;  // among all rows of `out`
+  int64_t keys_in_case_ = problem_.dim("Lk");
+  double scale_ = problem_.params.real("scale");
+  int64_t first_position_ = 0;
+  double slope_ = 0;
+  double sink_ = 0;
+  double base_ = 0;
+  std::vector<double> queries_;
+  std::vector<double> mask_;
+  std::vector<double> bias_;
+  fast::PerQuery first_visible_ = {};
+  fast::PerQuery end_visible_ = {};
+  std::array<bool, kPanelWidth> wild_rows_ = {};
+  RangeWatch range_;
+};
+
+// The query heads that read one key head.
+void sweep_key_head(Shared& shared, int64_t b, int64_t key_head) {
+  const Problem& problem = shared.problem;
+  const Origin heads = problem.origin("Hq");
+  const int64_t group = heads.whole / problem.dim("Hkv");
+  const int64_t first_head = std::max<int64_t>(key_head * group - heads.first, 0);
+  const int64_t end_head = std::min((key_head + 1) * group - heads.first, problem.dim("Hq"));
+  const int64_t panels = (problem.dim("Lq") + kPanelWidth - 1) / kPanelWidth;
+  if (end_head <= first_head || panels == 0) {
+    return;
+  }
+  const KeyHead head(problem, b, key_head);
+  parallel_for((end_head - first_head) * panels, [&](int64_t i) {
+    // Last rows first: under a causal mask they take longest.
+    const int64_t first = (panels - 1 - i % panels) * kPanelWidth;
+    QueryPanel(shared, head, b, first_head + i / panels, first).run();
+  });
+}
+
+}  // namespace
+
+ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
+  const ErrorModel model(problem, precision);
+  ClosedForm form;
+  for (const TensorSpec& spec : problem.output_specs) {
+    form.values[spec.name] = Tensor::zeros(DType::f64, spec.shape);
+    Allowance& allowance = form.allowances.outputs[spec.name] = allowance_for(spec);
+    allowance.longest_sum = static_cast<double>(problem.dim("Lk"));
+    allowance.may_lean = problem.params.real("softcap") > 0 && model.unit(Role::tanh) > 0;
+  }
+  Shared shared{problem, model, form};
+  const int64_t key_heads = problem.dim("Hkv");
+  const auto sweep = [&](int64_t i) { sweep_key_head(shared, i / key_heads, i % key_heads); };
+  // Threads take whole heads where each has too few panels to share.
+  if (problem.dim("Lq") <= kPanelWidth) {
+    parallel_for(problem.dim("B") * key_heads, sweep);
+  } else {
+    for (int64_t i = 0; i < problem.dim("B") * key_heads; ++i) {
+      sweep(i);
+    }
+  }
+  if (shared.read_wild) {
+    form.values.clear();
+  }
+  form.allowances.out_of_range = shared.range.overflow(precision);
+  return form;
+}
+
+}  // namespace attncheck::reference

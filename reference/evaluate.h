@@ -1,0 +1,14 @@
+// The formulas in each number type. Every output comes back as f64.
+#pragma once
+
+#include "core/problem.h"
+
+namespace attncheck::reference {
+
+class Perturber;
+
+TensorMap evaluate_digits50(const Problem& problem);
+TensorMap evaluate_extended(const Problem& problem);
+TensorMap evaluate_f64(const Problem& problem, Perturber* perturber = nullptr);
+
+}  // namespace attncheck::reference

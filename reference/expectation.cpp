@@ -1,0 +1,104 @@
+#include "reference/expectation.h"
+
+#include "core/error.h"
+#include "reference/budgets/error_model.h"
+#include "reference/ensemble.h"
+#include "reference/evaluate.h"
+#include "reference/table.h"
+
+namespace attncheck::reference {
+namespace {
+
+// A verdict holds about 100 bytes per output element, so this is 13 GB.
+constexpr int64_t kMaxJudgedElements = int64_t{1} << 27;
+
+}  // namespace
+
+Expectation::Expectation(Problem problem, double digits50_work)
+    : problem_(std::move(problem)), digits50_work_(digits50_work) {
+  for (const TensorSpec& spec : problem_.output_specs) {
+    if (element_count(spec.shape) > kMaxJudgedElements) {
+      refuse(
+          "output '{}' {} is past the limit of {} elements that are judged at once; judge part "
+          "of it with --rows or --heads",
+          spec.name, to_string(spec.shape), kMaxJudgedElements);
+    }
+  }
+}
+
+bool Expectation::wants_digits50() const {
+  return entry_for(problem_.variant->name).work(problem_) <= digits50_work_;
+}
+
+void Expectation::evaluate(TensorMap tiled) {
+  if (!oracle_.empty()) {
+    return;
+  }
+  if (wants_digits50()) {
+    outputs_ = evaluate_digits50(problem_);
+    oracle_ = "50 digits";
+  } else if (problem_.storage == DType::f64) {
+    outputs_ = evaluate_extended(problem_);
+    oracle_ = "long double";
+  } else if (!tiled.empty()) {
+    outputs_ = std::move(tiled);
+    oracle_ = "tiled f64";
+  } else {
+    outputs_ = evaluate_f64(problem_);
+    oracle_ = "f64";
+  }
+}
+
+const TensorMap& Expectation::outputs() {
+  const bool closed_form = entry_for(problem_.variant->name).closed_form != nullptr;
+  if (oracle_.empty() && closed_form && !wants_digits50() && problem_.storage != DType::f64) {
+    allowances(Contract::strict());
+  }
+  evaluate({});
+  return outputs_;
+}
+
+const Allowances& Expectation::allowances(const Contract& contract) {
+  const Precision precision = contract.for_storage(problem_.storage);
+  for (const auto& [known, result] : allowances_) {
+    if (known == precision) {
+      return result;
+    }
+  }
+  const auto closed_form = entry_for(problem_.variant->name).closed_form;
+  if (closed_form == nullptr) {
+    return allowances_.emplace_back(precision, ensemble_budget(problem_, precision)).second;
+  }
+  ClosedForm form = closed_form(problem_, precision);
+  evaluate(std::move(form.values));
+  add_output_rounding(problem_, outputs_, form.allowances);
+  return allowances_.emplace_back(precision, std::move(form.allowances)).second;
+}
+
+const std::string& Expectation::oracle() {
+  outputs();
+  return oracle_;
+}
+
+std::string Expectation::budget_kind() const {
+  return entry_for(problem_.variant->name).closed_form != nullptr ? "closed form" : "ensemble";
+}
+
+ImplementationPtr reference_implementation() {
+  KernelTable kernels;
+  for (const std::string& variant : variant_names()) {
+    kernels[variant] = [](const Problem& problem, const TensorMap& outputs) {
+      Expectation expectation(problem);
+      for (const auto& [name, values] : expectation.outputs()) {
+        outputs.at(name).copy_from(values);
+      }
+    };
+  }
+  return make_implementation({.name = "reference",
+                              .summary = "the oracle: each formula in 50 digits, or wider than the "
+                                         "candidate where that is too slow",
+                              .contract = Contract::strict()},
+                             std::move(kernels));
+}
+
+}  // namespace attncheck::reference

@@ -1,0 +1,50 @@
+// The right answer to one problem and what each contract allows, worked out on first use.
+#pragma once
+
+#include <list>
+#include <string>
+
+#include "core/contract.h"
+#include "core/implementation.h"
+#include "core/problem.h"
+#include "reference/allowance.h"
+
+namespace attncheck::reference {
+
+// Multiply-adds, at about 140 ns each in 50 digits: half a second for a case that the user gave,
+// and three milliseconds for each of the gate's thousands.
+inline constexpr double kDigits50WorkForOneCase = 4e6;
+inline constexpr double kDigits50WorkInGate = 2e4;
+
+class Expectation {
+ public:
+  // Uses 50 digits up to that much work. Beyond it, f64 for narrower types and long double for f64.
+  // Refuses a problem whose verdict would not fit in memory.
+  explicit Expectation(Problem problem, double digits50_work = kDigits50WorkForOneCase);
+
+  const Problem& problem() const { return problem_; }
+
+  // As contiguous f64 tensors.
+  const TensorMap& outputs();
+  const Allowances& allowances(const Contract& contract);
+
+  // "50 digits", "long double", "f64" or "tiled f64"
+  const std::string& oracle();
+  // "closed form" or "ensemble"
+  std::string budget_kind() const;
+
+ private:
+  void evaluate(TensorMap tiled);
+  bool wants_digits50() const;
+
+  Problem problem_;
+  double digits50_work_;
+  std::string oracle_;
+  TensorMap outputs_;
+  std::list<std::pair<Precision, Allowances>> allowances_;
+};
+
+// The oracle as an implementation, which rounds to the outputs that it is handed.
+ImplementationPtr reference_implementation();
+
+}  // namespace attncheck::reference

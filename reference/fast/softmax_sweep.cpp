@@ -1,0 +1,282 @@
+#include "reference/fast/softmax_sweep.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "reference/fast/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "reference/fast/softmax_sweep.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include <hwy/contrib/math/math-inl.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace attncheck::reference::fast::HWY_NAMESPACE {
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Doubles = hn::ScalableTag<double>;
+using Vec = hn::Vec<Doubles>;
+using Panel = hwy::AlignedFreeUniquePtr<double[]>;
+constexpr int64_t kLanes = hn::MaxLanes(Doubles());
+
+// A tile's panel is then 16 KiB, so that two stay in the first-level cache.
+constexpr int64_t kKeyTile = 64;
+
+HWY_INLINE Vec all(double value) {
+  return hn::Set(Doubles(), value);
+}
+
+HWY_INLINE Vec get(const double* place) {
+  return hn::LoadU(Doubles(), place);
+}
+
+HWY_INLINE void put(Vec value, double* place) {
+  hn::StoreU(value, Doubles(), place);
+}
+
+// Below -700 it gives 0, since subnormal arithmetic is a hundred times slower.
+HWY_INLINE Vec exp_or_zero(Vec x) {
+  return hn::IfThenElseZero(x > all(-700), hn::Exp(Doubles(), hn::Max(x, all(-700))));
+}
+
+HWY_INLINE Vec capped(Vec raw, double softcap) {
+  if (softcap == 0) {
+    return raw;
+  }
+  // tanh(40) is 1 in f64.
+  const Vec argument = hn::Min(hn::Max(raw / all(softcap), all(-40)), all(40));
+  return all(softcap) * hn::CallTanh(Doubles(), argument);
+}
+
+Panel zero_panel(int64_t size) {
+  Panel panel = hwy::AllocateAligned<double>(size + 1);
+  std::fill_n(panel.get(), size, 0.0);
+  return panel;
+}
+
+// Grows and is kept, since fresh pages for each panel of queries cost more than the arithmetic.
+double* scratch(int64_t size) {
+  thread_local Panel memory;
+  thread_local int64_t capacity = 0;
+  if (size > capacity) {
+    capacity = 2 * size;
+    memory = hwy::AllocateAligned<double>(capacity);
+  }
+  return memory.get();
+}
+
+class Sweep {
+ public:
+  explicit Sweep(const SweepInput& input)
+      : in_(input), width_(input.width), keys_(input.end_key - input.first_key) {
+    const int64_t tile = kKeyTile * width_;
+    const int64_t query_size = in_.k.columns * width_;
+    scores_ = scratch(2 * keys_ * width_ + 4 * tile + 3 * query_size);
+    terms_ = scores_ + keys_ * width_;
+    raw_ = terms_ + keys_ * width_;
+    sizes_ = raw_ + tile;
+    squares_ = sizes_ + tile;
+    offsets_ = squares_ + tile;
+    q_ = offsets_ + tile;
+    q_sizes_ = q_ + query_size;
+    q_squares_ = q_sizes_ + query_size;
+    for (int64_t i = 0; i < query_size; ++i) {
+      q_[i] = in_.queries[i];
+      q_sizes_[i] = std::abs(q_[i]);
+      q_squares_[i] = q_[i] * q_[i];
+    }
+  }
+
+  SweepResult run() {
+    result_.top.fill(in_.sink);
+    result_.top_key.fill(-1);
+    for (int64_t first = 0; first < keys_; first += kKeyTile) {
+      score_tile(first, std::min(kKeyTile, keys_ - first));
+    }
+    exponentiate();
+    for (Panel* panel : {&result_.out, &result_.sizes, &result_.spread, &result_.variance}) {
+      *panel = zero_panel(in_.v.columns * width_);
+    }
+    for (int64_t first = 0; first < keys_; first += kKeyTile) {
+      weigh_tile(first, std::min(kKeyTile, keys_ - first));
+    }
+    return std::move(result_);
+  }
+
+ private:
+  // The raw score is the final one, and needs no second product.
+  bool plain() const { return in_.softcap == 0 && !in_.offsets; }
+
+  void against_keys(const std::vector<double>& which, int64_t first, int64_t count,
+                    const double* queries, double* tile) const {
+    const Strided keys = in_.k.rows(which, in_.first_key + first, count);
+    multiply_panel(keys, queries, width_, tile, Into::overwrite);
+  }
+
+  void score_tile(int64_t first, int64_t count) {
+    double* scores = scores_ + first * width_;
+    against_keys(in_.k.values, first, count, q_, scores);
+    if (in_.offsets) {
+      in_.offsets(in_.first_key + first, count, offsets_);
+    }
+    for (int64_t lane = 0; lane < width_; lane += kLanes) {
+      const Vec first_visible = get(&in_.first_visible[lane]);
+      const Vec end_visible = get(&in_.end_visible[lane]);
+      Vec top = get(&result_.top[lane]);
+      Vec top_key = get(&result_.top_key[lane]);
+      for (int64_t j = 0; j < count; ++j) {
+        const int64_t at = j * width_ + lane;
+        const Vec key = all(static_cast<double>(in_.first_key + first + j));
+        Vec s = capped(get(scores + at), in_.softcap);
+        s = in_.offsets ? s + get(offsets_ + at) : s;
+        s = hn::IfThenElse(hn::AndNot(key < first_visible, key < end_visible), s, all(-INFINITY));
+        top_key = hn::IfThenElse(s > top, key, top_key);
+        top = hn::Max(s, top);
+        put(s, scores + at);
+      }
+      put(top, &result_.top[lane]);
+      put(top_key, &result_.top_key[lane]);
+    }
+  }
+
+  void exponentiate() {
+    PerQuery squares = {};
+    for (int64_t j = 0; j < keys_; ++j) {
+      for (int64_t lane = 0; lane < width_; lane += kLanes) {
+        const Vec s = get(scores_ + j * width_ + lane);
+        const auto visible = s > all(-INFINITY);
+        const Vec term = exp_or_zero(hn::IfThenElse(visible, s - get(&result_.top[lane]), s));
+        put(term, terms_ + j * width_ + lane);
+        put(get(&result_.total[lane]) + term, &result_.total[lane]);
+        put(hn::MulAdd(term, term, get(&squares[lane])), &squares[lane]);
+        put(get(&result_.keys[lane]) + hn::IfThenElseZero(visible, all(1)), &result_.keys[lane]);
+      }
+    }
+    for (int64_t lane = 0; lane < width_; ++lane) {
+      const double sink = in_.sink > -INFINITY ? std::exp(in_.sink - result_.top[lane]) : 0;
+      result_.total[lane] += sink;
+      inverse_total_[lane] = result_.total[lane] > 0 ? 1 / result_.total[lane] : 0;
+      concentration_[lane] = (squares[lane] + sink * sink) * std::pow(inverse_total_[lane], 2);
+      weight_variance_[lane] = in_.weight_variance(result_.keys[lane]);
+    }
+  }
+
+  void weigh_tile(int64_t first, int64_t count) {
+    if (!plain()) {
+      against_keys(in_.k.values, first, count, q_, raw_);
+    }
+    against_keys(in_.k.sizes, first, count, q_sizes_, sizes_);
+    against_keys(in_.k.squares, first, count, q_squares_, squares_);
+    for (int64_t lane = 0; lane < width_; lane += kLanes) {
+      weigh_lanes(first, count, lane);
+    }
+    const auto add = [&](const std::vector<double>& which, const double* weights, Panel& sums) {
+      const Strided values = in_.v.rows(which, in_.first_key + first, count).transposed();
+      multiply_panel(values, weights, width_, sums.get(), Into::add);
+    };
+    add(in_.v.values, raw_, result_.out);
+    add(in_.v.sizes, raw_, result_.sizes);
+    add(in_.v.sizes, sizes_, result_.spread);
+    add(in_.v.squares, squares_, result_.variance);
+  }
+
+  // Replaces the tiles raw_, sizes_ and squares_ by each key's weight, its error and its variance.
+  void weigh_lanes(int64_t first, int64_t count, int64_t lane) {
+    const ScoreErrors c = in_.errors;
+    const Vec top = hn::IfThenElseZero(get(&result_.keys[lane]) > all(0), get(&result_.top[lane]));
+    const Vec row_size = hn::Abs(top) + all(in_.base);
+    const Vec row_square = top * top + all(in_.base * in_.base);
+    const Vec inverse_total = get(&inverse_total_[lane]);
+    Vec top_error = get(&result_.top_error[lane]);
+    Vec errors = get(&result_.errors[lane]);
+    Vec mean_delta = get(&result_.mean_delta[lane]);
+    Vec mean_sigma = get(&result_.mean_sigma[lane]);
+    Vec largest = get(&result_.largest_score[lane]);
+    for (int64_t j = 0; j < count; ++j) {
+      const int64_t key = in_.first_key + first + j;
+      const int64_t at = j * width_ + lane;
+      const auto visible = get(scores_ + first * width_ + at) > all(-INFINITY);
+      const Vec s = hn::IfThenElseZero(visible, get(scores_ + first * width_ + at));
+      const Vec r = plain() ? s : hn::IfThenElseZero(visible, get(raw_ + at));
+      const Vec t = capped(r, in_.softcap);
+      const Vec p = get(terms_ + first * width_ + at) * inverse_total;
+      const Vec gap = top - s;
+      const Vec delta =
+          all(c.per_size) * get(sizes_ + at) + all(c.per_key_size * in_.key_sizes[key]) +
+          all(c.plain) * (hn::Abs(r) + hn::Abs(s) + row_size) + all(c.tanh) * hn::Abs(t) +
+          all(c.stored) * (all(3) * hn::Abs(r) + hn::Abs(s) + hn::Abs(s - t) + hn::Abs(gap));
+      // expm1(δ) ≤ δ + δ² up to 1. Beyond it, p·exp(δ) is formed in log space, since p may be 0.
+      Vec e = p * hn::MulAdd(delta, delta, delta);
+      const auto large = hn::And(visible, delta > all(1));
+      if (HWY_UNLIKELY(!hn::AllFalse(Doubles(), large))) {
+        e = hn::IfThenElse(large, exp_or_zero(hn::Min(delta - gap, all(700))) * inverse_total, e);
+      }
+      e = hn::IfThenElseZero(visible, hn::Min(e, all(1)));
+
+      const Vec q2 = get(squares_ + at);
+      const Vec variance = hn::IfThenElseZero(
+          p > all(1e-100),  // keeps p² and all that follows clear of subnormals and overflow
+          all(c.per_square) * q2 + all(c.per_peak) * hn::Max(q2, r * r) +
+              all(c.plain_variance) * (r * r + s * s + row_square) + all(c.tanh_variance) * t * t +
+              all(c.stored_variance) * (all(2) * r * r + s * s + gap * gap));
+      // Normalizing cancels a score's error as far as its key dominates.
+      const Vec surviving = all(1) - all(2) * p + get(&concentration_[lane]);
+      const Vec relative = hn::Max(surviving, all(0)) * variance + get(&weight_variance_[lane]);
+      const Vec underflow = hn::Min(p, all(in_.tiny / 4));
+
+      const auto is_top = get(&result_.top_key[lane]) == all(static_cast<double>(key));
+      top_error = hn::IfThenElse(is_top, e, top_error);
+      e = hn::IfThenZeroElse(is_top, e);
+      errors = errors + e;
+      mean_delta = mean_delta + hn::IfThenElseZero(p > all(0), p * delta);
+      mean_sigma = hn::MulAdd(p, hn::Sqrt(variance), mean_sigma);
+      largest = hn::Max(largest, hn::Abs(r));
+      put(p, raw_ + at);
+      put(e + hn::IfThenElseZero(visible, all(in_.tiny)), sizes_ + at);
+      put(hn::MulAdd(p * p, relative, underflow * underflow), squares_ + at);
+    }
+    put(top_error, &result_.top_error[lane]);
+    put(errors, &result_.errors[lane]);
+    put(mean_delta, &result_.mean_delta[lane]);
+    put(mean_sigma, &result_.mean_sigma[lane]);
+    put(hn::Max(largest, hn::Abs(top)), &result_.largest_score[lane]);
+  }
+
+  const SweepInput& in_;
+  int64_t width_;
+  int64_t keys_;
+  double* scores_;  // panels over all keys
+  double* terms_;
+  double* raw_;  // panels over one tile of keys
+  double* sizes_;
+  double* squares_;
+  double* offsets_;
+  double* q_;  // panels over the channels
+  double* q_sizes_;
+  double* q_squares_;
+  PerQuery inverse_total_ = {};
+  PerQuery concentration_ = {};  // Σ p²
+  PerQuery weight_variance_ = {};
+  SweepResult result_ = {};
+};
+
+SweepResult run_sweep(const SweepInput& input) {
+  return Sweep(input).run();
+}
+
+}  // namespace attncheck::reference::fast::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace attncheck::reference::fast {
+
+HWY_EXPORT(run_sweep);
+
+SweepResult sweep_softmax(const SweepInput& input) {
+  return HWY_DYNAMIC_DISPATCH(run_sweep)(input);
+}
+
+}  // namespace attncheck::reference::fast
+#endif

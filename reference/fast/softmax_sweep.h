@@ -1,0 +1,92 @@
+// The tiled softmax oracle: one panel of queries against one head's keys, giving the outputs and
+// every sum that their budgets need. Panels have one column per query, so all arithmetic is
+// vectorized across queries and none across keys.
+#pragma once
+
+#include <hwy/aligned_allocator.h>
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "reference/fast/panel.h"
+
+namespace attncheck::reference::fast {
+
+using PerQuery = std::array<double, kPanelWidth>;
+
+// A row-major matrix, with the sizes and the squares of its elements.
+struct Moments {
+  int64_t columns = 0;
+  std::vector<double> values;
+  std::vector<double> sizes;
+  std::vector<double> squares;
+
+  Strided rows(const std::vector<double>& which, int64_t first, int64_t count) const {
+    return {which.data() + first * columns, count, columns, columns, 1};
+  }
+};
+
+// With A = scale·Σ|q·k|, Q = scale²·Σ(q·k)², r the raw score, t the capped one, s the final one
+// and m the row's maximum, a score's error is at most
+//   δ = per_size·A + per_key_size·Σ|k| + plain·(|r|+|s|+|m|+base) + stored·(3|r|+|s|+|s−t|+|s−m|)
+//       + tanh·|t|
+// and its variance is
+//   per_square·Q + per_peak·max(Q, r²) + plain_variance·(r²+s²+m²+base²)
+//       + stored_variance·(2r²+s²+(s−m)²) + tanh_variance·t²
+struct ScoreErrors {
+  double per_size;
+  double per_key_size;
+  double plain;
+  double stored;
+  double tanh;
+  double per_square;
+  double per_peak;
+  double plain_variance;
+  double stored_variance;
+  double tanh_variance;
+};
+
+struct SweepInput {
+  const Moments& k;
+  const Moments& v;
+  const std::vector<double>& key_sizes;  // Σ|k| for each key
+  const double* queries;                 // scaled, as a panel [D, width]
+  int64_t width;
+  int64_t first_key;  // no query sees a key outside [first_key, end_key)
+  int64_t end_key;
+  PerQuery first_visible;
+  PerQuery end_visible;
+  // Fills a panel [count, width] with what is added to the scores: -inf hides. May be empty.
+  std::function<void(int64_t first, int64_t count, double* panel)> offsets;
+  double softcap;
+  double sink;
+  double base;
+  ScoreErrors errors;
+  // The variance of a weight's relative error, for a row that sees so many keys.
+  std::function<double(double keys)> weight_variance;
+  double tiny;  // a weight's absolute error
+};
+
+// Sums over the visible keys, with p the weights and e = min(1, p·expm1(δ)).
+struct SweepResult {
+  PerQuery keys;
+  PerQuery top;            // m
+  PerQuery total;          // Σ exp(s − m), with the sink
+  PerQuery top_key;        // the first key that scores m, or -1
+  PerQuery top_error;      // its e, which the sums below leave out
+  PerQuery errors;         // Σ e
+  PerQuery mean_delta;     // Σ p·δ
+  PerQuery mean_sigma;     // Σ p·(a score's standard deviation)
+  PerQuery largest_score;  // of |r| and |m|
+  // Panels [Dv, width].
+  hwy::AlignedFreeUniquePtr<double[]> out;       // Σ p·v
+  hwy::AlignedFreeUniquePtr<double[]> sizes;     // Σ p·|v|
+  hwy::AlignedFreeUniquePtr<double[]> spread;    // Σ (e + tiny)·|v|
+  hwy::AlignedFreeUniquePtr<double[]> variance;  // Σ (a weight's variance)·v²
+};
+
+SweepResult sweep_softmax(const SweepInput& input);
+
+}  // namespace attncheck::reference::fast

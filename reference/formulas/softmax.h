@@ -1,0 +1,163 @@
+#pragma once
+
+#include <algorithm>
+#include <limits>
+#include <optional>
+
+#include "reference/formulas/common.h"
+
+namespace attncheck::reference {
+
+// Queries are taken this many at a time, so that memory grows with one length only.
+inline constexpr int64_t kQueryBlock = 64;
+
+// Which keys a query may see, apart from masks and bias.
+struct KeyRule {
+  int64_t keys;            // n
+  int64_t first_position;  // of query 0
+  bool causal;
+  std::optional<int64_t> window_left = {};
+  std::optional<int64_t> window_right = {};
+
+  bool allows(int64_t i, int64_t j) const {
+    const int64_t pos = first_position + i;
+    return j < keys && (!causal || j <= pos) && (!window_left || j >= pos - *window_left) &&
+           (!window_right || j <= pos + *window_right);
+  }
+};
+
+// For queries [first, last) of one head. `mask` is that head's, or null.
+inline Mask visible_keys(const KeyRule& rule, const Tensor* mask, int64_t first, int64_t last) {
+  Mask visible = Mask::Constant(last - first, rule.keys, true);
+  if (mask != nullptr) {
+    visible = load<bool>(mask->slice(0, first, last).slice(1, 0, rule.keys));
+  }
+  for (int64_t i = first; i < last; ++i) {
+    for (int64_t j = 0; j < rule.keys; ++j) {
+      visible(i - first, j) = visible(i - first, j) && rule.allows(i, j);
+    }
+  }
+  return visible;
+}
+
+// t = scale·q·k, then softcap·tanh(t/softcap)
+template <class T>
+Matrix<T> capped_scores(const Arithmetic<T>& m, const Matrix<T>& q, const Matrix<T>& k,
+                        const T& scale, const T& softcap) {
+  const Matrix<T> t = m.round(Role::score, project<T>(m, m.round(Role::query, q * scale), k));
+  if (softcap == 0) {
+    return t;
+  }
+  // Past 100, tanh is 1 to 86 digits, and Boost's would overflow.
+  const auto squash = [](const T& x) { return abs(x) > 100 ? T(x > 0 ? 1 : -1) : T(tanh(x)); };
+  return m.round(Role::score, m.round(Role::tanh, each(m.step(t / softcap), squash)) * softcap);
+}
+
+template <class T>
+struct Normalized {
+  Matrix<T> p;    // exp(s_j)/Z for the visible j, else 0
+  Matrix<T> lse;  // ln Z
+};
+
+// Z = Σ_visible exp(s_j) + exp(sink). Subtracting the maximum changes nothing but the range.
+template <class T>
+Normalized<T> normalize(const Arithmetic<T>& m, const Matrix<T>& s, const Mask& visible,
+                        const T& sink = -std::numeric_limits<T>::infinity()) {
+  Matrix<T> top = Matrix<T>::Constant(s.rows(), 1, sink);
+  Matrix<T> terms = Matrix<T>::Zero(s.rows(), s.cols());
+  for (Index i = 0; i < s.rows(); ++i) {
+    for (Index j = 0; j < s.cols(); ++j) {
+      top(i, 0) = visible(i, j) && s(i, j) > top(i, 0) ? s(i, j) : top(i, 0);
+    }
+    for (Index j = 0; j < s.cols(); ++j) {
+      terms(i, j) = visible(i, j) ? T(exp(s(i, j) - top(i, 0))) : T(0);
+    }
+  }
+  terms = m.step(terms);
+  const Matrix<T> sums = m.row_sums(m.round(Role::summand, terms));
+  Normalized<T> result{terms, Matrix<T>::Constant(s.rows(), 1, sink)};
+  for (Index i = 0; i < s.rows(); ++i) {
+    if (visible.row(i).any()) {
+      const T z = sums(i, 0) + exp(sink - top(i, 0));
+      result.p.row(i) /= z;
+      result.lse(i, 0) = top(i, 0) + log(z);
+    }
+  }
+  result.p = m.step(result.p);
+  return result;
+}
+
+inline KeyRule softmax_rule(const Problem& problem, int64_t b) {
+  const Params& params = problem.params;
+  const Tensor* kv_len = problem.find("kv_len");
+  const int64_t n = kv_len ? static_cast<int64_t>(kv_len->at({b})) : problem.dim("Lk");
+  const Origin queries = problem.origin("Lq");
+  const int64_t corner = params.word("align") == "bottom_right" ? n - queries.whole : 0;
+  return {n, corner + queries.first, params.flag("causal"), params.optional_integer("window_left"),
+          params.optional_integer("window_right")};
+}
+
+// `mask` or `bias` for one head, as [queries, keys].
+inline std::optional<Tensor> head_plane(const Problem& problem, const std::string& name,
+                                        const Shape& full, int64_t b, int64_t h) {
+  const Tensor* tensor = problem.find(name);
+  return tensor ? std::optional(head_of(tensor->broadcast_to(full), b, h)) : std::nullopt;
+}
+
+template <class T>
+T in_lse_convention(const T& lse, const Params& params) {
+  if (lse == -std::numeric_limits<T>::infinity() && params.word("lse_empty") == "inf") {
+    return -lse;
+  }
+  return params.word("lse_base") == "2" ? T(lse / log(T(2))) : lse;
+}
+
+template <class T>
+void softmax_head(const Arithmetic<T>& m, const Problem& problem, int64_t b, int64_t h,
+                  const TensorMap& outputs) {
+  const Params& params = problem.params;
+  const KeyRule rule = softmax_rule(problem, b);
+  const Origin heads = problem.origin("Hq");
+  const int64_t key_head = (heads.first + h) / (heads.whole / problem.dim("Hkv"));
+  const Matrix<T> q = load<T>(head_of(problem.input("q"), b, h));
+  const Matrix<T> k = load<T>(head_of(problem.input("k"), b, key_head).slice(0, 0, rule.keys));
+  const Matrix<T> v = load<T>(head_of(problem.input("v"), b, key_head).slice(0, 0, rule.keys));
+  const Shape full = {problem.dim("B"), problem.dim("Hq"), problem.dim("Lq"), problem.dim("Lk")};
+  const auto mask = head_plane(problem, "mask", full, b, h);
+  const auto bias = head_plane(problem, "bias", full, b, h);
+  const T scale = problem.given.is_set("scale") ? T(params.real("scale")) : 1 / sqrt(T(q.cols()));
+  const T slope = problem.find("alibi_slopes") ? problem.input("alibi_slopes").at({h}) : 0;
+  const T sink = problem.find("sinks") ? problem.input("sinks").at({h}) : -INFINITY;
+
+  for (int64_t first = 0; first < q.rows(); first += kQueryBlock) {
+    const int64_t last = std::min(first + kQueryBlock, q.rows());
+    Mask visible = visible_keys(rule, mask ? &*mask : nullptr, first, last);
+    Matrix<T> s =
+        capped_scores<T>(m, q.middleRows(first, last - first), k, scale, params.real("softcap"));
+    const Matrix<double> added =
+        bias ? load<double>(bias->slice(0, first, last)) : Matrix<double>::Zero(s.rows(), s.cols());
+    for (Index i = 0; i < s.rows(); ++i) {
+      const int64_t pos = rule.first_position + first + i;
+      for (Index j = 0; j < s.cols(); ++j) {
+        visible(i, j) = visible(i, j) && added(i, j) != -INFINITY;
+        s(i, j) += T(added(i, j)) - slope * T(std::abs(pos - j));
+      }
+    }
+    const auto [p, lse] = normalize(m, s, visible, sink);
+    store(sum_over_visible(m, p, visible, v),
+          head_of(outputs.at("out"), b, h).slice(0, first, last));
+    store(each(lse, [&](const T& x) { return in_lse_convention(x, params); }),
+          head_of(outputs.at("lse"), b, h).slice(0, first, last));
+  }
+}
+
+template <class T>
+void softmax(const Arithmetic<T>& m, const Problem& problem, const TensorMap& outputs) {
+  for (int64_t b = 0; b < problem.dim("B"); ++b) {
+    for (int64_t h = 0; h < problem.dim("Hq"); ++h) {
+      softmax_head(m, problem, b, h, outputs);
+    }
+  }
+}
+
+}  // namespace attncheck::reference

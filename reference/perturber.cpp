@@ -1,0 +1,133 @@
+#include "reference/perturber.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "core/hash.h"
+#include "reference/budgets/error_model.h"
+
+namespace attncheck::reference {
+namespace {
+
+constexpr uint64_t kExponentBits = 0x7ff0000000000000U;
+constexpr uint64_t kSignBit = 0x8000000000000000U;
+
+// Real rounding errors are equal for values within a fraction of a step, so they add up on
+// constant data. Noise is therefore a function of the value, down to an eighth of a step.
+constexpr int kBitsBelowStep = 3;
+
+// How many low bits of a double a format drops.
+int dropped_bits(const Format& format) {
+  return 53 + std::ilogb(format.unit);
+}
+
+double noise_for(uint64_t seed, double value, int dropped) {
+  const uint64_t magnitude = std::bit_cast<uint64_t>(value) & ~kSignBit;
+  return signed_unit(mix(seed, magnitude >> std::max(dropped - kBitsBelowStep, 0)));
+}
+
+double random_sign(uint64_t seed, uint64_t index) {
+  return signed_unit(mix(seed, index)) < 0 ? -1 : 1;
+}
+
+}  // namespace
+
+Perturber::Perturber(const Fragility* fragility) : fragility_(fragility) {}
+
+Perturber::Perturber(const Precision& precision, uint64_t seed, const Fragility* fragility)
+    : precision_(precision), fragility_(fragility), seed_(seed) {}
+
+void Perturber::round(Role role, std::span<double> values) {
+  if (!rounds()) {
+    return;
+  }
+  const Format& format = (*precision_)[role];
+  const Format& accumulator = (*precision_)[Role::accumulator];
+  const bool plain_arithmetic = format.unit <= accumulator.unit;
+  if (!plain_arithmetic) {
+    round(format, values);
+  } else if (role != Role::operand) {
+    // One marked step stands for a few operations, some of them library functions.
+    round({accumulator.name, 2 * accumulator.unit, accumulator.tiny, accumulator.largest}, values);
+  }
+}
+
+void Perturber::round(const Format& format, std::span<double> values) {
+  const int dropped = dropped_bits(format);
+  const uint64_t low_bits = (uint64_t{1} << dropped) - 1;
+  const double underflow = one_underflow(format);
+  const uint64_t seed = mix(seed_, dropped);
+  double largest = 0;
+  for (double& value : values) {
+    const double size = std::abs(value);
+    if (!std::isfinite(size)) {
+      continue;
+    }
+    largest = std::max(largest, size);
+    const auto bits = std::bit_cast<uint64_t>(value);
+    const double half_step = std::bit_cast<double>(bits & kExponentBits) * format.unit;
+    if (size < underflow) {
+      value = 0;
+    } else if ((bits & low_bits) != 0 || half_step < underflow) {
+      const double noise = noise_for(seed, value, dropped);
+      const double error = format.truncates ? -std::abs(noise) : noise;
+      value = std::copysign(size + error * std::max(half_step, underflow), value);
+    }
+  }
+  if (!overflow_) {
+    overflow_ = overflow_message("an intermediate", largest, format);
+  }
+}
+
+void Perturber::accumulate(int64_t terms, std::span<const double> squares, std::span<double> sums) {
+  const Format& format = (*precision_)[Role::accumulator];
+  const auto count = static_cast<double>(terms);
+  const double drift = random_sign(seed_, ++sums_) * summation_drift(count, format.unit);
+  // √3 turns a standard deviation into the half-width of a uniform variable.
+  const double spread = std::sqrt(3 * summation_variance(count, format.unit));
+  const uint64_t seed = mix(seed_, sums_);
+  const int dropped = dropped_bits(format);
+  for (size_t i = 0; i < sums.size(); ++i) {
+    const double partial = std::max(std::abs(sums[i]), std::sqrt(squares[i]));
+    if (std::isfinite(partial)) {
+      sums[i] += drift * sums[i] + spread * partial * noise_for(seed, sums[i], dropped);
+    }
+  }
+}
+
+void Perturber::advance(std::span<double> state) {
+  if (!rounds()) {
+    return;
+  }
+  // A running sum is on average half its final size, so each step drifts twice its share.
+  const double drift = 2 * summation_drift(1, (*precision_)[Role::state].unit);
+  const double factor = 1 + random_sign(seed_, 0) * drift;
+  for (double& value : state) {
+    value *= factor;
+  }
+  round(Role::state, state);
+}
+
+bool Perturber::record(Branches::Kind kind, double margin) {
+  const size_t place = branches_.margins.size();
+  branches_.margins.push_back(margin);
+  branches_.kinds.push_back(kind);
+  return fragility_ != nullptr && fragility_->fragile.at(place);
+}
+
+double Perturber::guard(double margin, double value) {
+  const bool fragile = record(Branches::Kind::guard, margin);
+  return fragile && !rounds() ? NAN : value;
+}
+
+double Perturber::kink(double argument, double value, double slope_below) {
+  if (!record(Branches::Kind::kink, argument) || !rounds()) {
+    return value;
+  }
+  // A kernel may land on the steep side, so the noise passes with slope 1.
+  const double exact = fragility_->exact.margins[branches_.margins.size() - 1];
+  return (exact > 0 ? exact : slope_below * exact) + (argument - exact);
+}
+
+}  // namespace attncheck::reference

@@ -1,0 +1,63 @@
+// One member of an ensemble: it stands in for a kernel that rounds wherever its contract allows.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/contract.h"
+
+namespace attncheck::reference {
+
+// The places where a formula branches on a computed value, in the order that it reaches them.
+struct Branches {
+  enum class Kind : uint8_t { guard, kink };
+
+  std::vector<double> margins;  // how far the value is from the threshold
+  std::vector<Kind> kinds;
+};
+
+// The exact run's branches, and which of them are within reach of rounding.
+struct Fragility {
+  Branches exact;
+  std::vector<bool> fragile;
+};
+
+class Perturber {
+ public:
+  // Rounds nothing. Guards that `fragility` marks give NaN, which shows what depends on them.
+  explicit Perturber(const Fragility* fragility);
+  Perturber(const Precision& precision, uint64_t seed, const Fragility* fragility);
+
+  bool rounds() const { return precision_.has_value(); }
+
+  void round(Role role, std::span<double> values);
+  void round(const Format& format, std::span<double> values);
+
+  // Adds the error of summing `terms` terms. `squares` holds the sum of their squares.
+  void accumulate(int64_t terms, std::span<const double> squares, std::span<double> sums);
+
+  // One more step of a running sum.
+  void advance(std::span<double> state);
+
+  // These take the value that the branch gave, and return the one to go on with.
+  double guard(double margin, double value);
+  double kink(double argument, double value, double slope_below);
+
+  const Branches& branches() const { return branches_; }
+  const std::optional<std::string>& overflow() const { return overflow_; }
+
+ private:
+  bool record(Branches::Kind kind, double margin);
+
+  std::optional<Precision> precision_;
+  const Fragility* fragility_;
+  uint64_t seed_ = 0;
+  uint64_t sums_ = 0;
+  Branches branches_;
+  std::optional<std::string> overflow_;
+};
+
+}  // namespace attncheck::reference
