@@ -105,7 +105,8 @@ const Tensor& Binder::accept(const std::string& name, const Names& axes, TensorR
   if (problem_.inputs.empty()) {
     problem_.storage = tensor.dtype();
   }
-  problem_.input_specs.push_back({name, role, axes, tensor.shape(), tensor.dtype(), broadcasts});
+  problem_.input_specs.push_back(
+      {name, role, axes, tensor.shape(), tensor.dtype(), broadcasts, /*optional=*/broadcasts});
   return problem_.inputs[name] = tensor;
 }
 
@@ -139,7 +140,9 @@ const Tensor* Binder::optional(const std::string& name, const Names& axes, Tenso
     declared_.push_back(name);
     return nullptr;
   }
-  return &input(name, axes, role);
+  const Tensor& tensor = input(name, axes, role);
+  problem_.input_specs.back().optional = true;
+  return &tensor;
 }
 
 const Tensor* Binder::optional_broadcast(const std::string& name, const Names& axes,

@@ -1,6 +1,7 @@
 // Helpers for messages about names that the user typed.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,5 +22,8 @@ std::optional<std::string> nearest_name(std::string_view typed, const Names& kno
 [[noreturn]] void refuse_unknown(std::string_view kind, std::string_view typed, const Names& known);
 
 Names split(std::string_view text, char separator);
+
+// Digits alone, giving a number up to 2^53.
+std::optional<int64_t> parse_count(std::string_view text);
 
 }  // namespace attncheck

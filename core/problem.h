@@ -27,6 +27,7 @@ struct TensorSpec {
   Shape shape;
   DType dtype;
   bool broadcasts = false;  // an axis of size 1 stands for the whole dimension
+  bool optional = false;
 
   std::optional<int> axis_of(std::string_view dim) const;
 };

@@ -14,9 +14,8 @@ constexpr int64_t kMaxJudgedElements = int64_t{1} << 27;
 
 }  // namespace
 
-Expectation::Expectation(Problem problem, double digits50_work)
-    : problem_(std::move(problem)), digits50_work_(digits50_work) {
-  for (const TensorSpec& spec : problem_.output_specs) {
+void require_judgeable(const Problem& problem) {
+  for (const TensorSpec& spec : problem.output_specs) {
     if (element_count(spec.shape) > kMaxJudgedElements) {
       refuse(
           "output '{}' {} is past the limit of {} elements that are judged at once; judge part "
@@ -24,6 +23,11 @@ Expectation::Expectation(Problem problem, double digits50_work)
           spec.name, to_string(spec.shape), kMaxJudgedElements);
     }
   }
+}
+
+Expectation::Expectation(Problem problem, double digits50_work)
+    : problem_(std::move(problem)), digits50_work_(digits50_work) {
+  require_judgeable(problem_);
 }
 
 bool Expectation::wants_digits50() const {

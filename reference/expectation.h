@@ -16,10 +16,12 @@ namespace attncheck::reference {
 inline constexpr double kDigits50WorkForOneCase = 4e6;
 inline constexpr double kDigits50WorkInGate = 2e4;
 
+// Refuses a problem whose verdict would not fit in memory.
+void require_judgeable(const Problem& problem);
+
 class Expectation {
  public:
   // Uses 50 digits up to that much work. Beyond it, f64 for narrower types and long double for f64.
-  // Refuses a problem whose verdict would not fit in memory.
   explicit Expectation(Problem problem, double digits50_work = kDigits50WorkForOneCase);
 
   const Problem& problem() const { return problem_; }

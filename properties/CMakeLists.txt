@@ -1,0 +1,47 @@
+add_subdirectory(faults)
+
+attncheck_library(judge
+  SOURCES judge/judge.cpp judge/part.cpp judge/score.cpp
+  PUBLIC attncheck_reference attncheck_reports)
+
+attncheck_library(properties
+  SOURCES
+    comparison.cpp
+    checks/concealment.cpp
+    checks/execution.cpp
+    checks/general.cpp
+    checks/masked_lattice.cpp
+    checks/properties.cpp
+    checks/rotation.cpp
+    checks/softmax_splits.cpp
+    checks/state_carry.cpp
+    checks/trial.cpp
+    diagnosis/explanations.cpp
+    diagnosis/readout.cpp
+    gate/counterexample.cpp
+    gate/examine.cpp
+    gate/explain.cpp
+    gate/gate.cpp
+    gate/plan.cpp
+    gate/schedule.cpp
+    generators/dim_rules.cpp
+    generators/draft.cpp
+    generators/fill.cpp
+    generators/recipe.cpp
+    selftest/selftest.cpp
+    selftest/usual_rules.cpp
+    variants/axial.cpp
+    variants/axial_contract.cpp
+    variants/fractal.cpp
+    variants/hybrid.cpp
+    variants/linear.cpp
+    variants/parts.cpp
+    variants/rmsnorm.cpp
+    variants/rope.cpp
+    variants/softmax.cpp
+    variants/softmax_diagnosis.cpp
+    variants/suite.cpp
+    variants/swiglu.cpp
+    variants/transformer_layer.cpp
+  PUBLIC attncheck_judge
+  PRIVATE attncheck_faults rapidcheck)

@@ -1,0 +1,216 @@
+#include "properties/checks/concealment.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+#include <set>
+
+#include "properties/variants/suite.h"
+#include "reference/evaluate.h"
+
+namespace attncheck {
+namespace {
+
+using Replace = std::function<double(double old_value, uint64_t noise)>;
+
+Problem altered(const Problem& problem, const Concealment& concealment, const Names& only,
+                const Replace& replace) {
+  Problem result = problem;
+  for (const auto& [name, region] : concealment.regions) {
+    if (!only.empty() && !contains(only, name)) {
+      continue;
+    }
+    const Tensor& original = problem.input(name);
+    std::vector<double> values = original.values();
+    const std::vector<float> inside = region.broadcast_to(original.shape()).values<float>();
+    const uint64_t seed = mix(0, name);
+    for (size_t i = 0; i < values.size(); ++i) {
+      values[i] = inside[i] != 0 ? replace(values[i], mix(seed, i)) : values[i];
+    }
+    result.inputs[name] = Tensor::from_values(original.dtype(), original.shape(), values);
+  }
+  return result;
+}
+
+// Clearly different, and still moderate.
+double other_value(double old_value, uint64_t noise) {
+  return 2 * signed_unit(noise) - old_value;
+}
+
+double not_finite(double /*old_value*/, uint64_t noise) {
+  constexpr double kValues[] = {NAN, NAN, INFINITY, -INFINITY};
+  return kValues[noise % 4];
+}
+
+// By output, the elements that do not read the concealed ones.
+using Protected = std::map<std::string, std::vector<bool>>;
+
+Protected protected_outputs(const Problem& problem, const Concealment& concealment,
+                            std::string_view property) {
+  Problem poisoned = altered(problem, concealment, {}, [](double, uint64_t) { return NAN; });
+  const Params claimed = claim_of(*problem.variant, property).value_or(Params());
+  for (const std::string& name : claimed.names()) {
+    if (poisoned.params.has(name)) {
+      poisoned.params = poisoned.params.with_value_of(name, claimed);
+    }
+  }
+  Protected result;
+  for (const auto& [name, tensor] : reference::evaluate_f64(poisoned)) {
+    for (const double value : tensor.values()) {
+      result[name].push_back(!std::isnan(value));
+    }
+  }
+  return result;
+}
+
+struct Variation {
+  Problem problem;
+  std::string when;
+  bool exact;
+};
+
+std::vector<Variation> variations(const Subject& subject, const Concealment& concealment,
+                                  Demand demand) {
+  const Problem& problem = subject.problem();
+  if (demand == Demand::tolerates_nan) {
+    return {{altered(problem, concealment, {}, not_finite),
+             "with NaN and Inf in " + concealment.what, false}};
+  }
+  std::vector<Variation> result = {{altered(problem, concealment, {}, other_value),
+                                    "after changing " + concealment.what,
+                                    demand == Demand::all_exact}};
+  const Names& values = subject.suite.values;
+  const auto is_concealed = [&](const std::string& name) {
+    return concealment.regions.contains(name);
+  };
+  if (demand == Demand::values_exact && std::ranges::any_of(values, is_concealed)) {
+    result.push_back({altered(problem, concealment, values, other_value),
+                      "after changing only the values of " + concealment.what, true});
+  }
+  return result;
+}
+
+// A kernel need not repeat its bits. One that does not cannot be held to them.
+bool repeats(Trial& trial, const Problem& problem, const TensorMap& first) {
+  // A race that shows in half of the runs slips through eight of them once in 256 times.
+  constexpr int kRuns = 4;
+  for (int run = 0; run < kRuns; ++run) {
+    const auto again = trial.run(problem, "when run again");
+    const auto same = [&](const auto& output) {
+      return same_bits(output.second, again->at(output.first));
+    };
+    if (!again || !std::ranges::all_of(first, same)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void check_variation(Trial& trial, const Variation& variation, const Protected& safe) {
+  const auto got = trial.run(variation.problem, variation.when);
+  const auto compare = [&](double budgets) {
+    for (const TensorSpec& spec : trial.problem().output_specs) {
+      if (!got->contains(spec.name) || !safe.contains(spec.name)) {
+        continue;
+      }
+      const reference::Allowance& allowance = trial.allowance(spec.name);
+      const std::vector<bool>& kept = safe.at(spec.name);
+      const auto tolerance = [&](int64_t i) -> double {
+        return !kept[i] ? INFINITY : budgets == 0 ? 0 : budgets * slack(allowance, i);
+      };
+      trial.expect_near(spec.name, got->at(spec.name), trial.outputs().at(spec.name), tolerance,
+                        variation.when);
+    }
+  };
+  if (!got) {
+    return;
+  }
+  compare(2);
+  try {
+    if (variation.exact) {
+      compare(0);
+    }
+  } catch (const Violation&) {
+    if (repeats(trial, trial.problem(), trial.outputs()) &&
+        repeats(trial, variation.problem, *got)) {
+      throw;
+    }
+  }
+}
+
+}  // namespace
+
+Concealment conceal_range(const Problem& problem, const std::string& dim, Range range,
+                          std::string what) {
+  Concealment concealment{std::move(what)};
+  for (const TensorSpec& spec : problem.input_specs) {
+    const auto axis = spec.axis_of(dim);
+    if (axis && !spec.broadcasts &&
+        (spec.role == TensorRole::activation || spec.role == TensorRole::wide)) {
+      Shape shape(spec.shape.size(), 1);
+      shape[*axis] = spec.shape[*axis];
+      const Tensor region = Tensor::zeros(DType::boolean, shape);
+      region.slice(*axis, range.begin, range.end).fill(1);
+      concealment.regions[spec.name] = region;
+    }
+  }
+  return concealment;
+}
+
+std::vector<Concealment> conceal_future(const Subject& subject) {
+  const Problem& problem = subject.problem();
+  const std::string& dim = subject.suite.sequence;
+  if (!problem.dims.contains(dim) || problem.dim(dim) < 2) {
+    return {};
+  }
+  const int64_t length = problem.dim(dim);
+  const int64_t anywhere = 1 + subject.draw("cut", length - 1);
+  const auto tile_edge = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(length - 1)));
+  std::vector<Concealment> result;
+  for (const int64_t cut : std::set<int64_t>{anywhere, tile_edge}) {
+    result.push_back(
+        conceal_range(problem, dim, {cut, length}, fmt::format("the tokens from {} on", cut)));
+  }
+  return result;
+}
+
+std::vector<Concealment> conceal_keys(const Subject& subject) {
+  const Problem& problem = subject.problem();
+  std::vector<Concealment> result;
+  for (const std::string& dim : subject.suite.key_dims) {
+    const int64_t keys = problem.dim(dim);
+    if (keys == 0) {
+      continue;
+    }
+    for (const int64_t key : std::set<int64_t>{0, subject.draw("key", keys), keys - 1}) {
+      result.push_back(
+          conceal_range(problem, dim, {key, key + 1},
+                        fmt::format("key {} of {}={}, where it is hidden", key, dim, keys)));
+    }
+  }
+  return result;
+}
+
+Check unaffected_by(Subject& subject, const std::vector<Concealment>& concealments,
+                    std::string_view property, Demand demand) {
+  std::vector<std::pair<Protected, std::vector<Variation>>> plans;
+  for (const Concealment& concealment : concealments) {
+    Protected safe = protected_outputs(subject.problem(), concealment, property);
+    if (std::ranges::count(safe["out"], true) > 0) {
+      plans.emplace_back(std::move(safe), variations(subject, concealment, demand));
+    }
+  }
+  if (plans.empty()) {
+    return {};
+  }
+  return [plans = std::move(plans)](Trial& trial) {
+    for (const auto& [safe, all] : plans) {
+      for (const Variation& variation : all) {
+        check_variation(trial, variation, safe);
+      }
+    }
+  };
+}
+
+}  // namespace attncheck

@@ -1,0 +1,26 @@
+// One guarded run of an implementation: it gets copies of the inputs and marked outputs, each
+// between guard zones, so that nothing it does to memory goes unseen or reaches another run.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/implementation.h"
+
+namespace attncheck {
+
+struct Execution {
+  RunResult result;
+  TensorMap outputs;  // without the omitted ones
+  double seconds = 0;
+  std::optional<std::string> changed_input;
+  std::optional<std::string> bad_write;  // an element left unwritten, or a write outside
+
+  bool done() const { return result.status == RunResult::Status::done; }
+};
+
+// With `stride_seed`, the inputs are views with strides drawn from it. Otherwise contiguous.
+Execution execute(const Implementation& implementation, const Problem& problem,
+                  std::optional<uint64_t> stride_seed = {});
+
+}  // namespace attncheck

@@ -1,0 +1,135 @@
+#include "properties/checks/general.h"
+
+#include <fmt/core.h>
+
+#include "properties/checks/concealment.h"
+#include "properties/variants/suite.h"
+
+namespace attncheck {
+namespace {
+
+// The subject with other values and no initial state, which would add a constant term.
+std::shared_ptr<Expectation> with_values(const Subject& subject, const Tensor& values) {
+  Case changed = subject.problem().to_case();
+  for (const auto& [output, input] : subject.suite.carried) {
+    changed.inputs.erase(input);
+  }
+  changed.inputs[subject.suite.values.at(0)] = values;
+  return Subject::derive(changed);
+}
+
+Tensor values_like(const Subject& subject, std::string_view name, const Fill& fill) {
+  const Tensor& values = subject.problem().input(subject.suite.values.at(0));
+  return make_tensor(values.dtype(), values.shape(), mix(subject.seed, name), fill);
+}
+
+}  // namespace
+
+Check weights_sum(Subject& subject) {
+  const auto ones = with_values(subject, values_like(subject, "ones", constant(1)));
+  return [ones](Trial& trial) {
+    const std::string when = "with every value 1, which makes the output the sum of the weights";
+    const auto got = trial.run(ones->problem(), when);
+    if (got && !ones->allowances(trial.contract()).out_of_range) {
+      // Empty rows and sinks keep some of the weight, and the reference knows how much.
+      const reference::Allowance& allowance = trial.allowance(*ones);
+      const auto budget = [&](int64_t i) { return slack(allowance, i); };
+      trial.expect_near("out", got->at("out"), ones->outputs().at("out"), budget, when);
+    }
+  };
+}
+
+Check linearity(Subject& subject) {
+  // Eighths up to 2, so that a − 2b is exact in every type.
+  const Fill eighths = [](const Element& e) { return static_cast<double>(e.below(33) - 16) / 8; };
+  const auto combine = [](const Tensor& a, const Tensor& b, DType dtype) {
+    std::vector<double> values = a.values();
+    const std::vector<double> other = b.values();
+    for (size_t i = 0; i < values.size(); ++i) {
+      values[i] -= 2 * other[i];
+    }
+    return Tensor::from_values(dtype, a.shape(), values);
+  };
+  const Tensor a = values_like(subject, "a", eighths);
+  const Tensor b = values_like(subject, "b", eighths);
+  const std::vector parts = {with_values(subject, a), with_values(subject, b),
+                             with_values(subject, combine(a, b, a.dtype()))};
+  return [=](Trial& trial) {
+    const std::string when = "with values a − 2b, against f(a) − 2·f(b)";
+    std::vector<Tensor> outs;
+    std::vector<const reference::Allowance*> allowances;
+    for (const auto& part : parts) {
+      const auto got = trial.run(part->problem(), when);
+      if (!got || part->allowances(trial.contract()).out_of_range) {
+        return;
+      }
+      outs.push_back(got->at("out"));
+      allowances.push_back(&trial.allowance(*part));
+    }
+    const auto tolerance = [&](int64_t i) {
+      return slack(*allowances[0], i) + 2 * slack(*allowances[1], i) + slack(*allowances[2], i);
+    };
+    trial.expect_near("out", outs[2], combine(outs[0], outs[1], DType::f64), tolerance, when);
+  };
+}
+
+Check independence(Subject& subject) {
+  const Problem& problem = subject.problem();
+  std::vector<Concealment> concealments;
+  for (const std::string& dim : subject.suite.independent_dims) {
+    if (problem.dims.contains(dim) && problem.dim(dim) > 1) {
+      const int64_t index = subject.draw(dim, problem.dim(dim));
+      concealments.push_back(
+          conceal_range(problem, dim, {index, index + 1},
+                        fmt::format("the inputs at index {} of {}", index, dim)));
+    }
+  }
+  return unaffected_by(subject, concealments, "independence", Demand::within_budget);
+}
+
+Check strides(Subject& subject) {
+  return [seed = subject.seed](Trial& trial) {
+    // Each run gives each input one of four kinds of view.
+    constexpr uint64_t kRuns = 3;
+    const std::string when = "with the same inputs as strided views";
+    for (uint64_t run = 0; run < kRuns; ++run) {
+      if (const auto got = trial.run(trial.problem(), when, mix(seed, run))) {
+        trial.expect_right(*got, when);
+      }
+    }
+  };
+}
+
+Check determinism(Subject& /*subject*/) {
+  return [](Trial& trial) {
+    constexpr int kRuns = 2;
+    for (int run = 0; run < kRuns; ++run) {
+      if (const auto got = trial.run(trial.problem(), "when run again")) {
+        trial.expect_same_bits(*got, trial.outputs(), "when run again");
+      }
+    }
+  };
+}
+
+Check batch_invariance(Subject& subject) {
+  const Problem& problem = subject.problem();
+  if (!problem.dims.contains("B") || problem.dim("B") < 2) {
+    return {};
+  }
+  const int64_t item = subject.draw("item", problem.dim("B"));
+  Case alone = problem.to_case();
+  slice_inputs(problem, "B", {item, item + 1}, alone.inputs);
+  return [item, single = validate(alone)](Trial& trial) {
+    const std::string when = fmt::format("with batch item {} run alone", item);
+    if (const auto got = trial.run(single, when)) {
+      TensorMap wanted;
+      for (const auto& [name, tensor] : trial.outputs()) {
+        wanted[name] =
+            slice_along(trial.problem().output_spec(name), tensor, "B", {item, item + 1});
+      }
+      trial.expect_same_bits(*got, wanted, when);
+    }
+  };
+}
+
+}  // namespace attncheck

@@ -1,0 +1,15 @@
+// Properties that need only the names of a variant's axes and values.
+#pragma once
+
+#include "properties/checks/trial.h"
+
+namespace attncheck {
+
+Check weights_sum(Subject& subject);
+Check linearity(Subject& subject);
+Check independence(Subject& subject);
+Check strides(Subject& subject);
+Check determinism(Subject& subject);
+Check batch_invariance(Subject& subject);
+
+}  // namespace attncheck

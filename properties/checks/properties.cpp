@@ -1,0 +1,96 @@
+#include "properties/checks/properties.h"
+
+#include "properties/checks/concealment.h"
+#include "properties/checks/general.h"
+#include "properties/checks/state_carry.h"
+#include "properties/variants/suite.h"
+
+namespace attncheck {
+namespace {
+
+using Scope = Property::Scope;
+
+Check causality(Subject& subject) {
+  return unaffected_by(subject, conceal_future(subject), "causality", Demand::values_exact);
+}
+
+Check hidden_keys(Subject& subject) {
+  return unaffected_by(subject, conceal_keys(subject), "hidden-keys", Demand::values_exact);
+}
+
+std::vector<Concealment> everything_hidden(const Subject& subject) {
+  std::vector<Concealment> all = conceal_future(subject);
+  const auto more =
+      subject.suite.conceal_more ? subject.suite.conceal_more(subject) : conceal_keys(subject);
+  all.insert(all.end(), more.begin(), more.end());
+  return all;
+}
+
+Check hidden_nan(Subject& subject) {
+  return unaffected_by(subject, everything_hidden(subject), "hidden-nan", Demand::tolerates_nan);
+}
+
+Check hidden_bits(Subject& subject) {
+  return unaffected_by(subject, everything_hidden(subject), "hidden-bits", Demand::all_exact);
+}
+
+}  // namespace
+
+bool Property::applies_to(const Variant& variant) const {
+  return scope != Scope::where_claimed || claim_of(variant, name).has_value();
+}
+
+const std::vector<Property>& all_properties() {
+  constexpr bool kPromise = true;
+  static const std::vector<Property> properties = {
+      {kAgreement, "outputs match the reference, on random inputs and on probes",
+       Scope::every_case},
+      {kEquivalence, "any two implementations are within their budgets of each other",
+       Scope::every_case},
+      {kInputsUnchanged, "inputs stay unchanged", Scope::every_case},
+      {kOutputsWritten, "every output element is written, and nothing beyond", Scope::every_case},
+      {"causality", "future tokens change nothing", Scope::where_claimed, Size::large, causality},
+      {"state-carry", "any split of a sequence gives what one call gives", Scope::where_claimed,
+       Size::large, state_carry},
+      {"masked-lattice", "absent cells, padding and the order of axes change nothing",
+       Scope::where_claimed},
+      {"hidden-keys", "hidden keys change nothing", Scope::where_claimed, Size::medium,
+       hidden_keys},
+      {"weights-sum", "attention weights sum to 1", Scope::where_claimed, Size::huge, weights_sum},
+      {"linearity", "the output is linear in the values", Scope::where_claimed, Size::medium,
+       linearity},
+      {"rotation", "RoPE keeps norms and depends only on relative position", Scope::where_claimed},
+      {"independence", "batch items and heads do not affect each other", Scope::every_variant,
+       Size::medium, independence},
+      {"strides", "strided inputs give what contiguous ones give", Scope::every_variant,
+       Size::medium, strides},
+      {"determinism", "a second run gives the same bits", Scope::every_variant, Size::large,
+       determinism, kPromise},
+      {"batch-invariance", "a batch item gives the same bits alone", Scope::every_variant,
+       Size::medium, batch_invariance, kPromise},
+      {"hidden-nan", "NaN and Inf change nothing where they are hidden", Scope::where_claimed,
+       Size::medium, hidden_nan, kPromise},
+      {"hidden-bits", "changing what is hidden changes no bit", Scope::where_claimed, Size::medium,
+       hidden_bits, kPromise},
+  };
+  return properties;
+}
+
+const Property& find_property(std::string_view name) {
+  Names known;
+  for (const Property& property : all_properties()) {
+    if (property.name == name) {
+      return property;
+    }
+    known.push_back(property.name);
+  }
+  refuse_unknown("property", name, known);
+}
+
+Check prepare_check(const Property& property, Subject& subject) {
+  const auto own = subject.suite.checks.find(property.name);
+  const Prepare prepare = own == subject.suite.checks.end() ? property.prepare : own->second;
+  return prepare != nullptr ? prepare(subject) : Check();
+}
+
+}  // namespace attncheck

@@ -1,0 +1,39 @@
+// The table of properties.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "properties/checks/trial.h"
+
+namespace attncheck {
+
+inline constexpr const char* kAgreement = "agreement";
+inline constexpr const char* kEquivalence = "equivalence";
+inline constexpr const char* kInputsUnchanged = "inputs-unchanged";
+inline constexpr const char* kOutputsWritten = "outputs-written";
+
+struct Property {
+  enum class Scope {
+    every_case,     // seen in the first run of every case
+    every_variant,  // has cases of its own
+    where_claimed,  // the same, for the variants whose schema claims it
+  };
+
+  std::string name;
+  std::string summary;
+  Scope scope;
+  Size largest = Size::medium;
+  Prepare prepare = nullptr;  // a variant's suite may replace it
+  bool is_promise = false;    // breaking it is only a finding, unless it is required
+
+  bool applies_to(const Variant& variant) const;
+};
+
+const std::vector<Property>& all_properties();
+const Property& find_property(std::string_view name);
+
+// The check of a property for one subject. Empty for a property that every case shows.
+Check prepare_check(const Property& property, Subject& subject);
+
+}  // namespace attncheck

@@ -1,0 +1,169 @@
+// Softmax in several calls: one query at a time, and a part of the keys at a time.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numbers>
+#include <set>
+
+#include "properties/checks/state_carry.h"
+#include "properties/variants/suite.h"
+
+namespace attncheck {
+namespace {
+
+// The same keys without causal, windows or a corner.
+Params without_geometry(const Params& params) {
+  return params.without("causal").without("window_left").without("window_right");
+}
+
+// One query as a decoder would send it: as the last token, or with just the keys that it sees.
+std::vector<Problem> decode_steps(const Problem& whole, int64_t query) {
+  const auto step = [&](Range keys, const Params& params) {
+    Case single = whole.to_case();
+    single.params = params;
+    slice_inputs(whole, "Lq", {query, query + 1}, single.inputs);
+    slice_inputs(whole, "Lk", keys, single.inputs);
+    return validate(single);
+  };
+  const int64_t position = query_position(whole, 0, query);
+  std::vector<Problem> steps;
+  if (whole.params.flag("causal") && position >= 0 && position < whole.dim("Lk")) {
+    steps.push_back(step({0, position + 1}, whole.given.with_word("align", "bottom_right")));
+  }
+  if (whole.find("alibi_slopes") == nullptr) {
+    steps.push_back(step(keys_in_reach(whole, 0, query), without_geometry(whole.given)));
+  }
+  return steps;
+}
+
+void check_decoding(Trial& trial, int64_t query, const std::vector<Problem>& steps) {
+  const std::string when = fmt::format("with query {} decoded by itself", query);
+  for (const Problem& step : steps) {
+    if (const auto got = trial.run(step, when)) {
+      TensorMap patched;
+      for (const auto& [name, tensor] : trial.outputs()) {
+        patched[name] = tensor.clone();
+        patched[name].slice(2, query, query + 1).copy_from(got->at(name));
+      }
+      trial.expect_right(patched, when);
+      return;
+    }
+  }
+}
+
+// A part of the keys has other positions, so causality and windows move into the mask.
+Case with_geometry_as_mask(const Problem& whole) {
+  Case flat = whole.to_case();
+  flat.params = without_geometry(whole.given);
+  const Params& params = whole.params;
+  if (!params.flag("causal") && !params.is_set("window_left") && !params.is_set("window_right")) {
+    return flat;
+  }
+  const Shape shape = {whole.dim("B"), whole.dim("Hq"), whole.dim("Lq"), whole.dim("Lk")};
+  const Tensor* given = whole.find("mask");
+  const Tensor mask = given ? given->broadcast_to(shape).clone()
+                            : make_tensor(DType::boolean, shape, 0, constant(1));
+  for (int64_t query = 0; query < whole.dim("Lq"); ++query) {
+    const Range reach = keys_in_reach(whole, 0, query);
+    mask.select(2, query).slice(-1, 0, reach.begin).fill(0);
+    mask.select(2, query).slice(-1, reach.end, whole.dim("Lk")).fill(0);
+  }
+  flat.inputs["mask"] = mask;
+  return flat;
+}
+
+std::vector<Problem> key_splits(const Problem& whole, const std::vector<Range>& chunks) {
+  const Problem flat = validate(with_geometry_as_mask(whole));
+  std::vector<Problem> splits;
+  for (const Range chunk : chunks) {
+    Case split = flat.to_case();
+    slice_inputs(flat, "Lk", chunk, split.inputs);
+    if (!splits.empty()) {
+      split.inputs.erase("sinks");
+    }
+    splits.push_back(validate(split));
+  }
+  return splits;
+}
+
+// out = Σ exp(lse_s)·out_s / Σ exp(lse_s)
+Tensor merge(const std::vector<TensorMap>& parts, const Problem& whole) {
+  const double to_natural = whole.params.word("lse_base") == "2" ? std::numbers::ln2 : 1;
+  const int64_t width = whole.dim("Dv");
+  std::vector<double> out(parts[0].at("out").size());
+  std::vector<double> total(out.size() / width, -INFINITY);
+  for (const TensorMap& part : parts) {
+    const std::vector<double> lse = part.at("lse").values();
+    const std::vector<double> values = part.at("out").values();
+    for (int64_t row = 0; row < std::ssize(lse); ++row) {
+      if (std::isinf(lse[row])) {
+        continue;
+      }
+      const double top = std::max(total[row], lse[row] * to_natural);
+      const double before = std::exp(total[row] - top);
+      const double added = std::exp(lse[row] * to_natural - top);
+      total[row] = top + std::log(before + added);
+      for (int64_t i = row * width; i < (row + 1) * width; ++i) {
+        out[i] = (before * out[i] + added * values[i]) / (before + added);
+      }
+    }
+  }
+  return Tensor::from_values(DType::f64, parts[0].at("out").shape(), out);
+}
+
+void check_merging(Trial& trial, const std::vector<Problem>& splits, const std::string& when) {
+  std::vector<TensorMap> parts;
+  for (const Problem& split : splits) {
+    const auto got = trial.run(split, when);
+    if (!got && split.dim("Lk") > 0) {
+      return;
+    }
+    if (got && !got->contains("lse")) {
+      trial.skip("it does not return lse");
+      return;
+    }
+    if (got) {
+      parts.push_back(*got);
+    }
+  }
+  if (parts.empty()) {
+    return;
+  }
+  const reference::Allowance& out = trial.allowance();
+  const reference::Allowance& lse = trial.allowance("lse");
+  // One budget for the single call and two for the splits, which round twice. Their weights are off
+  // by the error of each lse and of their sum.
+  const auto tolerance = [&, width = trial.problem().dim("Dv")](int64_t i) {
+    return 3 * slack(out, i) + 2 * std::expm1(slack(lse, i / width)) * out.magnitude[i];
+  };
+  trial.expect_near("out", merge(parts, trial.problem()), trial.outputs().at("out"), tolerance,
+                    when);
+}
+
+}  // namespace
+
+Check softmax_state_carry(Subject& subject) {
+  const Problem& whole = subject.problem();
+  const int64_t queries = whole.dim("Lq");
+  if (whole.find("kv_len") != nullptr || whole.dim("B") == 0 || queries == 0) {
+    return {};
+  }
+  std::map<int64_t, std::vector<Problem>> steps;
+  for (const int64_t query : std::set<int64_t>{0, subject.draw("query", queries), queries - 1}) {
+    steps[query] = decode_steps(whole, query);
+  }
+  const std::vector<Range> chunks = draw_chunks(subject, "Lk");
+  const bool can_split = chunks.size() > 1 && whole.find("alibi_slopes") == nullptr;
+  const std::vector<Problem> splits =
+      can_split ? key_splits(whole, chunks) : std::vector<Problem>();
+  const std::string when =
+      "with the keys split into " + describe_chunks(chunks) + " and merged through lse";
+  return [=](Trial& trial) {
+    for (const auto& [query, ways] : steps) {
+      check_decoding(trial, query, ways);
+    }
+    check_merging(trial, splits, when);
+  };
+}
+
+}  // namespace attncheck

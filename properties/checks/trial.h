@@ -1,0 +1,95 @@
+// What a property works with. It sees the implementation through its interface alone.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "properties/generators/recipe.h"
+#include "properties/judge/judge.h"
+
+namespace attncheck {
+
+struct Suite;
+
+// One case, shared by all implementations.
+struct Subject {
+  Subject(Problem problem, const Limits& case_limits, uint64_t case_seed);
+
+  const Problem& problem() const { return expectation.problem(); }
+
+  // A number in [0, count) for a named decision of the property.
+  int64_t draw(std::string_view name, int64_t count) const;
+
+  // A problem of the same variant, with an oracle of its own.
+  static std::shared_ptr<Expectation> derive(const Case& changed);
+
+  Expectation expectation;
+  const Suite& suite;
+  const Limits& limits;
+  uint64_t seed;
+};
+
+// Thrown when the property does not hold.
+class Violation : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// One implementation on one subject, after a first plain run.
+class Trial {
+ public:
+  Trial(Subject& subject, const Implementation& implementation, const Contract& contract,
+        TensorMap outputs)
+      : subject_(subject),
+        implementation_(implementation),
+        contract_(contract),
+        outputs_(std::move(outputs)) {}
+
+  const Problem& problem() const { return subject_.problem(); }
+  const Contract& contract() const { return contract_; }
+  const TensorMap& outputs() const { return outputs_; }
+
+  // The subject's own budget for an output, or a derived problem's.
+  const reference::Allowance& allowance(const std::string& output = "out") const;
+  const reference::Allowance& allowance(Expectation& derived) const;
+
+  // Nothing if the problem is outside the limits or unsupported. A crash is a violation.
+  // `when` completes messages, as in "when split into 3+0+5".
+  std::optional<TensorMap> run(const Problem& problem, const std::string& when,
+                               std::optional<uint64_t> stride_seed = {});
+
+  // `got` is a right answer to the subject, and so within both budgets of the first run.
+  void expect_right(const TensorMap& got, const std::string& when);
+
+  // |got − wanted| ≤ tolerance(position), over an output's elements.
+  void expect_near(const std::string& output, const Tensor& got, const Tensor& wanted,
+                   const std::function<double(int64_t)>& tolerance, const std::string& when);
+
+  void expect_same_bits(const TensorMap& got, const TensorMap& wanted, const std::string& when);
+
+  // Whether anything was compared, and if not, why.
+  bool compared() const { return compared_; }
+  const std::string& skip_reason() const { return skip_reason_; }
+  void skip(std::string reason) { skip_reason_ = std::move(reason); }
+
+ private:
+  Subject& subject_;
+  const Implementation& implementation_;
+  const Contract& contract_;
+  TensorMap outputs_;
+  bool compared_ = false;
+  std::string skip_reason_;
+};
+
+// An element's budget, or no limit where either branch of a guard is right.
+double slack(const reference::Allowance& allowance, int64_t position);
+
+// A property has two steps: it derives what it needs from the subject once, and returns the check
+// to run on each implementation. An empty check means that the case has nothing to show.
+using Check = std::function<void(Trial&)>;
+using Prepare = Check (*)(Subject&);
+
+}  // namespace attncheck

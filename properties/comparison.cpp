@@ -1,0 +1,143 @@
+#include "properties/comparison.h"
+
+#include <nlohmann/json.hpp>
+
+#include <chrono>
+
+#include "core/error.h"
+#include "properties/checks/execution.h"
+#include "properties/diagnosis/diagnosis.h"
+#include "properties/judge/score.h"
+
+namespace attncheck {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+class Comparer {
+ public:
+  Comparer(const Problem& problem, const Part& part)
+      : problem_(problem), part_(part), expectation_(oracle_part(problem, part)) {}
+
+  void add_run(const Candidate& candidate) {
+    const Execution execution = execute(*candidate.implementation, problem_);
+    if (!execution.done()) {
+      const bool skipped = execution.result.status == RunResult::Status::unsupported;
+      const Judgement judgement{skipped ? Outcome::skipped : Outcome::fail,
+                                (skipped ? "" : "the kernel failed: ") + execution.result.message};
+      comparison_.results.push_back({candidate.name(), candidate.contract.name(), judgement});
+      return;
+    }
+    ComparedResult& result = add({candidate.name(), execution.outputs, candidate.contract},
+                                 candidate.implementation.get());
+    result.seconds = execution.seconds;
+    if (const auto fault = execution.bad_write ? execution.bad_write : execution.changed_input) {
+      result.judgement.outcome = Outcome::fail;
+      result.judgement.reason = *fault;
+    }
+  }
+
+  ComparedResult& add(const SavedResult& saved, const Implementation* implementation = nullptr) {
+    const auto start = Clock::now();
+    const TensorMap outputs = result_part(expectation_.problem(), saved.outputs);
+    const JudgeOptions options{.rows = part_.rows};
+    ComparedResult result{saved.name, saved.contract.name(),
+                          judge(expectation_, outputs, saved.contract, options)};
+    comparison_.verdict_seconds += std::chrono::duration<double>(Clock::now() - start).count();
+    if (result.judgement.outcome == Outcome::fail || result.judgement.outcome == Outcome::suspect) {
+      result.diagnosis = diagnose(saved, implementation);
+    }
+    judged_.push_back({saved.name, outputs, saved.contract});
+    return comparison_.results.emplace_back(result);
+  }
+
+  Comparison finish() {
+    for (size_t i = 0; i < judged_.size(); ++i) {
+      for (size_t j = i + 1; j < judged_.size(); ++j) {
+        add_distances(judged_[i], judged_[j]);
+      }
+    }
+    comparison_.variant = problem_.variant->name;
+    comparison_.dtype = name_of(problem_.storage);
+    comparison_.dims = problem_.describe_dims();
+    comparison_.params = problem_.params.json().dump();
+    comparison_.part = part_.describe();
+    comparison_.oracle = judged_.empty() ? "not needed" : expectation_.oracle();
+    comparison_.budget_kind = expectation_.budget_kind();
+    return comparison_;
+  }
+
+ private:
+  Names diagnose(const SavedResult& saved, const Implementation* implementation) const {
+    const Witness witness{problem_, saved.outputs, Grading::given_inputs, part_};
+    auto key = infer_wrong_key(witness, saved.contract);
+    if (!key && implementation != nullptr && part_.describe().empty()) {
+      key = read_out_weights(problem_, *implementation, saved.contract);
+    }
+    Names lines;
+    for (const auto& line : {key, find_explanation({witness}, saved.contract)}) {
+      if (line) {
+        lines.push_back(*line);
+      }
+    }
+    return lines;
+  }
+
+  void add_distances(const SavedResult& a, const SavedResult& b) {
+    for (const TensorSpec& spec : problem_.output_specs) {
+      if (a.outputs.contains(spec.name) && b.outputs.contains(spec.name)) {
+        const Gap gap =
+            gap_between(a.outputs.at(spec.name).values(), b.outputs.at(spec.name).values(),
+                        expectation_.allowances(a.contract).outputs.at(spec.name),
+                        expectation_.allowances(b.contract).outputs.at(spec.name));
+        comparison_.distances.push_back({a.name, b.name, spec.name, gap.max_difference, gap.share});
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const Part& part_;
+  Expectation expectation_;
+  std::vector<SavedResult> judged_;
+  Comparison comparison_;
+};
+
+}  // namespace
+
+Comparison compare(const Problem& problem, const std::vector<Candidate>& candidates,
+                   const std::vector<SavedResult>& saved, const Part& part) {
+  for (const SavedResult& result : saved) {
+    try {
+      require_result_fits(problem, result.outputs);
+    } catch (const InputError& error) {
+      refuse("{}: {}", result.name, error.what());
+    }
+  }
+  Comparer comparer(problem, part);
+  for (const Candidate& candidate : candidates) {
+    comparer.add_run(candidate);
+  }
+  for (const SavedResult& result : saved) {
+    comparer.add(result);
+  }
+  return comparer.finish();
+}
+
+void decide_comparisons(Report& report) {
+  report.verdict = Verdict::pass;
+  for (const Comparison& comparison : report.comparisons) {
+    for (const ComparedResult& result : comparison.results) {
+      if (result.judgement.outcome == Outcome::fail) {
+        report.verdict = Verdict::fail;
+        report.reason.clear();
+        return;
+      }
+      if (result.judgement.outcome != Outcome::pass) {
+        report.verdict = Verdict::inconclusive;
+        report.reason = fmt::format("no verdict on '{}': {}", result.name, result.judgement.reason);
+      }
+    }
+  }
+}
+
+}  // namespace attncheck

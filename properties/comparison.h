@@ -1,0 +1,25 @@
+// Implementations and saved results on one case, side by side.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "properties/gate/examine.h"
+#include "properties/judge/part.h"
+
+namespace attncheck {
+
+struct SavedResult {
+  std::string name;
+  TensorMap outputs;
+  Contract contract;
+};
+
+// Refuses a saved result that does not fit the problem, before any work.
+Comparison compare(const Problem& problem, const std::vector<Candidate>& candidates,
+                   const std::vector<SavedResult>& saved, const Part& part = {});
+
+// Fails if any result failed, and passes only if all did.
+void decide_comparisons(Report& report);
+
+}  // namespace attncheck

@@ -1,0 +1,36 @@
+// Saying what is wrong. An explanation is named only when the output passes under it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "properties/generators/recipe.h"
+#include "properties/judge/judge.h"
+#include "properties/judge/part.h"
+
+namespace attncheck {
+
+// A result that failed.
+struct Witness {
+  Problem problem;
+  TensorMap outputs;
+  Grading grading = Grading::given_inputs;
+  Part part = {};  // what of it is judged
+};
+
+// A nearby convention, layout, type or contract under which every witness passes.
+std::optional<std::string> find_explanation(const std::vector<Witness>& witnesses,
+                                            const Contract& contract);
+
+// Runs the kernel on one-hot values, so that its output is its attention weights, and names a
+// query and a key whose weight is wrong.
+std::optional<std::string> read_out_weights(const Problem& problem,
+                                            const Implementation& implementation,
+                                            const Contract& contract, const Limits& limits = {});
+
+// The same for a saved result: one key that, added to the worst row or dropped from it, explains
+// it.
+std::optional<std::string> infer_wrong_key(const Witness& witness, const Contract& contract);
+
+}  // namespace attncheck

@@ -1,0 +1,284 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+
+#include "core/error.h"
+#include "properties/diagnosis/diagnosis.h"
+#include "properties/variants/suite.h"
+
+namespace attncheck {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Each attempt is a run of the oracle, and a diagnosis is worth only so much waiting.
+constexpr std::chrono::seconds kTimeLimit(20);
+
+struct Hypothesis {
+  std::string kind;  // equal for the same explanation of different witnesses
+  std::string text;
+  Case reading;
+  TensorMap outputs;
+};
+
+Judgement judge_part(const Problem& problem, const TensorMap& outputs, const Part& part,
+                     const Contract& contract, Grading grading) {
+  Expectation expectation(oracle_part(problem, part), /*digits50_work=*/0);
+  return judge(expectation, result_part(expectation.problem(), outputs), contract,
+               {grading, /*find_tightest=*/false, part.rows});
+}
+
+// The same bytes, read as if the second and third axes were stored the other way round.
+Tensor misread(const Tensor& tensor, bool as_sequence_first) {
+  const Tensor swapped = tensor.swap_axes(1, 2);
+  return as_sequence_first ? tensor.reshape(swapped.shape()).swap_axes(1, 2)
+                           : swapped.reshape(tensor.shape());
+}
+
+bool holds_only(const Tensor& tensor, DType dtype) {
+  return std::ranges::all_of(tensor.values(),
+                             [&](double x) { return std::isnan(x) || round_to(dtype, x) == x; });
+}
+
+class Investigation {
+ public:
+  Investigation(const Witness& witness, const Contract& contract)
+      : witness_(witness), problem_(witness.problem), contract_(contract), focus_(witness.part) {
+    // Hypotheses are first tried on the worst head and a few rows, where the oracle is quick.
+    constexpr int64_t kFocusRows = 32;
+    const Judgement judgement =
+        judge_part(problem_, witness.outputs, witness.part, contract, witness.grading);
+    const Shape& worst = judgement.scores.front().worst_index;
+    if (row_dim(problem_) == "Lq" && !worst.empty()) {
+      const Range rows = witness.part.rows.value_or(Range{0, problem_.dim("Lq")});
+      const int64_t first = std::max(rows.begin, std::min(worst[2], rows.end - kFocusRows));
+      focus_ = {Range{first, std::min(first + kFocusRows, rows.end)},
+                Range{worst[1], worst[1] + 1}};
+    }
+  }
+
+  // Most specific first.
+  std::vector<Hypothesis> hypotheses() const {
+    std::vector<Hypothesis> all;
+    const auto add = [&](const std::string& what, const Case& reading, const TensorMap& outputs) {
+      all.push_back({what, "the output matches " + what, reading, outputs});
+    };
+    const auto conventions = suite_for(problem_.variant->name).conventions;
+    for (const Convention& convention : conventions ? conventions(problem_) : Conventions()) {
+      add(convention.description, convention.reading, witness_.outputs);
+    }
+    for (const TensorSpec& spec : problem_.input_specs) {
+      if (spec.optional) {
+        add(fmt::format("the case without '{}': it ignores that input", spec.name),
+            without_inputs(problem_, {spec.name}), witness_.outputs);
+      }
+    }
+    if (problem_.variant->per_head) {
+      add_layouts(add);
+    }
+    add_fitted_scale(all);
+    add_output_factor(all);
+    return all;
+  }
+
+  bool confirms(const Hypothesis& hypothesis) const {
+    try {
+      const Problem reading = validate(hypothesis.reading);
+      require_result_fits(reading, hypothesis.outputs);
+      const auto outcome = [&](const Part& part) {
+        return judge_part(reading, hypothesis.outputs, part, contract_, witness_.grading).outcome;
+      };
+      return outcome(focus_) != Outcome::fail && outcome(witness_.part) == Outcome::pass;
+    } catch (const InputError&) {
+      return false;
+    }
+  }
+
+  // A file in f32 that holds 16-bit values throughout was most likely widened on saving.
+  std::optional<std::string> narrower_type() const {
+    for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
+      if (byte_size(dtype) >= byte_size(problem_.storage) ||
+          !holds_only(witness_.outputs.at("out"), dtype)) {
+        continue;
+      }
+      try {
+        const Problem narrow = with_types(problem_, {dtype});
+        if (judge_part(narrow, witness_.outputs, witness_.part, contract_, witness_.grading)
+                .outcome == Outcome::pass) {
+          return fmt::format(
+              "the case is {0} but the output holds only {1} values, and it is right for {1}: "
+              "pass --dtype {1}",
+              name_of(problem_.storage), name_of(dtype));
+        }
+      } catch (const InputError&) {
+        continue;
+      }
+    }
+    return std::nullopt;
+  }
+
+  bool meets(const Contract& contract) const {
+    return judge_part(problem_, witness_.outputs, witness_.part, contract, witness_.grading)
+               .outcome == Outcome::pass;
+  }
+
+ private:
+  template <class Add>
+  void add_layouts(const Add& add) const {
+    TensorMap outputs = witness_.outputs;
+    const Tensor out = outputs.at("out");
+    Case reading = problem_.to_case();
+    for (const TensorSpec& spec : problem_.input_specs) {
+      if (spec.role == TensorRole::activation && !spec.broadcasts) {
+        reading.inputs[spec.name] = problem_.input(spec.name).swap_axes(1, 2);
+      }
+    }
+    add("the layout with sequence and heads exchanged: try --layout bshd", reading,
+        {{"out", out.swap_axes(1, 2)}});
+    for (const bool as_sequence_first : {true, false}) {
+      outputs["out"] = misread(out, as_sequence_first);
+      add("an `out` stored with sequence and heads exchanged: try --layout out=bshd",
+          problem_.to_case(), outputs);
+    }
+  }
+
+  std::vector<double> focused_out(const Problem& problem) const {
+    return Expectation(oracle_part(problem, focus_), /*digits50_work=*/0)
+        .outputs()
+        .at("out")
+        .values();
+  }
+
+  std::vector<double> focused_result() const {
+    return result_part(oracle_part(problem_, focus_), witness_.outputs).at("out").values();
+  }
+
+  // One number fits any few elements, so a fit needs this many to mean something.
+  static constexpr size_t kLeastForFit = 16;
+
+  // Gauss-Newton on the logarithm of the scale.
+  void add_fitted_scale(std::vector<Hypothesis>& all) const {
+    constexpr int kSteps = 8;
+    constexpr double kNudge = 1e-4;
+    const std::vector<double> got = focused_result();
+    if (!problem_.variant->has_param("scale") || got.size() < kLeastForFit) {
+      return;
+    }
+    const auto scaled = [&](double factor) {
+      Case reading = problem_.to_case();
+      reading.params = reading.params.with_real("scale", problem_.params.real("scale") * factor);
+      return reading;
+    };
+    double factor = 1;
+    for (int step = 0; step < kSteps; ++step) {
+      const std::vector<double> here = focused_out(validate(scaled(factor)));
+      const std::vector<double> there = focused_out(validate(scaled(factor * (1 + kNudge))));
+      double along = 0;
+      double length = 0;
+      for (size_t i = 0; i < got.size(); ++i) {
+        const double slope = (there[i] - here[i]) / kNudge;
+        along += slope * (got[i] - here[i]);
+        length += slope * slope;
+      }
+      if (!std::isfinite(along / length)) {
+        return;
+      }
+      factor *= std::exp(std::clamp(along / length, -1.0, 1.0));
+    }
+    all.push_back({"scale",
+                   fmt::format("the output matches a scale {:.3g} times the case's ({:+.2g}%)",
+                               factor, 100 * (factor - 1)),
+                   scaled(factor), witness_.outputs});
+  }
+
+  void add_output_factor(std::vector<Hypothesis>& all) const {
+    const std::vector<double> got = focused_result();
+    const std::vector<double> right = focused_out(problem_);
+    const double factor = std::inner_product(got.begin(), got.end(), right.begin(), 0.0) /
+                          std::inner_product(right.begin(), right.end(), right.begin(), 0.0);
+    if (got.size() < kLeastForFit || !std::isnormal(factor)) {
+      return;
+    }
+    std::vector<double> values = witness_.outputs.at("out").values();
+    std::ranges::transform(values, values.begin(), [&](double x) { return x / factor; });
+    TensorMap outputs = witness_.outputs;
+    outputs["out"] = Tensor::from_values(DType::f64, outputs["out"].shape(), values);
+    all.push_back({"factor", fmt::format("the output is the right one times {:.4g}", factor),
+                   problem_.to_case(), outputs});
+  }
+
+  const Witness& witness_;
+  const Problem& problem_;
+  const Contract& contract_;
+  Part focus_;
+};
+
+std::optional<std::string> common_hypothesis(const std::vector<Investigation>& cases) {
+  const auto deadline = Clock::now() + kTimeLimit;
+  std::vector<std::vector<Hypothesis>> options;
+  options.reserve(cases.size());
+  for (const Investigation& investigation : cases) {
+    options.push_back(investigation.hypotheses());
+  }
+  // A fit is best on the witness with the most data, and too small a witness has none to offer.
+  const auto is_fit = [](const Hypothesis& h) { return h.kind == "scale" || h.kind == "factor"; };
+  for (size_t first = 0; first < cases.size(); ++first) {
+    for (const Hypothesis& hypothesis : options[first]) {
+      if (Clock::now() > deadline || (first > 0 && !is_fit(hypothesis)) ||
+          !cases[first].confirms(hypothesis)) {
+        continue;
+      }
+      bool explains_all = true;
+      for (size_t i = 0; i < cases.size() && explains_all; ++i) {
+        const auto same_kind = [&](const Hypothesis& other) {
+          return other.kind == hypothesis.kind;
+        };
+        const auto confirms = [&](const Hypothesis& other) {
+          return same_kind(other) && cases[i].confirms(other);
+        };
+        explains_all = i == first || std::ranges::any_of(options[i], confirms) ||
+                       (is_fit(hypothesis) && std::ranges::none_of(options[i], same_kind));
+      }
+      if (explains_all) {
+        return hypothesis.text;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> find_explanation(const std::vector<Witness>& witnesses,
+                                            const Contract& contract) {
+  if (witnesses.empty()) {
+    return std::nullopt;
+  }
+  std::vector<Investigation> cases;
+  cases.reserve(witnesses.size());
+  for (const Witness& witness : witnesses) {
+    cases.emplace_back(witness, contract);
+  }
+  auto narrower = cases[0].narrower_type();
+  if (narrower && std::ranges::all_of(cases, [](const Investigation& i) {
+        return i.narrower_type().has_value();
+      })) {
+    return narrower;
+  }
+  if (auto text = common_hypothesis(cases)) {
+    return text;
+  }
+  for (const Contract& looser : Contract::ladder(witnesses[0].problem.storage)) {
+    if (std::ranges::all_of(cases, [&](const Investigation& i) { return i.meets(looser); })) {
+      return fmt::format(
+          "it rounds more than {0} allows, and no more than {1} does: if that is intended, pass "
+          "--precision {1}",
+          contract.name(), looser.name());
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,167 @@
+// Which query sees which wrong key.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "properties/checks/execution.h"
+#include "properties/diagnosis/diagnosis.h"
+#include "properties/judge/score.h"
+#include "properties/variants/suite.h"
+
+namespace attncheck {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Each group of Dv keys takes a run of the kernel.
+constexpr std::chrono::seconds kTimeLimit(5);
+
+struct WrongWeight {
+  Shape row;  // batch item, head, query
+  int64_t key;
+  double got;
+  double expected;
+  double share;
+  std::optional<std::string> hidden_by;
+
+  // A leaked or dropped key says more than the shift that it causes in the other weights.
+  auto rank() const { return std::tuple(hidden_by.has_value(), got == 0, share); }
+};
+
+std::string describe(const WrongWeight& wrong, const Problem& problem) {
+  const Shape& shape = problem.output_specs[0].shape;
+  const std::string where =
+      shape[0] * shape[1] > 1 ? fmt::format(" (batch item {}, head {})", wrong.row[0], wrong.row[1])
+                              : "";
+  const std::string start = fmt::format("query {}{} gives weight {:.3g} to key {}", wrong.row[2],
+                                        where, wrong.got, wrong.key);
+  return wrong.hidden_by ? fmt::format("{}, which {} hides", start, *wrong.hidden_by)
+                         : fmt::format("{}, which should get {:.3g}", start, wrong.expected);
+}
+
+// Channel c of v marks key first + c.
+Problem with_marked_keys(const Problem& problem, const Suite& suite, int64_t first) {
+  Case marked = problem.to_case();
+  const Tensor& v = problem.input("v");
+  marked.inputs["v"] = make_tensor(
+      v.dtype(), v.shape(), 0, [=](const Element& e) { return e[-2] == first + e[-1] ? 1 : 0; });
+  if (!suite.carried.empty()) {
+    marked.inputs.erase(suite.carried[0].second);
+  }
+  return validate(marked);
+}
+
+}  // namespace
+
+std::optional<std::string> read_out_weights(const Problem& problem,
+                                            const Implementation& implementation,
+                                            const Contract& contract, const Limits& limits) {
+  const Suite& suite = suite_for(problem.variant->name);
+  if (suite.hidden_by == nullptr || limits.objection(problem)) {
+    return std::nullopt;
+  }
+  const auto deadline = Clock::now() + kTimeLimit;
+  const int64_t keys = problem.input("v").dim(-2);
+  const int64_t width = problem.dim("Dv");
+  std::optional<WrongWeight> worst;
+  // From the end, where tiles are partial and faults are most common.
+  for (int64_t first = (keys - 1) / width * width; first >= 0 && Clock::now() < deadline;
+       first -= width) {
+    Expectation expectation(with_marked_keys(problem, suite, first), /*digits50_work=*/0);
+    const Execution execution = execute(implementation, expectation.problem());
+    if (!execution.done()) {
+      return std::nullopt;
+    }
+    const reference::Allowance& allowance = expectation.allowances(contract).outputs.at("out");
+    const Tensor& out = execution.outputs.at("out");
+    const std::vector<double> got = out.values();
+    const std::vector<double> expected = expectation.outputs().at("out").values();
+    for (int64_t i = 0; i < std::ssize(got); ++i) {
+      const double share = error_share(got[i], expected[i], slack(allowance, i));
+      const int64_t key = first + i % width;
+      if (share <= 1 || key >= keys || !std::isfinite(got[i])) {
+        continue;
+      }
+      const Shape row = unravel(i, out.shape());
+      const WrongWeight wrong{
+          row,         key,   got[i],
+          expected[i], share, expected[i] == 0 ? suite.hidden_by(problem, row, key) : std::nullopt};
+      worst = !worst || wrong.rank() > worst->rank() ? wrong : worst;
+    }
+  }
+  return worst ? std::optional(describe(*worst, problem)) : std::nullopt;
+}
+
+// Giving key j the extra weight w turns a row o into o + w·(v_j − o), with w < 0 if it is dropped.
+std::optional<std::string> infer_wrong_key(const Witness& witness, const Contract& contract) {
+  // With fewer channels, some key fits by chance.
+  constexpr int64_t kLeastChannels = 4;
+  const Problem& problem = witness.problem;
+  const Suite& suite = suite_for(problem.variant->name);
+  if (suite.hidden_by == nullptr || problem.dim("Dv") < kLeastChannels) {
+    return std::nullopt;
+  }
+  Expectation judged(oracle_part(problem, witness.part), /*digits50_work=*/0);
+  const OutputScore score = judge(judged, result_part(judged.problem(), witness.outputs), contract,
+                                  {Grading::off, /*find_tightest=*/false, witness.part.rows})
+                                .scores.front();
+  if (score.over_budget == 0) {
+    return std::nullopt;
+  }
+  const Shape& row = score.worst_index;
+  Shape local = row;
+  local.back() = 0;
+  int64_t start = 0;
+  const TensorSpec& spec = judged.problem().output_specs[0];
+  for (size_t axis = 0; axis < local.size(); ++axis) {
+    start = start * spec.shape[axis] + local[axis] - judged.problem().origin(spec.axes[axis]).first;
+  }
+  const int64_t width = problem.dim("Dv");
+  const std::vector<double> right = judged.outputs()
+                                        .at("out")
+                                        .reshape({element_count(spec.shape)})
+                                        .slice(0, start, start + width)
+                                        .values();
+  const double* budget = &judged.allowances(contract).outputs.at("out").budget[start];
+  const std::vector<double> got =
+      witness.outputs.at("out").select(0, row[0]).select(0, row[1]).select(0, row[2]).values();
+  const Tensor& values = problem.input("v");
+  const int64_t group = problem.output_specs[0].shape[1] / values.dim(1);
+  const std::vector<double> v = values.select(0, row[0]).select(0, row[1] / group).values();
+
+  std::vector<std::pair<int64_t, double>> fits;
+  for (int64_t key = 0; key < values.dim(2); ++key) {
+    double along = 0;
+    double length = 0;
+    for (int64_t c = 0; c < width; ++c) {
+      const double direction = v[key * width + c] - right[c];
+      along += direction * (got[c] - right[c]);
+      length += direction * direction;
+    }
+    const double weight = along / length;
+    bool fits_all = std::isfinite(weight);
+    for (int64_t c = 0; c < width && fits_all; ++c) {
+      const double moved = right[c] + weight * (v[key * width + c] - right[c]);
+      // The row has other weights now, and the fit has errors of its own.
+      fits_all =
+          std::abs(got[c] - moved) <= 2 * budget[c] + format_of(problem.storage).unit * 4 *
+                                                          std::abs(weight * v[key * width + c]);
+    }
+    if (fits_all) {
+      fits.emplace_back(key, weight);
+    }
+  }
+  if (fits.size() != 1) {
+    return std::nullopt;
+  }
+  const auto [key, weight] = fits[0];
+  if (const auto hidden_by = suite.hidden_by(problem, row, key)) {
+    return describe({row, key, weight, 0, 0, hidden_by}, problem);
+  }
+  return fmt::format(
+      "query {} (batch item {}, head {}) gives too {} weight to key {}, and is otherwise right",
+      row[2], row[0], row[1], weight < 0 ? "little" : "much", key);
+}
+
+}  // namespace attncheck

@@ -1,0 +1,169 @@
+#include "properties/gate/examine.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "properties/checks/execution.h"
+#include "properties/checks/properties.h"
+#include "properties/judge/score.h"
+
+namespace attncheck {
+namespace {
+
+class Examiner {
+ public:
+  Examiner(Subject& subject, const Agenda& agenda)
+      : subject_(subject), agenda_(agenda), property_(find_property(agenda.property)) {}
+
+  Examination first_run(const Candidate& candidate) {
+    Execution execution = execute(*candidate.implementation, subject_.problem());
+    Examination exam;
+    if (!execution.done()) {
+      // A crash fails whichever property was asked for.
+      const bool skipped = execution.result.status == RunResult::Status::unsupported;
+      const std::string& property = wants(agenda_.property) ? agenda_.property : agenda_.named[0];
+      exam.judgement.outcome = skipped ? Outcome::skipped : Outcome::fail;
+      exam.checks.push_back({wants(kAgreement) ? kAgreement : property, exam.judgement.outcome,
+                             "crash",
+                             (skipped ? "" : "the kernel failed: ") + execution.result.message});
+      return exam;
+    }
+    exam.outputs = std::move(execution.outputs);
+    const JudgeOptions options{agenda_.graded ? Grading::random_inputs : Grading::off,
+                               agenda_.find_tightest && wants(kAgreement)};
+    exam.judgement = judge(subject_.expectation, exam.outputs, candidate.contract, options);
+    add_memory_check(exam, kOutputsWritten, execution.bad_write);
+    add_memory_check(exam, kInputsUnchanged, execution.changed_input);
+    if (wants(kAgreement)) {
+      exam.checks.push_back(
+          {kAgreement, exam.judgement.outcome, exam.judgement.symptom, exam.judgement.reason});
+    }
+    return exam;
+  }
+
+  void check_own_property(const Candidate& candidate, Examination& exam) {
+    // On top of a wrong answer, a broken property would only be the same fault again.
+    if (exam.outputs.empty() || exam.violation() != nullptr ||
+        exam.judgement.outcome == Outcome::out_of_range) {
+      return;
+    }
+    if (!check_) {
+      check_ = prepare_check(property_, subject_);
+    }
+    if (!*check_) {
+      return;
+    }
+    Trial trial(subject_, *candidate.implementation, candidate.contract, exam.outputs);
+    try {
+      (*check_)(trial);
+    } catch (const Violation& violation) {
+      const bool optional = property_.is_promise &&
+                            !candidate.implementation->traits().keeps_promises &&
+                            !contains(candidate.required, property_.name);
+      exam.checks.push_back(
+          {property_.name, optional ? Outcome::finding : Outcome::fail, "", violation.what()});
+      return;
+    }
+    if (trial.compared()) {
+      exam.checks.push_back({property_.name, outcome_if_held(exam)});
+    } else if (!trial.skip_reason().empty()) {
+      exam.checks.push_back({property_.name, Outcome::skipped, "", trial.skip_reason()});
+    }
+  }
+
+  // Of two results that are too far apart, the one further from the reference is to blame.
+  void cross_check(const std::vector<const Candidate*>& candidates,
+                   std::vector<Examination>& exams) {
+    std::vector<size_t> ran;
+    for (size_t i = 0; i < exams.size() && agenda_.cross_check && wants(kEquivalence); ++i) {
+      if (!exams[i].outputs.empty() && exams[i].judgement.outcome != Outcome::out_of_range) {
+        ran.push_back(i);
+      }
+    }
+    for (const size_t i : ran.size() > 1 ? ran : std::vector<size_t>()) {
+      CheckResult result{kEquivalence, outcome_if_held(exams[i])};
+      for (const size_t j : ran) {
+        if (std::pair(worst_share(exams[j]), j) < std::pair(worst_share(exams[i]), i)) {
+          compare(*candidates[i], exams[i], *candidates[j], exams[j], result);
+        }
+      }
+      exams[i].checks.push_back(result);
+    }
+  }
+
+ private:
+  bool wants(std::string_view property) const {
+    return agenda_.named.empty() || contains(agenda_.named, property);
+  }
+
+  static Outcome outcome_if_held(const Examination& exam) {
+    return exam.judgement.outcome == Outcome::uninformative ? Outcome::uninformative
+                                                            : Outcome::pass;
+  }
+
+  static double worst_share(const Examination& exam) {
+    return std::ranges::max(exam.judgement.scores, {}, &OutputScore::worst_share).worst_share;
+  }
+
+  void add_memory_check(Examination& exam, const char* property,
+                        const std::optional<std::string>& fault) const {
+    if (wants(property)) {
+      exam.checks.push_back(
+          {property, fault ? Outcome::fail : Outcome::pass, "", fault.value_or("")});
+    }
+  }
+
+  void compare(const Candidate& candidate, const Examination& own, const Candidate& partner,
+               const Examination& other, CheckResult& result) {
+    for (const auto& [name, tensor] : own.outputs) {
+      if (!other.outputs.contains(name)) {
+        continue;
+      }
+      const std::vector<double> a = tensor.values();
+      const std::vector<double> b = other.outputs.at(name).values();
+      const Gap gap =
+          gap_between(a, b, subject_.expectation.allowances(candidate.contract).outputs.at(name),
+                      subject_.expectation.allowances(partner.contract).outputs.at(name));
+      if (gap.share > 1) {
+        result.outcome = Outcome::fail;
+        result.message = fmt::format(
+            "{}{} is {:.9g}, where {} gives {:.9g}: {:.3g} times their two budgets apart", name,
+            to_string(unravel(gap.position, tensor.shape())), a[gap.position], partner.name(),
+            b[gap.position], gap.share);
+      }
+    }
+  }
+
+  Subject& subject_;
+  const Agenda& agenda_;
+  const Property& property_;
+  std::optional<Check> check_;
+};
+
+}  // namespace
+
+const CheckResult* Examination::violation() const {
+  const auto fails = std::ranges::find(checks, Outcome::fail, &CheckResult::outcome);
+  const auto found =
+      fails != checks.end() ? fails : std::ranges::find_if(checks, &CheckResult::violated);
+  return found == checks.end() ? nullptr : &*found;
+}
+
+const CheckResult* Examination::violation_of(std::string_view property) const {
+  const auto found = std::ranges::find(checks, property, &CheckResult::property);
+  return found != checks.end() && found->violated() ? &*found : nullptr;
+}
+
+std::vector<Examination> examine(Subject& subject, const std::vector<const Candidate*>& candidates,
+                                 const Agenda& agenda) {
+  Examiner examiner(subject, agenda);
+  std::vector<Examination> exams;
+  for (const Candidate* candidate : candidates) {
+    examiner.check_own_property(*candidate, exams.emplace_back(examiner.first_run(*candidate)));
+  }
+  examiner.cross_check(candidates, exams);
+  return exams;
+}
+
+}  // namespace attncheck

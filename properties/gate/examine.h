@@ -1,0 +1,50 @@
+// All checks of one case, on every implementation.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "properties/checks/trial.h"
+
+namespace attncheck {
+
+struct Candidate {
+  ImplementationPtr implementation;
+  Contract contract;
+  std::vector<DType> dtypes = {};  // empty for all that the run has
+  Names required = {};             // optional promises that fail the gate
+
+  const std::string& name() const { return implementation->name(); }
+};
+
+struct CheckResult {
+  std::string property;
+  Outcome outcome;
+  std::string symptom = {};
+  std::string message = {};
+
+  bool violated() const { return outcome == Outcome::fail || outcome == Outcome::finding; }
+};
+
+struct Examination {
+  std::vector<CheckResult> checks;  // the most telling violation first
+  Judgement judgement;
+  TensorMap outputs;
+
+  const CheckResult* violation() const;
+  const CheckResult* violation_of(std::string_view property) const;
+};
+
+struct Agenda {
+  std::string property;  // the one that the case was made for
+  bool graded = false;
+  Names named = {};  // if any, only these are reported
+  bool find_tightest = true;
+  bool cross_check = true;  // the candidates are compared with each other
+};
+
+// One examination for each candidate, in order.
+std::vector<Examination> examine(Subject& subject, const std::vector<const Candidate*>& candidates,
+                                 const Agenda& agenda);
+
+}  // namespace attncheck

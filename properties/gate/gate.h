@@ -1,0 +1,41 @@
+// The gate: generate cases, examine every candidate on them, and explain what failed.
+#pragma once
+
+#include <atomic>
+#include <filesystem>
+#include <functional>
+#include <optional>
+
+#include "properties/gate/examine.h"
+
+namespace attncheck {
+
+struct GateOptions {
+  Names variants;             // empty for all that a candidate has
+  Names properties;           // empty for all
+  std::vector<DType> dtypes;  // empty for all four
+  DimRules dims;
+  Params params;
+  Names layout;  // recorded with counterexamples
+  uint64_t seed = 0;
+  std::optional<int64_t> cases;  // per variant and type; by default each variant's own number
+  int64_t shard = 1;
+  int64_t shards = 1;
+  bool cross_check = true;
+  // A candidate that has failed in a variant and type gets no further cases there.
+  bool stop_at_first_failure = false;
+  // Which candidates' failures are shrunk and diagnosed. By default all.
+  std::function<bool(const Candidate&)> explains;
+  std::optional<std::filesystem::path> failure_folder;
+  std::function<void(int64_t done, int64_t planned)> progress;
+  const std::atomic<bool>* interrupted = nullptr;
+};
+
+// Refuses options that name nothing known or that no case can satisfy.
+GateSummary run_gate(const std::vector<Candidate>& candidates, const GateOptions& options);
+
+// Fails on any failure. Gives no verdict if interrupted, or if nothing passed of something that was
+// asked for by name.
+void decide(Report& report, const GateOptions& options, const Names& named_implementations);
+
+}  // namespace attncheck

@@ -1,0 +1,44 @@
+// Which cases a run of the gate has, and making each of them.
+#pragma once
+
+#include <vector>
+
+#include "properties/checks/properties.h"
+#include "properties/variants/suite.h"
+
+namespace attncheck {
+
+// The cases of one variant and type. Case `index` depends on nothing but these arguments.
+class Schedule {
+ public:
+  // `named` are the properties that were asked for by name, if any. They run even where the fixed
+  // parameters break the variant's claim.
+  Schedule(const Variant& variant, const Names& named, const Params& fixed, uint64_t seed);
+
+  bool empty() const { return scenarios_.empty(); }
+  int64_t default_cases() const;
+  Recipe recipe(DType dtype, int64_t index) const;
+
+ private:
+  struct Scenario {
+    const Property* property;
+    Probe probe;
+  };
+
+  const Variant& variant_;
+  uint64_t seed_;
+  std::vector<Scenario> scenarios_;
+};
+
+struct Generated {
+  Recipe recipe;  // with its choices
+  Problem problem;
+};
+
+// Throws InputError if the recipe gives no valid case inside the limits.
+Generated generate(const Recipe& recipe, const Limits& limits);
+
+// Tries further seeds where the limits rule out a new recipe's first draw.
+Generated generate_first_fit(Recipe recipe, const Limits& limits);
+
+}  // namespace attncheck

@@ -1,0 +1,108 @@
+#include "properties/generators/dim_rules.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "core/error.h"
+
+namespace attncheck {
+
+std::optional<DimRules::Term> DimRules::parse_term(const std::string& text) {
+  if (!text.empty() && std::isalpha(static_cast<unsigned char>(text[0])) != 0) {
+    return Term{.same_as = text};
+  }
+  if (text.ends_with('n')) {
+    const auto step = parse_count(text.substr(0, text.size() - 1));
+    return step > 0 ? std::optional(Term{*step, INT64_MAX, *step}) : std::nullopt;
+  }
+  const size_t dots = text.find("..");
+  const auto least = parse_count(text.substr(0, dots));
+  const auto most = dots == std::string::npos ? least : parse_count(text.substr(dots + 2));
+  return least && most && least <= most ? std::optional(Term{*least, *most}) : std::nullopt;
+}
+
+DimRules DimRules::parse(const Names& items) {
+  DimRules rules;
+  rules.items_ = items;
+  for (std::string item : items) {
+    std::erase(item, ' ');
+    const Names sides = split(item, '=');
+    for (const std::string& text : split(sides.back(), ',')) {
+      const auto term = parse_term(text);
+      if (sides.size() != 2 || !term) {
+        refuse("--dim {}: expected a form such as D=64,128, Lq=128n, Dv=D or B=1..4", item);
+      }
+      if (term->least > kLargest) {
+        refuse("--dim {}: {} is past the limit of {} for generated cases", item, term->least,
+               kLargest);
+      }
+      rules.rules_[sides[0]].push_back(*term);
+    }
+  }
+  return rules;
+}
+
+bool DimRules::limits(std::string_view dim) const {
+  const auto refers_to_it = [&](const Term& term) { return term.same_as == dim; };
+  return std::ranges::any_of(rules_, [&](const auto& rule) {
+    return rule.first == dim || std::ranges::any_of(rule.second, refers_to_it);
+  });
+}
+
+void DimRules::require_known(const Names& dims) const {
+  for (const auto& [dim, terms] : rules_) {
+    if (!contains(dims, dim)) {
+      refuse_unknown("dimension", dim, dims);
+    }
+    for (const Term& term : terms) {
+      if (!term.same_as.empty() && !contains(dims, term.same_as)) {
+        refuse_unknown("dimension", term.same_as, dims);
+      }
+    }
+  }
+}
+
+bool DimRules::own_rule_allows(const std::string& dim, int64_t size, const Dims& settled) const {
+  const auto rule = rules_.find(dim);
+  return rule == rules_.end() || std::ranges::any_of(rule->second, [&](const Term& term) {
+           if (term.same_as.empty()) {
+             return term.holds(size);
+           }
+           if (settled.contains(term.same_as)) {
+             return settled.at(term.same_as) == size;
+           }
+           // The other is still open, so it only has to be able to follow.
+           Dims assumed = settled;
+           assumed[dim] = size;
+           return own_rule_allows(term.same_as, size, assumed);
+         });
+}
+
+bool DimRules::allows(const std::string& dim, int64_t size, const Dims& settled) const {
+  if (rules_.empty()) {
+    return true;
+  }
+  Dims dims = settled;
+  dims[dim] = size;
+  return allows_all(dims);
+}
+
+bool DimRules::allows_all(const Dims& dims) const {
+  return std::ranges::all_of(rules_, [&](const auto& rule) {
+    return !dims.contains(rule.first) || own_rule_allows(rule.first, dims.at(rule.first), dims);
+  });
+}
+
+std::vector<int64_t> DimRules::landmarks(std::string_view dim) const {
+  std::vector<int64_t> sizes;
+  const auto rule = rules_.find(dim);
+  for (const Term& term : rule == rules_.end() ? std::vector<Term>() : rule->second) {
+    if (term.same_as.empty()) {
+      sizes.push_back(term.least);
+      sizes.push_back(term.most > kLargest ? 2 * term.least : term.most);
+    }
+  }
+  return sizes;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,53 @@
+// The shapes that a kernel supports, from --dim.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/names.h"
+
+namespace attncheck {
+
+using Dims = std::map<std::string, int64_t, std::less<>>;
+
+class DimRules {
+ public:
+  // The largest size that a rule may ask for: eight times the longest that generators reach.
+  static constexpr int64_t kLargest = 1 << 18;
+
+  // Items are "D=64,128", "Lq=128n", "Dv=D" or "B=1..4". A list may mix these forms.
+  static DimRules parse(const Names& items);
+
+  const Names& items() const { return items_; }
+  bool limits(std::string_view dim) const;
+
+  // Refuses a dimension that is not among these.
+  void require_known(const Names& dims) const;
+
+  // Whether `dim` may have this size, given those that are settled so far.
+  bool allows(const std::string& dim, int64_t size, const Dims& settled) const;
+  bool allows_all(const Dims& dims) const;
+
+  // Sizes that the rule names outright, and the ends of its ranges.
+  std::vector<int64_t> landmarks(std::string_view dim) const;
+
+ private:
+  struct Term {
+    int64_t least = 0;
+    int64_t most = 0;
+    int64_t step = 1;
+    std::string same_as;
+
+    bool holds(int64_t size) const { return size >= least && size <= most && size % step == 0; }
+  };
+
+  static std::optional<Term> parse_term(const std::string& text);
+  bool own_rule_allows(const std::string& dim, int64_t size, const Dims& settled) const;
+
+  Names items_;
+  std::map<std::string, std::vector<Term>, std::less<>> rules_;
+};
+
+}  // namespace attncheck

@@ -1,0 +1,79 @@
+// What a generator is written with. Each decision has a name. A new recipe draws it from a
+// RapidCheck generator and records it; a shrunk recipe replays it.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "properties/generators/fill.h"
+#include "properties/generators/recipe.h"
+
+namespace attncheck {
+
+class Draft {
+ public:
+  using Fits = std::function<bool(int64_t)>;
+
+  // `fixed` parameters always hold. `preferred` parameters and decisions hold until shrinking.
+  Draft(const Recipe& recipe, const Limits& limits, Params fixed, Params preferred);
+
+  DType dtype() const { return recipe_.dtype; }
+  Size size() const { return recipe_.size; }
+  const std::string& probe() const { return recipe_.probe; }
+  bool is(std::string_view probe) const { return recipe_.probe == probe; }
+
+  // How much work a case may be, relative to f32. The oracle for f64 is slower.
+  double effort() const;
+
+  // In each list, the simplest comes first.
+  bool chance(const std::string& name, double probability);
+  int64_t below(const std::string& name, int64_t count);
+  double one_of(const std::string& name, const std::vector<double>& options);
+
+  // Whether to include an optional tensor.
+  bool uses(const std::string& tensor, double probability);
+
+  // Sets a parameter to the first of `options`, which are JSON or bare words, or with
+  // `probability` to one of the others. The first is the default, where there is one.
+  void choose(const std::string& param, const Names& options, double probability);
+  bool flag(const std::string& param, double probability);
+  void set(const std::string& param, int64_t value);
+  bool accepts(std::string_view argument) const { return limits_.accepts(argument); }
+  const Params& fixed() const { return fixed_; }
+  bool is_fixed(std::string_view param) const { return fixed_.has(param); }
+  const Params& params() const { return case_.params; }
+
+  // One of `usual`, or the nearest size that --dim and `fits` allow.
+  int64_t dim(const std::string& name, const Shape& usual, const Fits& fits = {});
+  int64_t batch();
+  // A length of the given size, or a smaller size if it would pass `most`.
+  int64_t length(const std::string& name, Size size, double most);
+  // Tries to repeat another length, and keeps following it while shrinking.
+  int64_t same_length(const std::string& name, int64_t other);
+  bool allows(const std::string& dim, int64_t size) const;
+
+  void add(const std::string& name, const Shape& shape, const Fill& fill);
+  Tensor add(const std::string& name, const Shape& shape, DType dtype, const Fill& fill);
+  void add_wide(const std::string& name, const Shape& shape, const Fill& fill);
+  // A Gaussian [rows, columns] that keeps the size of what it multiplies, times `gain`.
+  void add_weight(const std::string& name, int64_t rows, int64_t columns, double gain = 1);
+
+  uint64_t seed_for(std::string_view name) const { return mix(recipe_.seed, name); }
+
+  const Recipe& recipe() const { return recipe_; }
+  const Case& drawn() const { return case_; }
+
+ private:
+  int64_t decide(const std::string& name, const std::function<int64_t()>& draw);
+  int64_t settle(const std::string& name, int64_t wanted, int64_t least, const Fits& fits);
+
+  Recipe recipe_;
+  Dims replayed_;
+  const Limits& limits_;
+  Params fixed_;
+  Params preferred_;
+  Dims dims_;
+  Case case_;
+};
+
+}  // namespace attncheck

@@ -1,0 +1,66 @@
+#include "properties/generators/recipe.h"
+
+#include <algorithm>
+
+namespace attncheck {
+namespace {
+
+Names changed_params(const Problem& problem) {
+  Names names;
+  for (const ParamSpec& spec : problem.variant->params) {
+    if (!problem.given.is_set(spec.name)) {
+      continue;
+    }
+    const std::string fallback = spec.default_value.empty() ? "null" : spec.default_value;
+    const Params defaults = Params::parse("{\"" + spec.name + "\":" + fallback + "}");
+    if (!defaults.conflicts(problem.given).empty() ||
+        (spec.kind == ParamSpec::Kind::object && !problem.given.nested(spec.name).empty())) {
+      names.push_back(spec.name);
+    }
+  }
+  return names;
+}
+
+}  // namespace
+
+bool Limits::accepts(std::string_view argument) const {
+  return !arguments || contains(*arguments, argument.substr(0, argument.find('.')));
+}
+
+std::optional<std::string> Limits::objection(const Problem& problem) const {
+  if (!dims.allows_all(problem.dims)) {
+    return problem.describe_dims() + " is outside --dim " + join(dims.items(), " --dim ");
+  }
+  if (const Names differing = params.conflicts(problem.given); !differing.empty()) {
+    return "it needs another value of the fixed parameter " + differing[0];
+  }
+  if (!arguments) {
+    return std::nullopt;
+  }
+  for (const std::string& name : changed_params(problem)) {
+    if (!accepts(name) && !params.has(name)) {
+      return "it needs the parameter " + name;
+    }
+  }
+  for (const TensorSpec& spec : problem.input_specs) {
+    if (spec.optional && spec.role != TensorRole::weight && !accepts(spec.name)) {
+      return "it needs the tensor " + spec.name;
+    }
+  }
+  return std::nullopt;
+}
+
+Names features_of(const Problem& problem) {
+  Names features;
+  for (const std::string& name : changed_params(problem)) {
+    features.push_back(name + "=" + problem.given.text(name));
+  }
+  for (const TensorSpec& spec : problem.input_specs) {
+    if (spec.optional) {
+      features.push_back(spec.name);
+    }
+  }
+  return features;
+}
+
+}  // namespace attncheck

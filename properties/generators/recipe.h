@@ -1,0 +1,46 @@
+// A generated case in a few numbers. Shrinking works on these, never on tensors.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/problem.h"
+#include "properties/generators/dim_rules.h"
+
+namespace attncheck {
+
+// How long the sequences are: up to 6, 70, 300, 1,100, 4,400, and past 32,768.
+enum class Size { tiny, small, medium, large, very_large, huge };
+
+struct Recipe {
+  std::string variant;
+  DType dtype = DType::f32;
+  std::string property;
+  std::string probe;
+  std::string preferred = "{}";  // as in Probe
+  bool graded = false;
+  Size size = Size::tiny;
+  uint64_t seed = 0;
+  // Every decision that the generator made, in order. Smaller is simpler. Empty until drawn.
+  std::vector<std::pair<std::string, int64_t>> choices;
+};
+
+// What every case has to stay inside.
+struct Limits {
+  DimRules dims;
+  Params params;
+  // The optional tensors and parameters that may be used, if not all.
+  std::optional<Names> arguments;
+
+  bool accepts(std::string_view argument) const;
+
+  // Why a problem is outside the limits, if it is.
+  std::optional<std::string> objection(const Problem& problem) const;
+};
+
+// The optional tensors of a problem, and its parameters that differ from their defaults.
+Names features_of(const Problem& problem);
+
+}  // namespace attncheck

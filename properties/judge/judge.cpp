@@ -1,0 +1,243 @@
+#include "properties/judge/judge.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "core/error.h"
+#include "properties/judge/part.h"
+#include "properties/judge/score.h"
+
+namespace attncheck {
+namespace {
+
+using Values = std::map<std::string, std::vector<double>>;
+
+// Most rows of the tensor are copies of others, or hold one value throughout.
+bool repeats_itself(const Tensor& tensor) {
+  const std::vector<double> values = tensor.values();
+  const int64_t width = tensor.dim(-1);
+  std::unordered_set<size_t> distinct;
+  for (int64_t row = 0; row < std::ssize(values); row += width) {
+    const double* first = &values[row];
+    if (width == 1 ||
+        std::adjacent_find(first, first + width, std::not_equal_to()) != first + width) {
+      const std::string_view bytes(reinterpret_cast<const char*>(first), width * sizeof(double));
+      distinct.insert(std::hash<std::string_view>()(bytes));
+    }
+  }
+  return 2 * std::ssize(distinct) * width < std::ssize(values);
+}
+
+std::optional<std::string> repetitive_input(const Problem& problem) {
+  for (const TensorSpec& spec : problem.input_specs) {
+    const bool is_data = spec.role == TensorRole::activation && !spec.broadcasts;
+    const bool is_matrix = spec.role == TensorRole::weight && spec.shape.size() >= 2;
+    if ((is_data || is_matrix) && repeats_itself(problem.input(spec.name))) {
+      return spec.name;
+    }
+  }
+  return std::nullopt;
+}
+
+std::string budget_reason(const OutputScore& score) {
+  std::string reason = fmt::format("{}{} is {:.9g}, expected {:.9g}", score.output,
+                                   to_string(score.worst_index), score.got, score.expected);
+  if (std::isfinite(score.worst_share)) {
+    reason += fmt::format(" ± {:.2g}: {:.3g} times its budget", score.budget, score.worst_share);
+  }
+  return reason + fmt::format(" ({} of {} elements are wrong)", score.over_budget, score.elements);
+}
+
+class Judge {
+ public:
+  Judge(Expectation& expectation, const TensorMap& got, const JudgeOptions& options)
+      : expectation_(expectation), problem_(expectation.problem()), options_(options) {
+    for (const auto& [name, tensor] : got) {
+      got_[name] = tensor.values();
+    }
+  }
+
+  Judgement under(const Contract& contract) {
+    const reference::Allowances& allowances = expectation_.allowances(contract);
+    Judgement judgement{.graded = options_.grading != Grading::off};
+    for (const TensorSpec& spec : problem_.output_specs) {
+      if (got_.contains(spec.name)) {
+        judgement.scores.push_back(score(spec, allowances.outputs.at(spec.name), contract));
+      } else {
+        judgement.not_judged.push_back(spec.name);
+      }
+    }
+    if (allowances.out_of_range) {
+      judgement.outcome = Outcome::out_of_range;
+      judgement.reason = fmt::format("under {}, {}", contract.name(), *allowances.out_of_range);
+    } else if (!fails_budget(judgement) && !fails_grade(judgement)) {
+      require_information(judgement);
+    }
+    return judgement;
+  }
+
+ private:
+  OutputScore score(const TensorSpec& spec, const reference::Allowance& allowance,
+                    const Contract& contract) {
+    std::optional<RowFilter> filter;
+    const std::string rows = row_dim(problem_);
+    if (options_.rows && spec.axis_of(rows) && !problem_.origins.contains(rows)) {
+      filter = {*spec.axis_of(rows), *options_.rows};
+    }
+    const Tensor& expected = expectation_.outputs().at(spec.name);
+    OutputScore result = score_output(
+        spec, got_.at(spec.name),
+        {reinterpret_cast<const double*>(expected.data()), static_cast<size_t>(expected.size())},
+        allowance, contract.for_storage(problem_.storage), filter);
+    for (size_t axis = 0; axis < result.worst_index.size(); ++axis) {
+      result.worst_index[axis] += problem_.origin(spec.axes[axis]).first;
+    }
+    return result;
+  }
+
+  static bool fails_budget(Judgement& judgement) {
+    for (const OutputScore& score : judgement.scores) {
+      if (score.over_budget > 0) {
+        judgement.outcome = Outcome::fail;
+        judgement.symptom = std::isfinite(score.got) ? score.output : "not finite";
+        judgement.reason = budget_reason(score);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  bool fails_grade(Judgement& judgement) const {
+    for (const OutputScore& score : judgement.scores) {
+      if (options_.grading == Grading::off) {
+        break;
+      }
+      if (score.grade && *score.grade > score.grade_limit) {
+        judgement.reason = fmt::format(
+            "{} is inside its budget, but its error is {:.3g} times what rounding would give "
+            "(the limit is {:.3g})",
+            score.output, *score.grade, score.grade_limit);
+      } else if (score.bias && std::abs(*score.bias) > score.bias_limit) {
+        judgement.reason = fmt::format(
+            "{} leans {} zero by {:.2f} of the expected error (the limit is {:.2f}){}",
+            score.output, *score.bias < 0 ? "toward" : "away from", std::abs(*score.bias),
+            score.bias_limit, *score.bias < 0 ? ", as when it is truncated and not rounded" : "");
+      } else {
+        continue;
+      }
+      judgement.outcome = Outcome::fail;
+      judgement.symptom = score.output;
+      excuse_repetitive_inputs(judgement);
+      return true;
+    }
+    return false;
+  }
+
+  void excuse_repetitive_inputs(Judgement& judgement) const {
+    if (options_.grading != Grading::given_inputs) {
+      return;
+    }
+    if (const auto input = repetitive_input(problem_)) {
+      judgement.outcome = Outcome::suspect;
+      judgement.reason += fmt::format(
+          ". Input '{}' repeats itself, where a correct kernel's roundings can add up like this; "
+          "try varied inputs",
+          *input);
+    }
+  }
+
+  // Exact zeros and NaN prove little about the rest, so they count only if there is nothing else.
+  void require_information(Judgement& judgement) const {
+    const OutputScore& out = judgement.scores.front();
+    const int64_t inexact = out.elements - out.exact;
+    if (2 * out.uninformative > inexact) {
+      judgement.outcome = Outcome::uninformative;
+      judgement.reason = fmt::format(
+          "for {} of {} elements of out, rounding alone could give an error of the size of the "
+          "answer",
+          out.uninformative, inexact);
+      return;
+    }
+    const std::vector<double>& values = got_.at(out.output);
+    const auto is_nan = [](double value) { return std::isnan(value); };
+    if (!values.empty() && std::all_of(values.begin(), values.end(), is_nan)) {
+      judgement.outcome = Outcome::uninformative;
+      judgement.reason = "the inputs make every element of out NaN";
+    }
+  }
+
+  Expectation& expectation_;
+  const Problem& problem_;
+  JudgeOptions options_;
+  Values got_;
+};
+
+bool meets(const Judgement& judgement) {
+  return judgement.outcome == Outcome::pass || judgement.outcome == Outcome::uninformative;
+}
+
+bool is_no_looser(const Precision& a, const Precision& b) {
+  return std::equal(a.formats.begin(), a.formats.end(), b.formats.begin(),
+                    [](const Format& x, const Format& y) { return x.unit <= y.unit; });
+}
+
+}  // namespace
+
+Judgement judge(Expectation& expectation, const TensorMap& got, const Contract& contract,
+                const JudgeOptions& options) {
+  const DType storage = expectation.problem().storage;
+  const Precision claimed = contract.for_storage(storage);
+  Judge judge(expectation, got, options);
+  Judgement verdict = judge.under(contract);
+  const bool undecided =
+      verdict.outcome == Outcome::uninformative || verdict.outcome == Outcome::out_of_range;
+  if (!options.find_tightest && !undecided) {
+    return verdict;
+  }
+  for (const Contract& rung : Contract::ladder(storage)) {
+    const Precision precision = rung.for_storage(storage);
+    const Judgement other = precision == claimed ? verdict : judge.under(rung);
+    // A looser contract whose budget says nothing is not one that a failed result has met.
+    if (other.outcome == Outcome::pass || (meets(other) && verdict.outcome != Outcome::fail)) {
+      // Passing a tighter contract settles what the claimed one could not.
+      if (undecided && other.outcome == Outcome::pass && is_no_looser(precision, claimed)) {
+        verdict = other;
+      }
+      verdict.tightest_contract = rung.name();
+      return verdict;
+    }
+  }
+  if (verdict.outcome == Outcome::pass) {
+    verdict.tightest_contract = contract.name();
+  }
+  return verdict;
+}
+
+void require_result_fits(const Problem& problem, const TensorMap& result) {
+  Names known;
+  for (const TensorSpec& spec : problem.output_specs) {
+    known.push_back(spec.name);
+  }
+  for (const auto& [name, tensor] : result) {
+    if (!contains(known, name)) {
+      refuse_unknown("output", name, known);
+    }
+    const TensorSpec& spec = problem.output_spec(name);
+    if (!is_float(tensor.dtype())) {
+      refuse("output '{}': expected f64, f32, f16 or bf16, found {}", name,
+             name_of(tensor.dtype()));
+    }
+    if (tensor.shape() != spec.shape) {
+      const bool swapped = tensor.rank() >= 3 && tensor.swap_axes(1, 2).shape() == spec.shape;
+      refuse("output '{}': expected shape [{}] = {}, found {}{}", name, join(spec.axes, ","),
+             to_string(spec.shape), to_string(tensor.shape()),
+             swapped ? fmt::format(". If sequence comes before heads, pass --layout {}=bshd", name)
+                     : "");
+    }
+  }
+  if (!result.contains("out")) {
+    refuse("the result has no tensor 'out'");
+  }
+}
+
+}  // namespace attncheck

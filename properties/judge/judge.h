@@ -1,0 +1,34 @@
+// A result against the reference: the budget, the grade, and whether passing would mean anything.
+#pragma once
+
+#include <optional>
+
+#include "core/slicing.h"
+#include "reference/expectation.h"
+#include "reports/report.h"
+
+namespace attncheck {
+
+using reference::Expectation;
+
+// The grade assumes that roundings do not correlate.
+enum class Grading {
+  off,            // patterned inputs: only the budget counts
+  random_inputs,  // a high grade fails
+  given_inputs,   // a high grade fails, or is suspect if the inputs repeat themselves
+};
+
+struct JudgeOptions {
+  Grading grading = Grading::given_inputs;
+  bool find_tightest = true;
+  std::optional<Range> rows;  // of the whole case
+};
+
+// `got` holds `out` and any other outputs, with the shapes of the expectation's problem.
+Judgement judge(Expectation& expectation, const TensorMap& got, const Contract& contract,
+                const JudgeOptions& options = {});
+
+// Refuses a result that lacks `out`, or has a tensor of an unknown name, shape or kind.
+void require_result_fits(const Problem& problem, const TensorMap& result);
+
+}  // namespace attncheck

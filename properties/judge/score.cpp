@@ -1,0 +1,184 @@
+#include "properties/judge/score.h"
+
+#include <algorithm>
+#include <bit>
+#include <unordered_set>
+
+#include "reference/budgets/error_model.h"
+
+namespace attncheck {
+namespace {
+
+using reference::Allowance;
+
+// A budget above this share of the row's size would let a result of the wrong size through.
+constexpr double kInformativeShare = 0.25;
+
+// With few independent rows the grade is noisy, and the limit rises to 9 for a single one.
+double grade_limit(double rows) {
+  return std::max(kGradeLimit, 1 + 8 / std::sqrt(rows));
+}
+
+// Truncating gives 0.7 or more. The mean of N unbiased rows scatters by at most 1/√N.
+double bias_limit(double rows) {
+  return std::max(0.35, 0.1 + 5 / std::sqrt(rows));
+}
+
+// A bias points to truncation only where the output's own rounding is the one thing that can lean.
+bool bias_is_telling(const TensorSpec& spec, const Allowance& allowance,
+                     const Precision& precision) {
+  const double output_unit = format_of(spec.dtype).unit;
+  const double plain_unit = precision[Role::accumulator].unit;
+  const double drift = reference::summation_drift(allowance.longest_sum + reference::kFew,
+                                                  precision[Role::state].unit);
+  return !allowance.may_lean && drift < output_unit / 16 && plain_unit < output_unit / 256 &&
+         precision[Role::intermediate].unit <= plain_unit && !precision[Role::operand].truncates;
+}
+
+// NaN counts as larger than any number, so that it never vanishes in a maximum.
+void raise(double& largest, double value) {
+  if (!std::isnan(largest) && !(value <= largest)) {
+    largest = value;
+  }
+}
+
+class Scorer {
+ public:
+  Scorer(const TensorSpec& spec, std::span<const double> got, std::span<const double> expected,
+         const Allowance& allowance)
+      : spec_(spec), got_(got), expected_(expected), allowance_(allowance) {
+    score_.output = spec.name;
+  }
+
+  void add_row(int64_t begin, int64_t end) {
+    const auto& magnitude = allowance_.magnitude;
+    double row_size = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      row_size = std::isfinite(magnitude[i]) ? std::max(row_size, magnitude[i]) : row_size;
+    }
+    const int64_t graded_before = graded_;
+    uint64_t fingerprint = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      add_element(i, row_size);
+      // In f32, so that the oracle's own rounding does not tell equal rows apart.
+      fingerprint = fingerprint * 31 + std::bit_cast<uint32_t>(static_cast<float>(expected_[i]));
+    }
+    if (graded_ > graded_before) {
+      distinct_rows_.insert(fingerprint);
+    }
+  }
+
+  OutputScore finish(const Precision& precision) {
+    if (worst_ >= 0) {
+      score_.worst_index = unravel(worst_, spec_.shape);
+      score_.got = got_[worst_];
+      score_.expected = expected_[worst_];
+      score_.budget = allowance_.budget[worst_];
+    }
+    if (graded_ > 0) {
+      const auto count = static_cast<double>(graded_);
+      const double rows =
+          std::min(static_cast<double>(distinct_rows_.size()), allowance_.independent_rows);
+      score_.grade = std::sqrt(squares_ / count);
+      score_.grade_limit = grade_limit(rows);
+      if (bias_is_telling(spec_, allowance_, precision)) {
+        score_.bias = lean_ / count;
+        score_.bias_limit = bias_limit(rows);
+      }
+    }
+    return score_;
+  }
+
+ private:
+  void add_element(int64_t i, double row_size) {
+    const double expected = expected_[i];
+    const double budget = allowance_.budget[i];
+    double share = error_share(got_[i], expected, budget);
+    const auto other = allowance_.other_branches.find(i);
+    const bool has_other = other != allowance_.other_branches.end();
+    if (has_other) {
+      share = std::min(share, error_share(got_[i], other->second.value, other->second.budget));
+    }
+    ++score_.elements;
+    score_.over_budget += share > 1 ? 1 : 0;
+    if (worst_ < 0 || share > score_.worst_share) {
+      score_.worst_share = share;
+      worst_ = i;
+    }
+    const double widest = has_other ? std::max(budget, other->second.budget) : budget;
+    if (!std::isfinite(expected) || (row_size == 0 && std::isfinite(widest))) {
+      ++score_.exact;
+    } else if (!(widest <= kInformativeShare * row_size)) {
+      ++score_.uninformative;
+    }
+    const double error = same_value(got_[i], expected) ? 0 : got_[i] - expected;
+    raise(score_.max_error, std::abs(error));
+    raise(score_.max_ulps, std::abs(error) / ulp_of(spec_.dtype, expected));
+    if (allowance_.sigma[i] > 0 && std::isfinite(error) && !has_other) {
+      const double z = error / allowance_.sigma[i];
+      ++graded_;
+      squares_ += z * z;
+      lean_ += expected < 0 ? -z : z;
+    }
+  }
+
+  const TensorSpec& spec_;
+  std::span<const double> got_;
+  std::span<const double> expected_;
+  const Allowance& allowance_;
+  OutputScore score_;
+  int64_t worst_ = -1;
+  int64_t graded_ = 0;
+  double squares_ = 0;
+  double lean_ = 0;
+  std::unordered_set<uint64_t> distinct_rows_;
+};
+
+}  // namespace
+
+double error_share(double a, double b, double budget) {
+  if (same_value(a, b) || std::isnan(budget)) {
+    return 0;
+  }
+  if (std::isnan(a) || !std::isfinite(b)) {
+    return INFINITY;
+  }
+  return budget == reference::kAnyNumber ? 0 : std::abs(a - b) / budget;
+}
+
+OutputScore score_output(const TensorSpec& spec, std::span<const double> got,
+                         std::span<const double> expected, const Allowance& allowance,
+                         const Precision& precision, const std::optional<RowFilter>& filter) {
+  Scorer scorer(spec, got, expected, allowance);
+  const int64_t width = spec.shape.back();
+  const int64_t stride = filter ? row_major_strides(spec.shape)[filter->axis] : 1;
+  for (int64_t row = 0; row < std::ssize(expected); row += width) {
+    const int64_t index = filter ? row / stride % spec.shape[filter->axis] : 0;
+    if (!filter || (index >= filter->range.begin && index < filter->range.end)) {
+      scorer.add_row(row, row + width);
+    }
+  }
+  return scorer.finish(precision);
+}
+
+Gap gap_between(std::span<const double> a, std::span<const double> b, const Allowance& of_a,
+                const Allowance& of_b) {
+  Gap gap;
+  for (int64_t i = 0; i < std::ssize(a); ++i) {
+    if (same_value(a[i], b[i])) {
+      continue;
+    }
+    raise(gap.max_difference, std::abs(a[i] - b[i]));
+    const double budget = of_a.budget[i] + of_b.budget[i];
+    const bool free = !std::isfinite(budget) || of_a.other_branches.contains(i) ||
+                      of_b.other_branches.contains(i);
+    const double share = free ? 0 : error_share(a[i], b[i], budget);
+    if (share > gap.share) {
+      gap.share = share;
+      gap.position = i;
+    }
+  }
+  return gap;
+}
+
+}  // namespace attncheck

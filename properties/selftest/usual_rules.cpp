@@ -1,0 +1,101 @@
+#include "properties/selftest/usual_rules.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "core/parallel.h"
+#include "properties/checks/execution.h"
+#include "properties/gate/plan.h"
+
+namespace attncheck {
+namespace {
+
+// More shapes and options than most test suites have, and all of them drawn by our generators.
+constexpr int64_t kCases = 24;
+
+struct Rule {
+  const char* name;
+  bool (*accepts)(const std::vector<double>& got, const std::vector<double>& right, DType dtype);
+};
+
+double relative_square_error(const std::vector<double>& got, const std::vector<double>& right) {
+  double error = 0;
+  double size = 0;
+  for (size_t i = 0; i < got.size(); ++i) {
+    error += (got[i] - right[i]) * (got[i] - right[i]);
+    size += right[i] * right[i];
+  }
+  return error == 0 ? 0 : error / size;
+}
+
+bool all_close(const std::vector<double>& got, const std::vector<double>& right, double relative,
+               double absolute) {
+  return std::ranges::equal(got, right, [&](double a, double b) {
+    return std::abs(a - b) <= absolute + relative * std::abs(b);
+  });
+}
+
+constexpr Rule kRules[] = {
+    {"NMSE <= 5e-4", [](const auto& got, const auto& right,
+                        DType) { return relative_square_error(got, right) <= 5e-4; }},
+    {"relative RMS < 0.005",
+     [](const auto& got, const auto& right, DType) {
+       return std::sqrt(relative_square_error(got, right)) < 0.005;
+     }},
+    {"allclose 1e-2 (f32: 1e-5)",
+     [](const auto& got, const auto& right, DType dtype) {
+       const double tolerance = byte_size(dtype) == 2 ? 1e-2 : 1e-5;
+       return all_close(got, right, tolerance, tolerance);
+     }},
+    {"assert_close defaults", [](const auto& got, const auto& right, DType dtype) {
+       const double relative = dtype == DType::bf16 ? 1.6e-2 : dtype == DType::f16 ? 1e-3 : 1.3e-6;
+       return all_close(got, right, relative, 1e-5);
+     }}};
+
+}  // namespace
+
+Names usual_rule_names() {
+  Names names;
+  for (const Rule& rule : kRules) {
+    names.emplace_back(rule.name);
+  }
+  return names;
+}
+
+std::vector<Rejections> try_usual_rules(const std::vector<Candidate>& candidates,
+                                        const GateOptions& options) {
+  const Plan plan(candidates, options);
+  std::vector<Rejections> rejections(candidates.size());
+  std::mutex mutex;
+  parallel_for(std::ssize(plan.batches()) * kCases, [&](int64_t i) {
+    const Batch& batch = plan.batches()[i / kCases];
+    if (options.interrupted != nullptr && *options.interrupted) {
+      return;
+    }
+    const Recipe recipe{.variant = batch.variant->name,
+                        .dtype = batch.dtype,
+                        .property = kAgreement,
+                        .probe = "random",
+                        .size = i % 4 == 0 ? Size::medium : Size::small,
+                        .seed = mix(options.seed, i)};
+    Expectation expectation(generate_first_fit(recipe, batch.limits).problem, /*digits50_work=*/0);
+    const std::vector<double> right = expectation.outputs().at("out").values();
+    for (size_t c = 0; c < candidates.size(); ++c) {
+      if (!takes(candidates[c], *batch.variant, batch.dtype)) {
+        continue;
+      }
+      const Execution execution = execute(*candidates[c].implementation, expectation.problem());
+      const std::vector<double> got = execution.outputs.at("out").values();
+      for (const Rule& rule : kRules) {
+        if (execution.result.status != RunResult::Status::unsupported &&
+            !rule.accepts(got, right, batch.dtype)) {
+          const std::lock_guard lock(mutex);
+          rejections[c][rule.name].insert(batch.dtype);
+        }
+      }
+    }
+  });
+  return rejections;
+}
+
+}  // namespace attncheck

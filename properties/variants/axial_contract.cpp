@@ -1,0 +1,75 @@
+#include <fmt/core.h>
+
+#include "properties/checks/masked_lattice.h"
+#include "properties/variants/parts.h"
+
+namespace attncheck::suites {
+namespace {
+
+Fill kernel_for(Draft& draft) {
+  if (draft.is("signed kernel")) {
+    return gaussian();
+  }
+  if (draft.is("tiny kernel")) {
+    // Rows sum to far less than the guard's 1e-3, and yet do not cancel.
+    return [](const Element& e) { return 0x1p-14 * (1 + e.uniform()); };
+  }
+  if (draft.is("cancelling kernel")) {
+    // Neighbours cancel, leaving a share of each pair on either side of the guard's 1e-3.
+    const double left = draft.one_of("remainder", {0x1p-13, 0x1p-10, 0x1p-7, 0x1p-4, 0});
+    const double size = draft.one_of("kernel size", {1, 64});
+    return [=](const Element& e) { return size * (e[-1] % 2 == 0 ? 1 + left : -1); };
+  }
+  return draft.is("constants") ? constant(0.3)
+                               : Fill([](const Element& e) { return 0.05 + e.uniform(); });
+}
+
+void draw(Draft& draft) {
+  const bool fixed = draft.is_fixed("axis");
+  const int64_t cells = Shape{12, 80, 300}[std::min(static_cast<size_t>(draft.size()), size_t{2})];
+  const LatticeDraft lattice =
+      draw_lattice(draft, cells, fixed ? draft.fixed().integer("axis") + 1 : 1, 0.3);
+  draft.set("axis",
+            fixed ? draft.fixed().integer("axis") : draft.below("axis", std::ssize(lattice.shape)));
+  const int64_t length = lattice.shape[draft.params().integer("axis")];
+  const int64_t channels =
+      draft.dim("C", draft.size() == Size::small ? Shape{1, 3, 8, 17, 32, 65} : Shape{1, 2, 3, 8});
+  draft.add("x", lattice.x_shape(channels), draft.is("constants") ? constant(1.1) : gaussian());
+  Shape kernel = {length, length};
+  if (draft.chance("a kernel per line", 0.5)) {
+    kernel.insert(kernel.begin(), element_count(lattice.x_shape(1)) / length);
+  }
+  draft.add("kernel", kernel, kernel_for(draft));
+}
+
+Conventions conventions(const Problem& problem) {
+  Case transposed = problem.to_case();
+  transposed.inputs["kernel"] = problem.input("kernel").swap_axes(-1, -2);
+  Conventions found = {{"the kernel transposed", transposed}};
+  for (int64_t axis = 0; axis < problem.dim("rank"); ++axis) {
+    const std::string assignment = fmt::format("axis={}", axis);
+    found.push_back({assignment, with_params(problem, {assignment})});
+  }
+  return found;
+}
+
+}  // namespace
+
+Suite axial_contract() {
+  const std::string sparse = R"({"valid": true})";
+  return {.default_cases = 156,
+          .draw = draw,
+          .probes = {{"random", Size::medium, "{}", kGraded},
+                     {"signed kernel", Size::medium, "{}", kGraded},
+                     {"tiny kernel", Size::small, sparse},
+                     {"cancelling kernel", Size::small, sparse},
+                     {"constants", Size::medium}},
+          .preferred_by_property = {{"hidden-nan", sparse}},
+          .values = {"x"},
+          .independent_dims = {"B", "T"},
+          .conceal_more = conceal_absent,
+          .checks = {{"masked-lattice", contraction_lattice_laws}},
+          .conventions = conventions};
+}
+
+}  // namespace attncheck::suites

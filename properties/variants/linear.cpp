@@ -1,0 +1,143 @@
+#include <cmath>
+
+#include "properties/variants/parts.h"
+
+namespace attncheck::suites {
+namespace {
+
+// Tokens times the state's size: a few milliseconds.
+constexpr double kStateUpdates = 3e5;
+
+void choose_params(Draft& draft) {
+  draft.choose("feature_map", {"elu1", "identity"}, 0.3);
+  draft.choose("offset", {"0", "0.25", "1", "0.381966"}, 0.3);
+  draft.choose("scale", {"1", "0.125", "0.3"}, 0.3);
+  draft.choose("causal", {"true", "false"}, 0.25);
+  // A fixed epsilon is used by one kind of normalization only.
+  draft.choose("normalize",
+               draft.is_fixed("epsilon") ? Names{"epsilon"} : Names{"guard", "epsilon", "none"},
+               0.45);
+  if (draft.params().word("normalize") == "epsilon") {
+    draft.choose("epsilon", {"1e-6", "0.125", "2"}, 0.6);
+  }
+}
+
+// Inputs whose features are about `size`.
+Fill features_near(const Params& params, double size) {
+  if (params.word("feature_map") == "identity") {
+    return [=](const Element& e) { return size * (0.5 + e.uniform()); };
+  }
+  // The inverse of elu1, to the nearest power of two.
+  const double centre = size < 1 ? std::ilogb(size) * 0.693 : size;
+  return gaussian(size < 1 ? 0.3 : size / 4, centre - params.real("offset"));
+}
+
+std::pair<Fill, Fill> queries_and_keys(Draft& draft, double terms) {
+  const Params& params = draft.params();
+  const bool half = draft.dtype() == DType::f16;
+  if (draft.is("tiny features")) {
+    // Where exp(x) − 1 + 1 has lost most bits, yet the denominator is clear of the guard.
+    const Fill tiny =
+        features_near(params, half ? 0x1p-9 : draft.one_of("size", {0x1p-17, 0x1p-26}));
+    const Fill usual = features_near(params, 4);
+    return draft.chance("the keys are tiny", 0.5) ? std::pair(usual, tiny) : std::pair(tiny, usual);
+  }
+  if (draft.is("huge features")) {
+    const Fill huge = features_near(params, half ? 6 : 1000);
+    return {huge, huge};
+  }
+  if (draft.is("near the guard")) {
+    // The denominator passes 1e-10 as the sequence goes on.
+    const double size = std::sqrt(1e-10 * draft.one_of("final denominator", {8, 2, 200}) / terms);
+    return {features_near(params, size), features_near(params, size)};
+  }
+  if (draft.is("constants")) {
+    return {constant(0.3), constant(0.7)};
+  }
+  const bool divides_signed =
+      params.word("feature_map") == "identity" && params.word("normalize") != "none";
+  if (divides_signed && !draft.is("signed features")) {
+    return {features_near(params, 1), features_near(params, 1)};
+  }
+  return {gaussian(), gaussian()};
+}
+
+void draw(Draft& draft) {
+  choose_params(draft);
+  const bool is_long = draft.size() >= Size::large;
+  const int64_t b = draft.batch();
+  const int64_t h = draft.dim("H", is_long ? Shape{1} : Shape{1, 2, 3});
+  // Signed features cancel in the denominator, more with each channel.
+  const Shape sizes =
+      is_long || draft.is("signed features") ? Shape{2, 4, 8} : head_sizes(draft.size());
+  const int64_t d = draft.dim("D", sizes);
+  const auto room = [&](int64_t size) { return size * d <= 128 * 128 || !draft.allows("Dv", 16); };
+  const int64_t dv = draft.chance("Dv differs", 0.4) || !room(d) ? draft.dim("Dv", sizes, room)
+                                                                 : draft.same_length("Dv", d);
+  const auto state = static_cast<double>(std::max<int64_t>(b, 1) * h * d * dv);
+  // Never so short that it stays inside a first chunk of 64.
+  const int64_t length =
+      draft.length("L", draft.size(), std::max(kStateUpdates * draft.effort() / state, 80.0));
+
+  const auto [q, k] =
+      queries_and_keys(draft, static_cast<double>(d * std::max<int64_t>(length, 1)));
+  draft.add("q", {b, h, length, d}, q);
+  draft.add("k", {b, h, length, d}, k);
+  Fill v = gaussian();
+  if (draft.is("readout")) {
+    v = one_hot(dv);
+  } else if (draft.is("offset values") || draft.is("constants")) {
+    v = draft.is("constants") ? constant(1.1) : gaussian(1, 4);
+  }
+  draft.add("v", {b, h, length, dv}, v);
+  if (draft.uses("state_s", 0.35)) {
+    draft.add_wide("state_s", {b, h, d, dv}, gaussian(2));
+  }
+  if (draft.uses("state_z", 0.35)) {
+    draft.add_wide("state_z", {b, h, d}, [](const Element& e) { return 1 + 4 * e.uniform(); });
+  }
+}
+
+Conventions conventions(const Problem& problem) {
+  Conventions found = {
+      {"the initial state ignored", without_inputs(problem, {"state_s", "state_z"})}};
+  for (const char* assignment :
+       {"causal=true", "causal=false", "feature_map=elu1", "feature_map=identity", "normalize=none",
+        "normalize=guard", "normalize=epsilon", "offset=0", "scale=1"}) {
+    found.push_back({assignment, with_params(problem, {assignment})});
+  }
+  return found;
+}
+
+std::optional<std::string> hidden_by(const Problem& problem, const Shape& row, int64_t key) {
+  return problem.params.flag("causal") && key > row[2] ? std::optional<std::string>("causal=true")
+                                                       : std::nullopt;
+}
+
+}  // namespace
+
+Suite linear() {
+  const std::string stateless = R"({"state_s": false, "state_z": false})";
+  return {.default_cases = 240,
+          .draw = draw,
+          .probes = {{"random", Size::very_large, "{}", kGraded},
+                     {"random", Size::small, R"({"state_s": true, "state_z": true})", kGraded},
+                     {"readout", Size::large, stateless},
+                     {"tiny features", Size::small,
+                      R"({"feature_map": false, "state_s": false, "state_z": false})"},
+                     {"huge features", Size::small},
+                     {"near the guard", Size::small,
+                      R"({"state_s": false, "state_z": false, "normalize": false,
+                                                         "offset": false, "scale": false})"},
+                     {"signed features", Size::tiny, R"({"feature_map": true})"},
+                     {"offset values", Size::very_large},
+                     {"constants", Size::very_large}},
+          .sequence = "L",
+          .values = {"v"},
+          .independent_dims = {"B", "H"},
+          .carried = {{"final_s", "state_s"}, {"final_z", "state_z"}},
+          .conventions = conventions,
+          .hidden_by = hidden_by};
+}
+
+}  // namespace attncheck::suites

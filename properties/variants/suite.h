@@ -1,0 +1,83 @@
+// What the gate knows about each variant: how to generate it, probe it and explain its failures.
+#pragma once
+
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/slicing.h"
+#include "properties/checks/concealment.h"
+#include "properties/generators/draft.h"
+
+namespace attncheck {
+
+// A kind of input.
+struct Probe {
+  std::string name;
+  Size largest = Size::medium;
+  // JSON: values that it prefers for parameters, and true or false for other decisions.
+  std::string preferred = "{}";
+  bool graded = false;  // its values are random enough for the grade
+  Size smallest = Size::tiny;
+};
+
+inline constexpr bool kGraded = true;
+
+// Another reading of a case, which a kernel may have followed.
+struct Convention {
+  std::string description;
+  Case reading;
+};
+
+using Conventions = std::vector<Convention>;
+
+struct Suite {
+  int64_t default_cases;  // per storage type
+  void (*draw)(Draft&);
+  std::vector<Probe> probes;
+  std::map<std::string, std::string> preferred_by_property = {};
+
+  std::string sequence = {};  // the dimension along which it is causal
+  Names key_dims = {};        // the dimensions that count keys
+  Names values = {};          // the inputs that no weight depends on
+  Names independent_dims = {"B"};
+  std::vector<std::pair<std::string, std::string>> carried =
+      {};  // an output, and the input it feeds
+  std::vector<Concealment> (*conceal_more)(const Subject&) = nullptr;  // in place of hidden keys
+  std::map<std::string, Prepare> checks = {};  // in place of the general ones
+
+  Conventions (*conventions)(const Problem&) = nullptr;
+  // Why a query's weight for a key is 0, if it is. Set where one-hot values read the weights out.
+  std::optional<std::string> (*hidden_by)(const Problem&, const Shape& row, int64_t key) = nullptr;
+};
+
+const Suite& suite_for(std::string_view variant);
+
+// The parameters under which a variant claims a property, if it does.
+std::optional<Params> claim_of(const Variant& variant, std::string_view property);
+
+// The case with other parameters, given as "NAME=VALUE", or without some inputs.
+Case with_params(const Problem& problem, const Names& assignments);
+Case without_inputs(const Problem& problem, const Names& inputs);
+
+// Softmax's geometry: where a query stands, and the keys that its length, causality and windows
+// leave.
+int64_t query_position(const Problem& problem, int64_t b, int64_t query);
+Range keys_in_reach(const Problem& problem, int64_t b, int64_t query);
+
+namespace suites {
+
+Suite softmax();
+Suite linear();
+Suite rope();
+Suite axial_contract();
+Suite rmsnorm();
+Suite swiglu();
+Suite fractal();
+Suite hybrid();
+Suite transformer_layer();
+Suite axial();
+
+}  // namespace suites
+}  // namespace attncheck

@@ -1,0 +1,46 @@
+#include "properties/variants/parts.h"
+
+namespace attncheck::suites {
+namespace {
+
+constexpr double kHiddenElements = 8e3;
+
+void draw(Draft& draft) {
+  const int64_t b = draft.batch();
+  const int64_t channels = draft.dim("C", head_sizes(draft.size()));
+  const int64_t hidden = add_swiglu_weights(draft, "", channels);
+  const int64_t rows =
+      draft.length("L", draft.size(), kHiddenElements / static_cast<double>(hidden + channels));
+  draft.add("x", {b, rows, channels}, layer_input(draft));
+}
+
+Conventions conventions(const Problem& problem) {
+  Case swapped = problem.to_case();
+  std::swap(swapped.inputs["gate_proj.weight"], swapped.inputs["up_proj.weight"]);
+  return {{"the gate and up projections swapped", swapped}};
+}
+
+}  // namespace
+
+int64_t add_swiglu_weights(Draft& draft, const std::string& prefix, int64_t channels) {
+  const int64_t hidden =
+      draft.dim("F", draft.size() == Size::tiny ? Shape{1, 3, 8} : Shape{5, 16, 20, 33, 65});
+  // Gates past 88 overflow a sigmoid that is written exp(x)/(1 + exp(x)).
+  draft.add_weight(prefix + "gate_proj.weight", hidden, channels,
+                   draft.is("saturated gates") ? 64 : 1);
+  draft.add_weight(prefix + "up_proj.weight", hidden, channels);
+  draft.add_weight(prefix + "down_proj.weight", channels, hidden);
+  return hidden;
+}
+
+Suite swiglu() {
+  std::vector<Probe> probes = layer_probes(Size::large);
+  probes.push_back({"saturated gates", Size::small});
+  return {.default_cases = 44,
+          .draw = draw,
+          .probes = probes,
+          .independent_dims = {"B", "L"},
+          .conventions = conventions};
+}
+
+}  // namespace attncheck::suites

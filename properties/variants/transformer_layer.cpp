@@ -1,0 +1,23 @@
+#include "properties/variants/parts.h"
+
+namespace attncheck::suites {
+namespace {
+
+void draw(Draft& draft) {
+  const Heads heads = draw_hybrid_context(draft);
+  add_norm_weight(draft, "attn_norm.weight", heads.channels());
+  add_hybrid_weights(draft, "attention.", heads);
+  add_norm_weight(draft, "ffn_norm.weight", heads.channels());
+  add_swiglu_weights(draft, "ffn.", heads.channels());
+}
+
+}  // namespace
+
+Suite transformer_layer() {
+  Suite suite = hybrid();
+  suite.default_cases = 64;
+  suite.draw = draw;
+  return suite;
+}
+
+}  // namespace attncheck::suites

@@ -1,0 +1,12 @@
+add_executable(attncheck
+  cli/check.cpp
+  cli/compare.cpp
+  cli/implementations.cpp
+  cli/inputs.cpp
+  cli/list.cpp
+  cli/main.cpp
+  cli/session.cpp)
+target_link_libraries(attncheck PRIVATE attncheck_optimized attncheck_properties CLI11::CLI11)
+set_target_properties(attncheck PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+# Nothing there is hot, and CLI11 takes long to optimize.
+set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_OPTIONS -O0)

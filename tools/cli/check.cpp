@@ -1,0 +1,123 @@
+// The commands that run the gate.
+#include "core/error.h"
+#include "core/layout.h"
+#include "properties/diagnosis/diagnosis.h"
+#include "properties/gate/counterexample.h"
+#include "properties/selftest/selftest.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/implementations.h"
+#include "tools/cli/session.h"
+
+namespace attncheck::cli {
+namespace {
+
+GateOptions gate_options(const Options& options, Session& session) {
+  GateOptions gate{.variants = options.variants,
+                   .properties = options.properties,
+                   .dims = DimRules::parse(options.dims),
+                   .params = Params::from_assignments(options.params),
+                   .layout = Layout::parse(options.layout).items(),
+                   .seed = options.seed,
+                   .cases = options.cases,
+                   .failure_folder = options.failures};
+  for (const std::string& name : options.dtypes) {
+    gate.dtypes.push_back(parse_float_type(name));
+  }
+  if (!options.shard.empty()) {
+    const Names sides = split(options.shard, '/');
+    gate.shard = parse_count(sides.front()).value_or(0);
+    gate.shards = parse_count(sides.back()).value_or(0);
+    if (sides.size() != 2 || gate.shard < 1 || gate.shard > gate.shards) {
+      refuse("--shard: expected I/N with I from 1 to N, such as 1/4, found '{}'", options.shard);
+    }
+  }
+  gate.progress = [&session](int64_t done, int64_t planned) {
+    session.show_progress(done, planned);
+  };
+  gate.interrupted = Session::watch_interrupts();
+  return gate;
+}
+
+// Equivalence takes two. One implementation alone is compared with the plain loops.
+Options with_partner(Options options, bool wants_equivalence) {
+  if (wants_equivalence && options.implementations.size() == 1) {
+    options.implementations.emplace_back(options.implementations[0] == "loop" ? "eigen" : "loop");
+  }
+  return options;
+}
+
+Failure replayed_failure(const Counterexample& example, const Candidate& candidate,
+                         const Examination& exam, const CheckResult& violation) {
+  Failure failure{.variant = example.problem.variant->name,
+                  .implementation = candidate.name(),
+                  .property = example.violated,
+                  .probe = example.probe,
+                  .dtype = name_of(example.problem.storage),
+                  .all_dtypes = {name_of(example.problem.storage)},
+                  .count = 1,
+                  .message = violation.message,
+                  .smallest = describe_case(example.problem)};
+  if (example.violated == kAgreement && !exam.outputs.empty()) {
+    if (const auto line =
+            read_out_weights(example.problem, *candidate.implementation, candidate.contract)) {
+      failure.diagnosis.push_back(*line);
+    }
+  }
+  return failure;
+}
+
+}  // namespace
+
+int check_command(const Options& options) {
+  Session session(options);
+  Report& report = session.report();
+  const GateOptions gate = gate_options(options, session);
+  const Options selection = with_partner(options, contains(options.properties, kEquivalence));
+  report.gate = run_gate(select_candidates(selection, report), gate);
+  decide(report, gate, options.implementations);
+  return session.finish();
+}
+
+int selftest_command(const Options& options) {
+  Session session(options);
+  run_selftest(gate_options(options, session), options.implementations, session.report());
+  return session.finish();
+}
+
+int replay_command(const Options& options) {
+  Session session(options);
+  Report& report = session.report();
+  const Counterexample example = load_counterexample(options.case_file);
+  Options selection = with_partner(options, example.violated == kEquivalence);
+  selection.precision = options.precision.empty() ? example.contract : options.precision;
+  const std::vector<Candidate> candidates = select_candidates(selection, report);
+  std::vector<const Candidate*> all;
+  all.reserve(candidates.size());
+  for (const Candidate& candidate : candidates) {
+    all.push_back(&candidate);
+  }
+
+  GateSummary& summary =
+      report.gate.emplace(GateSummary{.seed = example.seed, .planned_cases = 1, .cases = 1});
+  const std::vector<Examination> exams = rerun(example, all);
+  for (size_t i = 0; i < exams.size(); ++i) {
+    Cell cell{example.problem.variant->name, candidates[i].name(), name_of(example.problem.storage),
+              example.violated};
+    for (const CheckResult& check : exams[i].checks) {
+      // Replaying a broken promise is asking for it.
+      ++cell.counts[check.violated() ? Outcome::fail : check.outcome];
+      cell.skip_reason = check.outcome == Outcome::skipped ? check.message : "";
+      if (check.violated()) {
+        summary.failures.push_back(replayed_failure(example, candidates[i], exams[i], check));
+      }
+    }
+    for (const OutputScore& score : exams[i].judgement.scores) {
+      cell.worst_share = std::max(cell.worst_share, score.worst_share);
+    }
+    summary.cells.push_back(cell);
+  }
+  decide(report, {.properties = {example.violated}}, options.implementations);
+  return session.finish();
+}
+
+}  // namespace attncheck::cli

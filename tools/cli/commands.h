@@ -1,0 +1,15 @@
+// Each command returns the exit status, or throws InputError.
+#pragma once
+
+#include "tools/cli/options.h"
+
+namespace attncheck::cli {
+
+int check_command(const Options& options);
+int selftest_command(const Options& options);
+int replay_command(const Options& options);
+int compare_command(const Options& options);
+int run_command(const Options& options);
+int list_command(const Options& options);
+
+}  // namespace attncheck::cli

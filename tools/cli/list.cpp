@@ -1,0 +1,61 @@
+#include <fmt/core.h>
+
+#include "properties/checks/properties.h"
+#include "reports/table.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/implementations.h"
+
+namespace attncheck::cli {
+namespace {
+
+void print_variants() {
+  fmt::print("Variants\n");
+  for (const Variant& variant : all_variants()) {
+    Names params;
+    for (const ParamSpec& spec : variant.params) {
+      std::string value = spec.default_value;
+      std::erase(value, '"');
+      params.push_back(spec.name + (value.empty() ? " (required)" : "=" + value));
+    }
+    fmt::print("  {}: {}\n    dimensions: {}\n    parameters: {}\n", variant.name, variant.summary,
+               join(variant.dims, " "), params.empty() ? "none" : join(params, " "));
+  }
+}
+
+void print_implementations() {
+  std::vector<Names> rows;
+  for (const ImplementationPtr& implementation : listed_implementations()) {
+    const Traits& traits = implementation->traits();
+    rows.push_back({"", traits.name, traits.contract.name(),
+                    traits.unavailable ? "unavailable: " + *traits.unavailable : traits.summary});
+  }
+  fmt::print("\nImplementations\n{}", format_table(rows));
+}
+
+void print_properties() {
+  fmt::print("\nProperties\n");
+  for (const Property& property : all_properties()) {
+    Names variants;
+    for (const Variant& variant : all_variants()) {
+      if (property.applies_to(variant)) {
+        variants.push_back(variant.name);
+      }
+    }
+    fmt::print("  {}{}: {}\n", property.name, property.is_promise ? " (optional promise)" : "",
+               property.summary);
+    if (variants.size() < all_variants().size()) {
+      fmt::print("    for {}\n", join(variants));
+    }
+  }
+}
+
+}  // namespace
+
+int list_command(const Options& /*options*/) {
+  print_variants();
+  print_implementations();
+  print_properties();
+  return 0;
+}
+
+}  // namespace attncheck::cli

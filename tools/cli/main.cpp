@@ -1,0 +1,182 @@
+// The command line's grammar and help.
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <map>
+
+#include "core/parallel.h"
+#include "reports/report.h"
+#include "tools/cli/commands.h"
+
+namespace attncheck::cli {
+namespace {
+
+using Command = int (*)(const Options&);
+
+// A billion cases of each variant is years of work.
+constexpr int64_t kMaxCases = 1'000'000'000;
+constexpr int kMaxThreads = 1024;
+
+// One value each time, so that a repeatable option does not swallow the case file after it.
+CLI::Option* add_list(CLI::App& app, const std::string& name, Names& target,
+                      const std::string& type, const std::string& help) {
+  return app.add_option(name, target, help)->type_name(type)->allow_extra_args(false);
+}
+
+// Every option, once. Commands pick theirs by name.
+void add_option(CLI::App& app, Options& o, const std::string& name) {
+  const auto list = [&](Names& target, const char* type, const char* help) {
+    add_list(app, name, target, type, help);
+  };
+  const auto text = [&](std::string& target, const char* type, const char* help) {
+    app.add_option(name, target, help)->type_name(type);
+  };
+  const std::map<std::string, std::function<void()>> adders = {
+      {"--impl",
+       [&] { list(o.implementations, "NAME", "An implementation; see `attncheck list`"); }},
+      {"--variant", [&] { list(o.variants, "NAME", "A variant"); }},
+      {"--property",
+       [&] { list(o.properties, "NAME", "Check only this, even where --param breaks its claim"); }},
+      {"--dtype",
+       [&] { list(o.dtypes, "TYPE", "f64, f32, f16 or bf16; on a given case also TENSOR=TYPE"); }},
+      {"--precision",
+       [&] { text(o.precision, "CONTRACT", "strict, fused, eager or tf32, then ,ROLE=TYPE"); }},
+      {"--param", [&] { list(o.params, "NAME=VALUE", "Fix a parameter: JSON or a bare word"); }},
+      {"--dim", [&] { list(o.dims, "RULE", "Supported shapes: D=64,128  Lq=128n  Dv=D  B=1..4"); }},
+      {"--require",
+       [&] { list(o.required, "PROPERTY", "Make an optional promise fail the gate"); }},
+      {"--layout", [&] { list(o.layout, "[TENSOR=]bshd", "Sequence comes before heads"); }},
+      {"--input",
+       [&] { list(o.inputs, "[NAME=]FILE", "One input tensor, or every tensor of a file"); }},
+      {"--output", [&] { list(o.outputs, "[NAME=]FILE", "A saved result to judge"); }},
+      {"--rows", [&] { text(o.rows, "RANGE", "Judge only these rows: 5, 0..63 or 0:64"); }},
+      {"--heads", [&] { text(o.heads, "RANGE", "Judge only these heads"); }},
+      {"--shard", [&] { text(o.shard, "I/N", "Run the I-th of N equal parts, counting from 1"); }},
+      {"--report", [&] { text(o.report, "FILE", "Write the JSON report"); }},
+      {"--failures",
+       [&] { text(o.failures, "DIR", "Where counterexamples go (default: failures)"); }},
+      {"--seed", [&] { app.add_option(name, o.seed, "Decides the cases (default: 0)"); }},
+      {"--cases",
+       [&] {
+         app.add_option(name, o.cases, "Cases per variant and type")
+             ->check(CLI::Range(int64_t{1}, kMaxCases));
+       }},
+      {"--threads",
+       [&] {
+         app.add_option(name, o.threads, "Threads (default: all)")
+             ->check(CLI::Range(1, kMaxThreads));
+       }},
+  };
+  adders.at(name)();
+}
+
+class Grammar {
+ public:
+  explicit Grammar(Options& options) : options_(options) {
+    app_.set_version_flag("--version", "attncheck " + version());
+    app_.require_subcommand(0, 1);
+    app_.footer(
+        "Exit status: 0 passed, 1 an implementation failed, 2 no verdict.\n\n"
+        "Examples:\n"
+        "  attncheck check\n"
+        "  attncheck compare case.safetensors --output result.safetensors\n"
+        "  attncheck check --help");
+    add_gate_commands();
+    add_case_commands();
+    add("list", "List variants, implementations and properties", list_command, {},
+        "attncheck list");
+  }
+
+  int run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : exit_status(Verdict::inconclusive);
+    }
+    if (app_.get_subcommands().empty()) {
+      fmt::print(stderr, "{}", app_.help());
+      return exit_status(Verdict::inconclusive);
+    }
+    options_.command = app_.get_subcommands()[0]->get_name();
+    options_.arguments.assign(argv + 1, argv + argc);
+    if (options_.command == "check" && options_.report.empty()) {
+      options_.report = "attncheck-report.json";
+    }
+    if (options_.threads) {
+      set_thread_count(*options_.threads);
+    }
+    return commands_.at(options_.command)(options_);
+  }
+
+ private:
+  CLI::App& add(const std::string& name, const std::string& summary, Command command,
+                const Names& option_names, const std::string& examples) {
+    CLI::App& sub = *app_.add_subcommand(name, summary);
+    for (const std::string& option : option_names) {
+      add_option(sub, options_, option);
+    }
+    sub.footer("Examples:\n  " + join(split(examples, '\n'), "\n  "));
+    commands_[name] = command;
+    return sub;
+  }
+
+  void add_gate_commands() {
+    add("check", "The gate: generated cases and properties. Writes attncheck-report.json",
+        check_command,
+        {"--impl", "--variant", "--property", "--dtype", "--precision", "--param", "--dim",
+         "--require", "--layout", "--seed", "--cases", "--shard", "--threads", "--report",
+         "--failures"},
+        "attncheck check\n"
+        "attncheck check --impl eigen --variant softmax --dtype bf16 --dim D=64,128\n"
+        "attncheck check --variant hybrid --param linear_scope=all --property causality\n"
+        "attncheck check --cases 2000 --shard 1/4 --report shard1.json");
+    add("replay", "Rerun a saved counterexample", replay_command,
+        {"--impl", "--precision", "--threads", "--report"},
+        "attncheck replay failures/softmax-3f2a91c0.safetensors --impl loop")
+        .add_option("file", options_.case_file, "The counterexample")
+        ->required();
+    add("selftest", "Run the gate on faulty kernels and correct controls", selftest_command,
+        {"--impl", "--variant", "--dtype", "--seed", "--cases", "--threads", "--report",
+         "--failures"},
+        "attncheck selftest\n"
+        "attncheck selftest --variant linear --seed 3");
+  }
+
+  void add_case_commands() {
+    add("compare", "Judge implementations and saved results on one case, side by side",
+        compare_command,
+        {"--impl", "--output", "--variant", "--input", "--param", "--dtype", "--precision",
+         "--layout", "--rows", "--heads", "--threads", "--report"},
+        "attncheck compare case.safetensors --impl loop --impl eigen --dtype bf16\n"
+        "attncheck compare case.safetensors --output result.safetensors\n"
+        "attncheck compare --variant softmax --param causal=true --input qkv.safetensors \\\n"
+        "  --output out.safetensors")
+        .add_option("case", options_.case_file, "The case file");
+    CLI::App& run =
+        add("run", "Compute a case's outputs", run_command,
+            {"--impl", "--variant", "--input", "--param", "--dtype", "--layout", "--threads"},
+            "attncheck run case.safetensors --impl reference -o expected.safetensors");
+    run.add_option("case", options_.case_file, "The case file");
+    run.add_option("-o,--output", options_.result_file, "The result file")->required();
+    run.get_option("--impl")->required();
+  }
+
+  Options& options_;
+  CLI::App app_{"Tells whether an attention implementation is right.", "attncheck"};
+  std::map<std::string, Command> commands_;
+};
+
+}  // namespace
+}  // namespace attncheck::cli
+
+int main(int argc, char** argv) {
+  try {
+    attncheck::cli::Options options;
+    return attncheck::cli::Grammar(options).run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    fmt::print(stderr, "attncheck: out of memory\n");
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "attncheck: {}\n", error.what());
+  }
+  return attncheck::exit_status(attncheck::Verdict::inconclusive);
+}

@@ -1,0 +1,39 @@
+// The command line as typed. An option means the same in every command that has it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/names.h"
+
+namespace attncheck::cli {
+
+struct Options {
+  std::string command;
+  Names arguments;
+
+  std::string case_file;
+  Names implementations;
+  Names variants;
+  Names properties;
+  Names dtypes;
+  std::string precision;
+  Names params;
+  Names dims;
+  Names required;
+  Names layout;
+  Names inputs;
+  Names outputs;
+  std::string rows;
+  std::string heads;
+  uint64_t seed = 0;
+  std::optional<int64_t> cases;
+  std::string shard;
+  std::optional<int> threads;
+  std::string report;
+  std::string failures = "failures";
+  std::string result_file;
+};
+
+}  // namespace attncheck::cli
