@@ -1,4 +1,7 @@
+add_subdirectory(bench)
+
 add_executable(attncheck
+  cli/bench.cpp
   cli/check.cpp
   cli/compare.cpp
   cli/implementations.cpp
@@ -6,7 +9,7 @@ add_executable(attncheck
   cli/list.cpp
   cli/main.cpp
   cli/session.cpp)
-target_link_libraries(attncheck PRIVATE attncheck_optimized attncheck_properties CLI11::CLI11)
+target_link_libraries(attncheck PRIVATE attncheck_bench attncheck_optimized attncheck_properties CLI11::CLI11)
 set_target_properties(attncheck PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 # Nothing there is hot, and CLI11 takes long to optimize.
 set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_OPTIONS -O0)

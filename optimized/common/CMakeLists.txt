@@ -1,4 +1,3 @@
 attncheck_library(backend_common
   SOURCES operands.cpp options.cpp parallel.cpp
-  PUBLIC attncheck_core
-  PRIVATE OpenMP::OpenMP_CXX)
+  PUBLIC attncheck_core)

@@ -142,7 +142,7 @@ TEST_P(Kernels, MatchLoopAcrossTiles) {
 
 TEST_P(Kernels, GiveTheSameBitsForAnyThreadsAndStrides) {
   const int threads = omp_get_max_threads();
-  for (Problem problem : large_problems()) {
+  for (Problem& problem : large_problems()) {
     SCOPED_TRACE(problem.variant->name + " " + problem.describe_dims());
     omp_set_num_threads(1);
     const TensorMap alone = run(kernels(), problem);

@@ -10,6 +10,7 @@ int selftest_command(const Options& options);
 int replay_command(const Options& options);
 int compare_command(const Options& options);
 int run_command(const Options& options);
+int bench_command(const Options& options);
 int list_command(const Options& options);
 
 }  // namespace attncheck::cli

@@ -83,6 +83,7 @@ class Grammar {
         "  attncheck check --help");
     add_gate_commands();
     add_case_commands();
+    add_bench_command();
     add("list", "List variants, implementations and properties", list_command, {},
         "attncheck list");
   }
@@ -159,6 +160,22 @@ class Grammar {
     run.add_option("case", options_.case_file, "The case file");
     run.add_option("-o,--output", options_.result_file, "The result file")->required();
     run.get_option("--impl")->required();
+  }
+
+  void add_bench_command() {
+    CLI::App& bench =
+        add("bench", "Judge implementations at production sizes, then time them", bench_command,
+            {"--impl", "--variant", "--dtype", "--precision", "--threads", "--report"},
+            "attncheck bench --variant softmax --threads 2\n"
+            "attncheck bench case.safetensors --impl simd --impl eigen --dtype bf16");
+    bench.add_option("case", options_.case_file, "A case file, in place of the workloads");
+    add_list(bench, "--workload", options_.workloads, "NAME", "A built-in case, such as linear");
+    bench.add_option("--repeats", options_.repeats, "Timed runs (default: 15)")
+        ->check(CLI::Range(int64_t{1}, kMaxCases));
+    bench.add_flag("--unverified", options_.unverified, "Only time, which gives no verdict");
+    bench.add_option("--save", options_.save_folder, "Only write the workloads as case files")
+        ->type_name("DIR")
+        ->excludes("--dtype", "--report");
   }
 
   Options& options_;

@@ -34,6 +34,10 @@ struct Options {
   std::string report;
   std::string failures = "failures";
   std::string result_file;
+  Names workloads;
+  int64_t repeats = 15;
+  bool unverified = false;
+  std::string save_folder;
 };
 
 }  // namespace attncheck::cli
