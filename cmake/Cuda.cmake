@@ -24,11 +24,14 @@ if(ATTNCHECK_HAS_CUDA)
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
-  # Line numbers are for compute-sanitizer. A register spill in any kernel is a warning, and so
-  # fails a build with ATTNCHECK_WERROR.
-  set(attncheck_cuda_options --expt-relaxed-constexpr -lineinfo -Xptxas=--warn-on-spills)
+  # Line numbers are for compute-sanitizer's reports.
+  set(attncheck_cuda_options --expt-relaxed-constexpr -lineinfo)
+  # For sources that may not spill registers. Another nvcc allocates differently, so outside
+  # ATTNCHECK_WERROR a spill is only a warning.
+  set(attncheck_no_spills -Xptxas=--warn-on-spills)
   if(ATTNCHECK_WERROR)
-    list(APPEND attncheck_cuda_options --Werror=all-warnings -Xptxas=--warning-as-error)
+    list(APPEND attncheck_cuda_options --Werror=all-warnings)
+    list(APPEND attncheck_no_spills -Xptxas=--warning-as-error)
   endif()
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${attncheck_cuda_options}>")
 endif()

@@ -5,7 +5,8 @@ attncheck_library(cuda_steps
 
 attncheck_library(cuda SOURCES gpu.cpp PUBLIC attncheck_cuda_steps)
 if(ATTNCHECK_HAS_CUDA)
-  target_sources(attncheck_cuda PRIVATE kernels.cu runtime.cu)
+  target_sources(attncheck_cuda PRIVATE kernels/dispatch.cu kernels/tensor_cores.cu runtime.cu)
+  set_property(SOURCE kernels/tensor_cores.cu PROPERTY COMPILE_OPTIONS ${attncheck_no_spills})
   target_link_libraries(attncheck_cuda PRIVATE CUDA::cudart_static)
 else()
   target_sources(attncheck_cuda PRIVATE no_toolkit.cpp)
@@ -13,7 +14,7 @@ endif()
 
 if(ATTNCHECK_HAS_CUDA AND ATTNCHECK_TESTS AND ATTNCHECK_WERROR)
   add_test(NAME Cuda.ASpillFailsTheBuild
-    COMMAND ${CMAKE_CUDA_COMPILER} ${attncheck_cuda_options} -arch=sm_80 -cubin
+    COMMAND ${CMAKE_CUDA_COMPILER} ${attncheck_no_spills} -arch=sm_80 -cubin
             ${CMAKE_CURRENT_SOURCE_DIR}/spill_test.cu)
   set_tests_properties(Cuda.ASpillFailsTheBuild PROPERTIES
     PASS_REGULAR_EXPRESSION "error *: Registers are spilled")

@@ -4,7 +4,7 @@
 
 #include "optimized/cuda/checked.cuh"
 #include "optimized/cuda/gpu.h"
-#include "optimized/cuda/kernels.cuh"
+#include "optimized/cuda/kernels/launch.h"
 
 namespace attncheck::cuda {
 namespace {
@@ -79,7 +79,10 @@ class Gpu final : public Device {
     copy(to, from, bytes, cudaMemcpyDeviceToHost);
   }
 
-  void launch(const Operation& operation) override { launch_on_gpu(stream_, operation); }
+  void launch(const Operation& operation) override {
+    gpu::Queue queue{stream_};
+    gpu::launch_operation(queue, operation);
+  }
 
   double timed(const std::function<void()>& launches) override {
     const Event start = new_event();

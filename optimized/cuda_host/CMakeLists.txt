@@ -1,7 +1,7 @@
 attncheck_require(boost_context "libboost-context1.81-dev (or a later libboost-context-dev)" CONFIG)
 
 attncheck_library(cuda_host
-  SOURCES host.cpp primitives.cpp shim.cpp
+  SOURCES host.cpp kernels.cpp primitives.cpp shim.cpp
   PUBLIC attncheck_cuda_steps
   PRIVATE Boost::context)
 # Kernels view memory as vectors of other types, as CUDA code does.
@@ -11,4 +11,4 @@ if(ATTNCHECK_SANITIZE)
   target_compile_options(attncheck_cuda_host PRIVATE -fno-sanitize=address)
 endif()
 
-attncheck_test(cuda_host SOURCES shim_test.cpp vectors_test.cpp LIBRARIES attncheck_cuda_host)
+attncheck_test(cuda_host SOURCES kernels_test.cpp shim_test.cpp vectors_test.cpp LIBRARIES attncheck_cuda attncheck_cuda_host attncheck_optimized)

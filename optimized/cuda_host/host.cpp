@@ -1,11 +1,10 @@
-// Compiles every kernel for the CPU.
 #include "optimized/cuda_host/host.h"
 
 #include <cstring>
 #include <new>
 
 #include "optimized/cuda/adapter.h"
-#include "optimized/cuda/kernels/dispatch.h"
+#include "optimized/cuda/kernels/launch.h"
 
 namespace attncheck::cuda::host {
 namespace {
@@ -32,7 +31,7 @@ class HostDevice final : public Device {
     upload(to, from, bytes);
   }
 
-  void launch(const Operation& operation) override { std::visit(Dispatch{queue_}, operation); }
+  void launch(const Operation& operation) override { launch_operation(queue_, operation); }
 
   double timed(const std::function<void()>& launches) override {
     launches();

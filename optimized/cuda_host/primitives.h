@@ -34,6 +34,10 @@ inline int thread_index() {
   return running.thread;
 }
 
+inline int fresh_thread_index() {
+  return running.thread;
+}
+
 inline std::byte* shared_memory(int offset, int bytes) {
   check_bounds("the block's shared", offset, bytes, running.shared_bytes);
   return running.shared + offset;

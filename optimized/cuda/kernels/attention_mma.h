@@ -16,7 +16,7 @@ class MmaAttention {
   // Heads of 256 take fewer keys at a time, to fit the 99 KiB that every GPU from sm_80 offers.
   static constexpr int kKeys = kDepth > 128 ? kTile / 2 : kTile;
   static constexpr int kOctetsPerRow = kDepth / kOctet;
-  static constexpr int kRowsPerPass = kThreads / kOctetsPerRow;
+  static constexpr int kPassRows = kThreads / kOctetsPerRow;
 
   // The padding puts the eight rows that ldmatrix reads into different banks.
   using QueryTile = Shared<uint16_t, kRows, kDepth + kOctet>;
@@ -62,7 +62,7 @@ class MmaAttention {
     if (needed(column / kStep * kStep, columns)) {
       // Unrolled further, the addresses of all the passes crowd out the sums.
       ATTNCHECK_UNROLL_BY_TWO
-      for (int pass = 0; pass < kTileRows; pass += kRowsPerPass) {
+      for (int pass = 0; pass < kTileRows; pass += kPassRows) {
         if (needed(pass / kStep * kStep, rows)) {
           visit(pass + thread_index() / kOctetsPerRow, column);
         }
@@ -88,7 +88,7 @@ class MmaAttention {
       const bool padding = row - own_row >= own_keys || !needed(column, columns);
       copy_async(tile.at(row, column, kOctet),
                  address<uint16_t>(from.array, padding ? 0 : index + column, kOctet), padding);
-      index += kRowsPerPass * from.row;
+      index += kPassRows * from.row;
     });
   }
 
@@ -116,7 +116,8 @@ class MmaAttention {
     return found;
   }
 
-  ATTNCHECK_DEVICE void score(Scores& scores, int keys) const {
+  template <class Count>
+  ATTNCHECK_DEVICE void score(Scores& scores, Count keys) const {
     ATTNCHECK_UNROLL
     for (int depth = 0; depth < kDepth; depth += kStep) {
       if (needed(depth, a_.depth)) {
@@ -165,7 +166,8 @@ class MmaAttention {
   // The lean form leaves its scores unscaled, and folds the scale into the exponential.
   ATTNCHECK_DEVICE float score_unit() const { return kLean ? a_.scale : 1; }
 
-  ATTNCHECK_DEVICE void add_values(const Scores& weights, int keys) {
+  template <class Count>
+  ATTNCHECK_DEVICE void add_values(const Scores& weights, int keys, Count columns) {
     ATTNCHECK_UNROLL
     for (int key = 0; key < kKeys; key += kStep) {
       if (needed(key, keys)) {
@@ -176,7 +178,7 @@ class MmaAttention {
         }
         ATTNCHECK_UNROLL
         for (int column = 0; column < kDepth; column += kStep) {
-          if (needed(column, a_.value_depth)) {
+          if (needed(column, columns)) {
             multiply_slabs(out_, column, p, right_operand<Sum::over_rows>(v_, column, key));
           }
         }
@@ -245,7 +247,7 @@ class MmaAttention {
       fetch(v_, a_.v, a_.value_depth, key);
       Scores scores;
       if (has_rows) {
-        score(scores, keys);
+        with_size<kKeys>(kLean ? kKeys : keys, [&](auto count) { score(scores, count); });
       }
       wait_for_copies();
       if (ragged) {
@@ -257,7 +259,8 @@ class MmaAttention {
       }
       if (has_rows) {
         weigh(scores, key, ragged);
-        add_values(scores, keys);
+        with_size<kDepth>(kLean ? kDepth : static_cast<int>(a_.value_depth),
+                          [&](auto columns) { add_values(scores, keys, columns); });
       }
     }
     if (has_rows) {

@@ -2,8 +2,8 @@
 // of the output, and walks the keys in tiles.
 #pragma once
 
+#include "optimized/cuda/kernels/multiply.h"
 #include "optimized/cuda/kernels/online_softmax.h"
-#include "optimized/cuda/kernels/tiles.h"
 
 namespace attncheck::cuda::ATTNCHECK_TARGET {
 

@@ -3,7 +3,7 @@
 // inside the chunk.
 #pragma once
 
-#include "optimized/cuda/kernels/tiles.h"
+#include "optimized/cuda/kernels/multiply.h"
 
 namespace attncheck::cuda::ATTNCHECK_TARGET {
 
@@ -38,7 +38,7 @@ struct StateScan {
 
   ATTNCHECK_DEVICE static void read_state(TileSums& state, const Window& from) {
     const Tile<kType> tile(0);
-    stage_async<kType>(tile, from);
+    stage_in_turn<kType>(tile, from, [](int, int, float x) { return x; });
     sync_block();
     ATTNCHECK_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -126,7 +126,7 @@ struct StateScan {
 template <DType kType>
 class ChunkOutputs {
  public:
-  static constexpr int kResidentBlocks = 3;
+  static constexpr int kResidentBlocks = kType == DType::f32 ? 2 : 3;
   static constexpr int kSharedBytes = 3 * Tile<kType>::kBytes;
 
   static int64_t blocks(const Linear& p) {

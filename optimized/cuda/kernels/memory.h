@@ -2,6 +2,8 @@
 // Element types are looked up at run time: the branch is uniform, and saves many instantiations.
 #pragma once
 
+#include <cstring>
+
 #include "optimized/cuda/kernels/platform.h"
 
 namespace attncheck::cuda::ATTNCHECK_TARGET {
@@ -101,22 +103,40 @@ ATTNCHECK_DEVICE bool is_whole_octet(const Array& array, int64_t index, int coun
   return count == kOctet && is_aligned(array.data + index * (array.dtype == DType::f32 ? 4 : 2));
 }
 
-// `count` elements, then zeros.
-ATTNCHECK_DEVICE Octet load_octet(const Array& array, int64_t index, int count) {
-  if (!is_whole_octet(array, index, count)) {
+// A whole octet as it lies in memory. Only f32 uses the second half.
+struct StoredOctet {
+  Words first;
+  Words second;
+};
+
+ATTNCHECK_DEVICE StoredOctet fetch_octet(const Array& array, int64_t index) {
+  const bool wide = array.dtype == DType::f32;
+  check_bounds("global", index, kOctet, array.size);
+  std::byte* start = array.data + index * (wide ? 4 : 2);
+  return {view_as<Words>(start), wide ? view_as<Words>(start + sizeof(Words)) : Words{}};
+}
+
+ATTNCHECK_DEVICE Octet decode(DType dtype, const StoredOctet& stored) {
+  if (dtype == DType::f32) {
     Octet octet;
-    ATTNCHECK_UNROLL
-    for (int i = 0; i < kOctet; ++i) {
-      octet.at[i] = i < count ? load(array, index + i) : 0;
-    }
+    memcpy(&octet, &stored, sizeof octet);
     return octet;
   }
-  if (array.dtype == DType::f32) {
-    return read_floats(address<float>(array, index, kOctet));
+  return dtype == DType::f16 ? widen_octet<DType::f16>(stored.first)
+                             : widen_octet<DType::bf16>(stored.first);
+}
+
+// `count` elements, then zeros.
+ATTNCHECK_DEVICE Octet load_octet(const Array& array, int64_t index, int count) {
+  if (is_whole_octet(array, index, count)) {
+    return decode(array.dtype, fetch_octet(array, index));
   }
-  const Words words = view_as<Words>(address<uint16_t>(array, index, kOctet));
-  return array.dtype == DType::f16 ? widen_octet<DType::f16>(words)
-                                   : widen_octet<DType::bf16>(words);
+  Octet octet;
+  ATTNCHECK_UNROLL
+  for (int i = 0; i < kOctet; ++i) {
+    octet.at[i] = i < count ? load(array, index + i) : 0;
+  }
+  return octet;
 }
 
 ATTNCHECK_DEVICE void store_octet(const Array& array, int64_t index, int count,

@@ -2,8 +2,7 @@
 // against the shim. Each side supplies the same primitives, in a namespace of its own.
 //
 // A kernel is a class with blocks(arguments), run(arguments, block), kSharedBytes, and
-// kResidentBlocks: how many blocks must fit on a multiprocessor, which caps the registers. Each is
-// the most that compiles without a spill.
+// kResidentBlocks: how many blocks must fit on a multiprocessor, which caps the registers.
 #pragma once
 
 #ifdef __CUDACC__
@@ -13,6 +12,7 @@
 #endif
 
 #include <cmath>
+#include <type_traits>
 
 #include "optimized/cuda/operations.h"
 
@@ -76,8 +76,20 @@ ATTNCHECK_DEVICE float without_negative_zero(float value) {
   return value + 0.0F;
 }
 
+// Written so that lanes do not diverge.
 ATTNCHECK_DEVICE float elu1(float x) {
-  return x > 0 ? x + 1 : expf(x);
+  return fmaxf(x, 0) + expf(x > 0 ? 0 : x);
+}
+
+// Calls step(size), with a constant if it is kFull. Tests against the size then drop out of the
+// usual case, and the compiler can start loads ahead of the arithmetic.
+template <int kFull, class Step>
+ATTNCHECK_DEVICE void with_size(int size, Step step) {
+  if (size == kFull) {
+    step(std::integral_constant<int, kFull>());
+  } else {
+    step(size);
+  }
 }
 
 }  // namespace attncheck::cuda::ATTNCHECK_TARGET

@@ -1,7 +1,8 @@
 // Matrix products: the projections, and the scores and contractions along a lattice's lines.
 #pragma once
 
-#include "optimized/cuda/kernels/tiles.h"
+#include "optimized/cuda/kernels/launch.h"
+#include "optimized/cuda/kernels/multiply.h"
 
 namespace attncheck::cuda::ATTNCHECK_TARGET {
 
@@ -35,7 +36,7 @@ struct ProductItem {
 
 template <DType kType, Sum kSum>
 struct TiledProduct {
-  static constexpr int kResidentBlocks = 5;
+  static constexpr int kResidentBlocks = kType == DType::f32 ? 3 : 4;
   static constexpr int kSharedBytes = 2 * Tile<kType>::kBytes + kTile;
   static_assert(kSharedBytes >= Tile<DType::f32>::kBytes, "emit() needs an f32 tile");
 
@@ -51,9 +52,9 @@ struct TiledProduct {
       *present.at(thread_index()) = item.has(first_term + thread_index());
     }
     sync_block();
-    stage<kType>(Tile<kType>(0), a,
-                 [&](int, int column, float x) { return *present.at(column) ? x : 0; });
-    stage<kType>(Tile<kType>(Tile<kType>::kBytes), b, [&](int row, int column, float x) {
+    stage_in_turn<kType>(Tile<kType>(0), a,
+                         [&](int, int column, float x) { return *present.at(column) ? x : 0; });
+    stage_in_turn<kType>(Tile<kType>(Tile<kType>::kBytes), b, [&](int row, int column, float x) {
       return *present.at(kSum == Sum::over_rows ? row : column) ? x : 0;
     });
   }
@@ -93,6 +94,15 @@ struct TiledProduct {
     });
   }
 };
+
+template <DType kType>
+void launch_tiled_product(Queue& queue, const Product& p) {
+  if (p.b_sum == Sum::over_columns) {
+    launch<TiledProduct<kType, Sum::over_columns>>(queue, p);
+  } else {
+    launch<TiledProduct<kType, Sum::over_rows>>(queue, p);
+  }
+}
 
 // For sums so short or results so narrow that a tile would be mostly padding.
 struct ThinProduct {

@@ -26,6 +26,15 @@ ATTNCHECK_DEVICE int thread_index() {
   return static_cast<int>(threadIdx.x);
 }
 
+// The same, but opaque to the compiler, so that what is derived from it is worked out on the spot.
+// Otherwise dozens of addresses are moved out of the main loop, and take the registers.
+ATTNCHECK_DEVICE int fresh_thread_index() {
+  int thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  __builtin_assume(thread >= 0);
+  return thread;
+}
+
 ATTNCHECK_DEVICE std::byte* shared_memory(int offset, int /*bytes*/) {
   extern __shared__ uint4 block_memory[];
   return reinterpret_cast<std::byte*>(block_memory) + offset;

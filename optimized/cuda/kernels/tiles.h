@@ -1,5 +1,4 @@
-// A block multiplies 64×64 tiles in shared memory, each warp owning 16 rows of the result. Tiles of
-// a 16-bit type go to the tensor cores, and f32 tiles to plain multiply-adds with the same layout.
+// 64×64 tiles in shared memory, and how a block moves them from and to global memory.
 #pragma once
 
 #include <type_traits>
@@ -26,6 +25,10 @@ struct Window {
   ATTNCHECK_DEVICE int64_t index(int row, int column) const {
     return offset + row * stride + column;
   }
+
+  ATTNCHECK_DEVICE bool is_whole_octets() const {
+    return columns % kOctet == 0 && stride % kOctet == 0 && is_whole_octet(array, offset, kOctet);
+  }
 };
 
 // The row of the tile that a lane's sums belong to.
@@ -33,16 +36,36 @@ ATTNCHECK_DEVICE int tile_row(int half) {
   return warp_index() * kStep + TileSums::row(half);
 }
 
-// Shares out a tile's octets among the block's threads, calling visit(row, column).
+// A block covers a tile in four passes, with one octet per thread in each.
+inline constexpr int kRowsPerPass = kThreads * kOctet / kTile;
+inline constexpr int kPasses = kTile / kRowsPerPass;
+
+// This thread's octet in the first pass.
+struct FirstOctet {
+  int thread = fresh_thread_index();
+  int row = thread / (kTile / kOctet);
+  int column = thread % (kTile / kOctet) * kOctet;
+};
+
+// Calls visit(row, column) for this thread's octets.
 template <class Visit>
 ATTNCHECK_DEVICE void each_octet(int rows, int columns, Visit visit) {
-  constexpr int kPerRow = kTile / kOctet;
-  const int column = thread_index() % kPerRow * kOctet;
-  if (column < columns) {
+  const FirstOctet first;
+  if (first.column < columns) {
     ATTNCHECK_KEEP_LOOP
-    for (int row = thread_index() / kPerRow; row < rows; row += kThreads / kPerRow) {
-      visit(row, column);
+    for (int row = first.row; row < rows; row += kRowsPerPass) {
+      visit(row, first.column);
     }
+  }
+}
+
+template <DType kType>
+ATTNCHECK_DEVICE void write_octet(const Tile<kType>& tile, int row, int column,
+                                  const Octet& octet) {
+  if constexpr (kType == DType::f32) {
+    write_floats(tile.at(row, column, kOctet), octet);
+  } else {
+    view_as<Words>(tile.at(row, column, kOctet)) = pack_octet<kType>(octet);
   }
 }
 
@@ -52,18 +75,45 @@ template <DType kType, class Read>
 ATTNCHECK_DEVICE void fill(const Tile<kType>& tile, int rows, int columns, Read read) {
   each_octet(whole_steps(rows), whole_steps(columns), [&](int row, int column) {
     const int count = row < rows ? clip(columns - column, kOctet) : 0;
-    const Octet octet = count > 0 ? read(row, column, count) : Octet{};
-    if constexpr (kType == DType::f32) {
-      write_floats(tile.at(row, column, kOctet), octet);
-    } else {
-      view_as<Words>(tile.at(row, column, kOctet)) = pack_octet<kType>(octet);
-    }
+    write_octet<kType>(tile, row, column, count > 0 ? read(row, column, count) : Octet{});
   });
 }
 
-// Fills a tile with change(row, column, element).
+// As stage(), with all of a thread's loads in flight before it uses the first.
 template <DType kType, class Change>
-ATTNCHECK_DEVICE void stage(const Tile<kType>& tile, const Window& from, Change change) {
+ATTNCHECK_DEVICE void stage_whole_octets(const Tile<kType>& tile, const Window& from,
+                                         Change change) {
+  const FirstOctet first;
+  const int column = first.column;
+  if (column >= whole_steps(from.columns)) {
+    return;
+  }
+  const int rows = column < from.columns ? from.rows : 0;
+  StoredOctet stored[kPasses];
+  ATTNCHECK_UNROLL
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int row = first.row + pass * kRowsPerPass;
+    if (row < rows) {
+      stored[pass] = fetch_octet(from.array, from.index(row, column));
+    }
+  }
+  ATTNCHECK_UNROLL
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int row = first.row + pass * kRowsPerPass;
+    Octet octet{};
+    if (row < rows) {
+      octet = decode(from.array.dtype, stored[pass]);
+      update(octet, [&](int i, float x) { return change(row, column + i, x); });
+    }
+    if (row < whole_steps(from.rows)) {
+      write_octet<kType>(tile, row, column, octet);
+    }
+  }
+}
+
+// As stage(), one octet at a time. It needs fewer registers, and takes any window.
+template <DType kType, class Change>
+ATTNCHECK_DEVICE void stage_in_turn(const Tile<kType>& tile, const Window& from, Change change) {
   fill<kType>(tile, from.rows, from.columns, [&](int row, int column, int count) {
     Octet octet = load_octet(from.array, from.index(row, column), count);
     update(octet, [&](int i, float x) { return i < count ? change(row, column + i, x) : 0; });
@@ -71,12 +121,21 @@ ATTNCHECK_DEVICE void stage(const Tile<kType>& tile, const Window& from, Change 
   });
 }
 
+// Fills a tile with change(row, column, element).
+template <DType kType, class Change>
+ATTNCHECK_DEVICE void stage(const Tile<kType>& tile, const Window& from, Change change) {
+  if (from.is_whole_octets()) {
+    stage_whole_octets<kType>(tile, from, change);
+  } else {
+    stage_in_turn<kType>(tile, from, change);
+  }
+}
+
 // Fills a tile with the elements as they are. wait_for_copies() and a barrier must follow.
 template <DType kType>
 ATTNCHECK_DEVICE void stage_async(const Tile<kType>& tile, const Window& from) {
   if constexpr (kType != DType::f32) {
-    if (from.array.dtype == kType && from.columns % kOctet == 0 && from.stride % kOctet == 0 &&
-        is_whole_octet(from.array, from.offset, kOctet)) {
+    if (from.array.dtype == kType && from.is_whole_octets()) {
       each_octet(whole_steps(from.rows), whole_steps(from.columns), [&](int row, int column) {
         const bool padding = row >= from.rows || column >= from.columns;
         const int64_t index = padding ? from.offset : from.index(row, column);
@@ -109,13 +168,6 @@ ATTNCHECK_DEVICE float element(const Tile<kType>& tile, int row, int column) {
     return widen<kType>(*tile.at(row, column));
   }
 }
-
-// The size of a product of two tiles.
-struct Extent {
-  int rows;
-  int columns;
-  int depth;
-};
 
 // Writes the sums to a tile, as far as the whole steps that cover them.
 template <DType kType>
@@ -150,66 +202,6 @@ ATTNCHECK_DEVICE void emit(TileSums& sums, int rows, int columns, Write write) {
   each_octet(rows, columns, [&](int row, int column) {
     write(row, column, clip(columns - column, kOctet), read_floats(tile.at(row, column, kOctet)));
   });
-}
-
-// Four terms of the sum for one row or column of the result.
-template <Sum kSum>
-ATTNCHECK_DEVICE Floats four_terms(const Tile<DType::f32>& tile, int place, int depth) {
-  if constexpr (kSum == Sum::over_columns) {
-    return view_as<Floats>(tile.at(place, depth, 4));
-  } else {
-    return {{*tile.at(depth, place), *tile.at(depth + 1, place), *tile.at(depth + 2, place),
-             *tile.at(depth + 3, place)}};
-  }
-}
-
-template <Sum kLeft, Sum kRight>
-ATTNCHECK_DEVICE void multiply_f32(TileSums& sums, const Tile<DType::f32>& left,
-                                   const Tile<DType::f32>& right, const Extent& extent) {
-  const int row = tile_row(0);
-  const int first = TileSums::first_column();
-  if (row >= extent.rows) {
-    return;
-  }
-  ATTNCHECK_KEEP_LOOP
-  for (int depth = 0; depth < extent.depth; depth += 4) {
-    const Floats upper = four_terms<kLeft>(left, row, depth);
-    const Floats lower = four_terms<kLeft>(left, row + 8, depth);
-    ATTNCHECK_UNROLL
-    for (int g = 0; g < TileSums::kGroups; ++g) {
-      if (8 * g < extent.columns) {
-        const Floats even = four_terms<kRight>(right, first + 8 * g, depth);
-        const Floats odd = four_terms<kRight>(right, first + 8 * g + 1, depth);
-        ATTNCHECK_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          sums.group[g][0] += upper.at[i] * even.at[i];
-          sums.group[g][1] += upper.at[i] * odd.at[i];
-          sums.group[g][2] += lower.at[i] * even.at[i];
-          sums.group[g][3] += lower.at[i] * odd.at[i];
-        }
-      }
-    }
-  }
-}
-
-// sums += left·right, where `left` is summed over its columns.
-template <DType kType, Sum kRight>
-ATTNCHECK_DEVICE void multiply(TileSums& sums, const Tile<kType>& left, const Tile<kType>& right,
-                               const Extent& extent) {
-  if constexpr (kType == DType::f32) {
-    multiply_f32<Sum::over_columns, kRight>(sums, left, right, extent);
-  } else if (warp_index() * kStep < extent.rows) {
-    ATTNCHECK_KEEP_LOOP
-    for (int depth = 0; depth < extent.depth; depth += kStep) {
-      const Operand a = left_operand(left, warp_index() * kStep, depth);
-      ATTNCHECK_UNROLL
-      for (int column = 0; column < kTile; column += kStep) {
-        if (column < extent.columns) {
-          multiply_add<kType>(sums, column, a, right_operand<kRight>(right, column, depth));
-        }
-      }
-    }
-  }
 }
 
 }  // namespace attncheck::cuda::ATTNCHECK_TARGET

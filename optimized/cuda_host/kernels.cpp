@@ -1,0 +1,3 @@
+// Compiles the GPU's sources for the CPU.
+#include "optimized/cuda/kernels/dispatch.cu"
+#include "optimized/cuda/kernels/tensor_cores.cu"
