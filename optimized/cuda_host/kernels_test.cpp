@@ -167,6 +167,8 @@ TEST_P(CudaKernels, SoftmaxOverSeveralTiles) {
                    .integers("kv_len", {150, 33})
                    .positive_f32("sinks", {2}));
   expect_right(draft("softmax", R"({"scale": -0.1})").heads({1, 1, 70, 64}, 1, 70, 64));
+  expect_right(draft("softmax").heads({1, 1, 70, 5}, 1, 0, 3));
+  expect_right(draft("softmax").heads({1, 1, 70, 64}, 1, 0, 64));
 }
 
 TEST_P(CudaKernels, SoftmaxWithEveryOption) {

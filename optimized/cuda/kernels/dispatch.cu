@@ -62,7 +62,7 @@ struct Dispatch {
   void operator()(const MergeSplits& p) const { launch_each<SplitMerger>(queue, p.attention); }
   void operator()(const Gate& p) const { launch<GateRows>(queue, p); }
   void operator()(const Norm& p) const { launch<NormRows>(queue, p); }
-  void operator()(const Pool& p) const { launch_each<PoolCells>(queue, p); }
+  void operator()(const Pool& p) const { launch<PoolRows>(queue, p); }
   void operator()(const Rope& p) const { launch_each<RopePairs>(queue, p); }
   void operator()(const Copy& p) const { launch_each<CopyOctets>(queue, p); }
   void operator()(const SiluProduct& p) const { launch_each<SiluOctets>(queue, p); }

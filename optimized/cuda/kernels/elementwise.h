@@ -59,31 +59,6 @@ struct CopyOctets {
   }
 };
 
-struct PoolCells {
-  static int64_t threads(const Pool& p) { return p.items * p.presence.length * p.channels; }
-
-  ATTNCHECK_DEVICE static void run(const Pool& p, int64_t index) {
-    const Presence& lattice = p.presence;
-    int64_t item = index;
-    const int64_t channel = peel(item, p.channels);
-    const int64_t place = peel(item, lattice.length);
-    float sum = 0;
-    int64_t present_cells = 0;
-    for (int64_t outer = 0; outer < lattice.outer; ++outer) {
-      const int64_t first =
-          ((item * lattice.outer + outer) * lattice.length + place) * lattice.inner;
-      for (int64_t inner = 0; inner < lattice.inner; ++inner) {
-        const bool present = is_present(lattice, outer, inner, place);
-        present_cells += present ? 1 : 0;
-        if (present || p.reads_absent) {
-          sum += load(p.x, (first + inner) * p.channels + channel);
-        }
-      }
-    }
-    store(p.out, index, sum / static_cast<float>(greater<int64_t>(present_cells, 1)));
-  }
-};
-
 // The exponent is never positive, so the small side does not drop to 0 by an overflow.
 ATTNCHECK_DEVICE float sigmoid(float x) {
   const float small = expf(-fabsf(x));

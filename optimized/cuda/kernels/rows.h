@@ -1,4 +1,5 @@
-// Kernels that reduce along rows: the norms and the axial gate. Up to a warp shares each row.
+// Kernels that reduce along rows: the norms, pooling and the axial gate. Up to a warp shares each
+// row.
 #pragma once
 
 #include "optimized/cuda/kernels/memory.h"
@@ -76,6 +77,47 @@ struct NormRows {
       add_from(x, p.bias, column, count);
       store_octet(p.out, share.row * p.channels + column, count, x);
     });
+  }
+};
+
+// A row here is the cells that go into one octet of the result.
+struct PoolRows {
+  static constexpr int kResidentBlocks = 8;
+  static constexpr int kSharedBytes = 0;
+
+  ATTNCHECK_ANYWHERE static int64_t rows(const Pool& p) {
+    return p.items * p.presence.length * ceil_div(p.channels, kOctet);
+  }
+
+  static int64_t blocks(const Pool& p) {
+    return RowShare::blocks(rows(p), p.presence.outer * p.presence.inner);
+  }
+
+  ATTNCHECK_DEVICE static void run(const Pool& p, int64_t block) {
+    const Presence& lattice = p.presence;
+    const RowShare share(block, rows(p), lattice.outer * lattice.inner);
+    int64_t item = share.row;
+    const int64_t channel = peel(item, ceil_div(p.channels, kOctet)) * kOctet;
+    const int64_t place = peel(item, lattice.length);
+    const int count = clip(p.channels - channel, kOctet);
+
+    Octet sums{};
+    int64_t present_cells = 0;
+    for (int64_t line = share.lane; line < share.width; line += share.lanes) {
+      int64_t outer = line;
+      const int64_t inner = peel(outer, lattice.inner);
+      const bool present = is_present(lattice, outer, inner, place);
+      present_cells += present ? 1 : 0;
+      if (present || p.reads_absent) {
+        const int64_t slice = (item * lattice.outer + outer) * lattice.length + place;
+        add_from(sums, p.x, (slice * lattice.inner + inner) * p.channels + channel, count);
+      }
+    }
+    const float divisor = fmaxf(1, sum_across(share.lanes, static_cast<float>(present_cells)));
+    update(sums, [&](int, float sum) { return sum_across(share.lanes, sum) / divisor; });
+    if (share.lane == 0 && share.width > 0) {
+      store_octet(p.out, (item * lattice.length + place) * p.channels + channel, count, sums);
+    }
   }
 };
 
