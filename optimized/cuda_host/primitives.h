@@ -12,7 +12,6 @@
 #define ATTNCHECK_DEVICE inline
 #define ATTNCHECK_ANYWHERE inline
 #define ATTNCHECK_UNROLL
-#define ATTNCHECK_UNROLL_BY_TWO
 #define ATTNCHECK_KEEP_LOOP
 
 namespace attncheck::cuda::host {

@@ -60,8 +60,7 @@ class MmaAttention {
   ATTNCHECK_DEVICE static void each_own_octet(int rows, int64_t columns, Visit visit) {
     const int column = thread_index() % kOctetsPerRow * kOctet;
     if (needed(column / kStep * kStep, columns)) {
-      // Unrolled further, the addresses of all the passes crowd out the sums.
-      ATTNCHECK_UNROLL_BY_TWO
+      ATTNCHECK_KEEP_LOOP
       for (int pass = 0; pass < kTileRows; pass += kPassRows) {
         if (needed(pass / kStep * kStep, rows)) {
           visit(pass + thread_index() / kOctetsPerRow, column);
@@ -81,11 +80,20 @@ class MmaAttention {
   ATTNCHECK_DEVICE void fetch(const KeyTile& tile, const Strided& from, int64_t columns,
                               int64_t key) const {
     const int keys = clip(block_.keys.end - key, kKeys);
-    const int own_row = thread_index() / kOctetsPerRow;
-    const int own_keys = keys - own_row;
+    const int thread = fresh_thread_index();
+    const int own_row = thread / kOctetsPerRow;
     int64_t index = offset_of(from, block_.batch, block_.kv_head, key + own_row);
+    if (kLean && keys == kKeys) {
+      const int column = thread % kOctetsPerRow * kOctet;
+      ATTNCHECK_UNROLL
+      for (int pass = 0; pass < kKeys; pass += kPassRows) {
+        copy_async(tile.at(own_row + pass, column, kOctet),
+                   address<uint16_t>(from.array, index + column + pass * from.row, kOctet), false);
+      }
+      return;
+    }
     each_own_octet<kKeys>(keys, columns, [&](int row, int column) {
-      const bool padding = row - own_row >= own_keys || !needed(column, columns);
+      const bool padding = row >= keys || !needed(column, columns);
       copy_async(tile.at(row, column, kOctet),
                  address<uint16_t>(from.array, padding ? 0 : index + column, kOctet), padding);
       index += kPassRows * from.row;

@@ -13,7 +13,6 @@
 #define ATTNCHECK_DEVICE __device__ __forceinline__
 #define ATTNCHECK_ANYWHERE __host__ __device__ __forceinline__
 #define ATTNCHECK_UNROLL _Pragma("unroll")
-#define ATTNCHECK_UNROLL_BY_TWO _Pragma("unroll 2")
 #define ATTNCHECK_KEEP_LOOP _Pragma("unroll 1")
 
 namespace attncheck::cuda::gpu {
@@ -116,12 +115,14 @@ ATTNCHECK_DEVICE void load_matrices_transposed(uint32_t (&to)[4], const uint16_t
 template <DType kType>
 ATTNCHECK_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if constexpr (kType == DType::f16) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   } else {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
         "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
