@@ -6,9 +6,13 @@ attncheck_library(cuda_host
   PRIVATE Boost::context)
 # Kernels view memory as vectors of other types, as CUDA code does.
 target_compile_options(attncheck_cuda_host PRIVATE -fno-strict-aliasing)
+# The kernels are layers of tiny functions, which nvcc inlines whole.
+set_source_files_properties(kernels.cpp PROPERTIES COMPILE_OPTIONS -O3)
 # The address sanitizer loses track of fibers' stacks. The shim checks every access itself.
 if(ATTNCHECK_SANITIZE)
   target_compile_options(attncheck_cuda_host PRIVATE -fno-sanitize=address)
 endif()
 
-attncheck_test(cuda_host SOURCES kernels_test.cpp shim_test.cpp vectors_test.cpp LIBRARIES attncheck_cuda attncheck_cuda_host attncheck_optimized)
+attncheck_test(cuda_host
+  SOURCES kernels_test.cpp shim_test.cpp vectors_test.cpp
+  LIBRARIES attncheck_cuda attncheck_cuda_host attncheck_judge)

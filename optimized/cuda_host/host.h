@@ -14,8 +14,8 @@ namespace attncheck::cuda::host {
 struct Options {
   // If not given, the schedules alternate from block to block.
   std::optional<Schedule> schedule;
-  // Per run, as run_block() counts it. Larger cases are declined, which keeps the gate quick.
-  int64_t work_limit = 100'000'000;
+  // Per run, as run_block() counts it. Larger cases, of more than about a second, are declined.
+  int64_t work_limit = 500'000'000;
   int64_t grid_limit = INT32_MAX;
 };
 

@@ -2,12 +2,13 @@
 // wide heads. Each case runs under every schedule of the shim, and on the GPU if there is one.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <random>
 
-#include "optimized/builtins.h"
 #include "optimized/cuda/gpu.h"
 #include "optimized/cuda_host/host.h"
+#include "properties/judge/judge.h"
 
 namespace attncheck::cuda::host {
 namespace {
@@ -84,29 +85,10 @@ std::vector<ImplementationPtr> devices() {
   return found;
 }
 
-void expect_accepted(const Problem& problem, const TensorMap& outputs) {
-  Case wide = problem.to_case();
-  for (auto& [n, t] : wide.inputs)
-    if (is_float(t.dtype()))
-      t = t.cast(DType::f64);
-  const TensorMap expected = outputs_of(builtin_implementations()[0], validate(wide));
-  for (const auto& [name, t] : expected) {
-    auto e = t.values();
-    auto g = outputs.at(name).values();
-    double top = 1e-30, err = 0;
-    for (size_t i = 0; i < e.size(); ++i) {
-      if (std::isfinite(e[i])) {
-        top = std::max(top, std::abs(e[i]));
-        err = std::isfinite(g[i]) ? std::max(err, std::abs(e[i] - g[i])) : 1e9;
-      } else if (!(e[i] == g[i] || (std::isnan(e[i]) && std::isnan(g[i]))))
-        err = 1e9;
-    }
-    EXPECT_LT(err / top,
-              (problem.storage == DType::f32 || name == "lse" || name.starts_with("final") ? 1e-5
-               : problem.storage == DType::f16                                             ? 2e-3
-                                               : 1.6e-2))
-        << name;
-  }
+void expect_accepted(Expectation& expectation, const TensorMap& outputs) {
+  const Judgement judgement = judge(expectation, outputs, Contract::strict(),
+                                    {.grading = Grading::random_inputs, .find_tightest = false});
+  EXPECT_EQ(judgement.outcome, Outcome::pass) << judgement.reason;
 }
 
 void expect_right(const Draft& draft) {
@@ -122,10 +104,11 @@ void expect_right(const Draft& draft) {
       EXPECT_TRUE(same_bits(tensor, first.at(name))) << name << " depends on the schedule";
     }
   }
-  expect_accepted(problem, first);
+  Expectation expectation(problem, reference::kDigits50WorkInGate);
+  expect_accepted(expectation, first);
   if (!find_gpu().problem) {
     SCOPED_TRACE("on the GPU");
-    expect_accepted(problem, outputs_of(gpu_implementation(), problem));
+    expect_accepted(expectation, outputs_of(gpu_implementation(), problem));
   }
 }
 
@@ -276,7 +259,7 @@ TEST(CudaHost, DeclinesWhatItCannotRun) {
   };
   EXPECT_EQ(result(DType::f32, 100).status, RunResult::Status::done);
   EXPECT_EQ(result(DType::f64, 100).status, RunResult::Status::unsupported);
-  const RunResult large = result(DType::f32, 20000);
+  const RunResult large = result(DType::f32, 50000);
   EXPECT_EQ(large.status, RunResult::Status::unsupported);
   EXPECT_NE(large.message.find("too large"), std::string::npos);
 }
