@@ -6,6 +6,7 @@ if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
 endif()
 
 option(ATTNCHECK_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(ATTNCHECK_UNITY "Compile each folder as one unit, which shortens a cold build" ON)
 option(ATTNCHECK_WERROR "Treat compiler warnings as errors" OFF)
 option(ATTNCHECK_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 

@@ -12,9 +12,13 @@ set(attncheck_cxx_options -Wall -Wextra -Wshadow -Wno-missing-field-initializers
 if(ATTNCHECK_WERROR)
   list(APPEND attncheck_cxx_options -Werror)
 endif()
+# Without this, position-independent code is not inlined.
+list(APPEND attncheck_cxx_options -fno-semantic-interposition)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 raises both inside std::string and Eigen, on correct code.
   list(APPEND attncheck_cxx_options -Wno-restrict -Wno-maybe-uninitialized)
+  # In a united build it takes each source file for a header.
+  list(APPEND attncheck_cxx_options -Wno-subobject-linkage)
 endif()
 if(ATTNCHECK_SANITIZE)
   list(APPEND attncheck_cxx_options -fsanitize=address,undefined -fno-sanitize-recover=all)

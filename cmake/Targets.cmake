@@ -1,9 +1,23 @@
+# Compiles the C++ files of each folder of a target as one unit. Most of a small file's build time
+# goes into the standard headers. A file with flags of its own stays by itself.
+function(attncheck_unite target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${ATTNCHECK_UNITY} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cpp$")
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER "${target}/${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # attncheck_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]) makes the target attncheck_NAME.
 function(attncheck_library name)
   cmake_parse_arguments(arg "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
   add_library(attncheck_${name} STATIC ${arg_SOURCES})
   target_include_directories(attncheck_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_link_libraries(attncheck_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+  attncheck_unite(attncheck_${name})
 endfunction()
 
 # attncheck_test(NAME SOURCES ... LIBRARIES ...) makes the GoogleTest program NAME_test.
@@ -13,6 +27,7 @@ function(attncheck_test name)
   endif()
   cmake_parse_arguments(arg "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name}_test ${arg_SOURCES})
+  set_target_properties(${name}_test PROPERTIES UNITY_BUILD ${ATTNCHECK_UNITY} UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} GTest::gtest_main rapidcheck)
   target_compile_definitions(${name}_test PRIVATE
     ATTNCHECK_TEST_DATA="${PROJECT_SOURCE_DIR}/testdata")

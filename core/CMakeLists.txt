@@ -27,3 +27,5 @@ attncheck_library(core
     schemas/transformer_layer.cpp
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json
   PRIVATE OpenMP::OpenMP_CXX)
+
+attncheck_test(core SOURCES case_test.cpp problem_test.cpp tensor_test.cpp LIBRARIES attncheck_core)

@@ -45,3 +45,7 @@ attncheck_library(properties
     variants/transformer_layer.cpp
   PUBLIC attncheck_judge
   PRIVATE attncheck_faults rapidcheck)
+
+attncheck_test(properties
+  SOURCES diagnosis/diagnosis_test.cpp gate/gate_test.cpp gate/schedule_test.cpp judge/judge_test.cpp
+  LIBRARIES attncheck_properties attncheck_optimized)

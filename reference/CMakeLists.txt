@@ -18,8 +18,15 @@ attncheck_library(reference
   PUBLIC attncheck_core
   PRIVATE Boost::headers Eigen3::Eigen hwy::hwy)
 
+# Highway compiles each of these several times over.
+set_source_files_properties(fast/panel.cpp fast/softmax_sweep.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # The budgets' inner loops are written for the auto-vectorizer.
-set_source_files_properties(budgets/linear.cpp perturber.cpp PROPERTIES COMPILE_OPTIONS -O3)
+target_compile_options(attncheck_reference PRIVATE -ftree-vectorize)
+# Eigen takes long, so the other files do not wait for it.
+set_source_files_properties(evaluate_f64.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Time there goes into Boost's arithmetic, which -O2 compiles slowly and runs little faster.
 set_source_files_properties(evaluate_digits50.cpp evaluate_extended.cpp
   PROPERTIES COMPILE_OPTIONS -O1)
+
+attncheck_test(reference SOURCES evaluate_test.cpp LIBRARIES attncheck_reference hwy::hwy)

@@ -1,5 +1,6 @@
 attncheck_library(reports
   SOURCES json.cpp report.cpp table.cpp terminal.cpp
   PUBLIC attncheck_core)
-set_source_files_properties(report.cpp
-  PROPERTIES COMPILE_DEFINITIONS ATTNCHECK_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(attncheck_reports PRIVATE ATTNCHECK_VERSION="${PROJECT_VERSION}")
+# Nothing here is hot.
+target_compile_options(attncheck_reports PRIVATE -Og)

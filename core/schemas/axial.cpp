@@ -68,7 +68,7 @@ void declare_mixer(Binder& binder, int64_t layer) {
   declare_norm(binder, fmt::format("time_norms.{}.", layer));
 }
 
-void declare(Binder& binder) {
+void declare_axial(Binder& binder) {
   const Names lattice = declare_lattice(binder);
   const std::vector<int64_t> axes = resolve_axes(binder, std::ssize(lattice));
   resolve_mixer(binder);
@@ -113,7 +113,7 @@ Variant axial() {
                      {"pooling", Kind::word, R"("present")", {"present", "all"}},
                      {"mixer", Kind::word, R"("none")", {"none", "fractal", "hybrid"}},
                      {"mixer_params", Kind::object, "{}"}},
-          .declare = declare,
+          .declare = declare_axial,
           .dims = axial_contract().dims,
           .claims = {{"causality", causal},
                      {"masked-lattice", Params::parse(R"({"pooling": "present"})")},

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kMaxLatticeRank = 6;
 
-void declare(Binder& binder) {
+void declare_axial_contract(Binder& binder) {
   const Names lattice = declare_lattice(binder);
   const int64_t axis = binder.params().integer("axis");
   if (axis >= std::ssize(lattice)) {
@@ -56,7 +56,7 @@ Variant axial_contract() {
   return {.name = "axial_contract",
           .summary = "a kernel applied along one axis of a dense or sparse lattice",
           .params = {{"axis", Kind::count, ""}, {"time", Kind::flag, "false"}},
-          .declare = declare,
+          .declare = declare_axial_contract,
           .dims = {"B", "T", "rank", "A0", "A1", "A2", "A3", "A4", "A5", "C"},
           .claims = {{"masked-lattice"}, {"linearity"}, {"hidden-nan"}}};
 }

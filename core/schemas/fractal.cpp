@@ -3,7 +3,7 @@
 namespace attncheck::schemas {
 namespace {
 
-void declare(Binder& binder) {
+void declare_fractal(Binder& binder) {
   binder.input("x", {"B", "L", "C"});
   declare_fractal_weights(binder, "", binder.params());
   binder.optional("state_s", {"B", "N", "H", "D", "D"}, TensorRole::wide);
@@ -31,7 +31,7 @@ Variant fractal() {
   return {.name = "fractal",
           .summary = "multi-level linear attention with projections",
           .params = {{"heads", Kind::positive_count, ""}},
-          .declare = declare,
+          .declare = declare_fractal,
           .dims = {"B", "L", "C", "H", "D", "N"},
           .claims = {{"causality"}, {"state-carry"}, {"hidden-nan"}, {"hidden-bits"}}};
 }

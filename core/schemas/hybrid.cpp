@@ -3,7 +3,7 @@
 namespace attncheck::schemas {
 namespace {
 
-void declare(Binder& binder) {
+void declare_hybrid(Binder& binder) {
   binder.input("x", {"B", "L", "C"});
   declare_hybrid_weights(binder, "");
   declare_hybrid_context(binder);
@@ -51,7 +51,7 @@ Variant hybrid() {
                      {"softcap", Kind::non_negative, "0"},
                      {"rope_base", Kind::positive, "10000"},
                      {"linear_scope", Kind::word, R"("visible")", {"visible", "all"}}},
-          .declare = declare,
+          .declare = declare_hybrid,
           .dims = {"B", "L", "P", "C", "H", "D"},
           .claims = {{"causality", causal},
                      {"state-carry", causal},

@@ -5,7 +5,7 @@ namespace {
 
 constexpr double kDefaultEpsilon = 1e-6;
 
-void declare(Binder& binder) {
+void declare_linear(Binder& binder) {
   binder.input("q", {"B", "H", "L", "D"});
   binder.input("k", {"B", "H", "L", "D"});
   binder.input("v", {"B", "H", "L", "Dv"});
@@ -34,7 +34,7 @@ Variant linear() {
                      {"causal", Kind::flag, "true"},
                      {"normalize", Kind::word, R"("guard")", {"guard", "epsilon", "none"}},
                      {"epsilon", Kind::non_negative, fmt::format("{}", kDefaultEpsilon)}},
-          .declare = declare,
+          .declare = declare_linear,
           .dims = {"B", "H", "L", "D", "Dv"},
           .claims = {{"causality", causal},
                      {"state-carry", causal},

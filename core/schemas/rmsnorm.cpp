@@ -3,7 +3,7 @@
 namespace attncheck::schemas {
 namespace {
 
-void declare(Binder& binder) {
+void declare_rmsnorm(Binder& binder) {
   binder.output("out", declare_rows(binder));
   binder.weight("weight", {"C"});
 }
@@ -29,7 +29,7 @@ Variant rmsnorm() {
   return {.name = "rmsnorm",
           .summary = "root-mean-square normalization",
           .params = {{"epsilon", Kind::non_negative, "1e-6"}},
-          .declare = declare,
+          .declare = declare_rmsnorm,
           .dims = {"B", "L", "C"}};
 }
 

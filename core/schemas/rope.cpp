@@ -3,7 +3,7 @@
 namespace attncheck::schemas {
 namespace {
 
-void declare(Binder& binder) {
+void declare_rope(Binder& binder) {
   binder.input("x", {"B", "H", "L", "D"});
   binder.optional("positions", {"B", "L"}, TensorRole::index);
   binder.output("out", {"B", "H", "L", "D"});
@@ -26,7 +26,7 @@ Variant rope() {
                      {"position_offset", Kind::count, "0"},
                      {"rotary_dim", Kind::positive_count, "null"},
                      {"interleaved", Kind::flag, "false"}},
-          .declare = declare,
+          .declare = declare_rope,
           .dims = {"B", "H", "L", "D"},
           .claims = {{"rotation"}},
           .per_head = true};

@@ -54,7 +54,7 @@ void resolve_align(Binder& binder, const std::vector<double>& key_counts, bool h
   binder.resolve(params.with_word("align", "top_left"));
 }
 
-void declare(Binder& binder) {
+void declare_softmax(Binder& binder) {
   binder.input("q", {"B", "Hq", "Lq", "D"});
   binder.input("k", {"B", "Hkv", "Lk", "D"});
   binder.input("v", {"B", "Hkv", "Lk", "Dv"});
@@ -86,7 +86,7 @@ Variant softmax() {
                      {"align", Kind::word, "null", {"top_left", "bottom_right"}},
                      {"lse_base", Kind::word, R"("e")", {"e", "2"}},
                      {"lse_empty", Kind::word, R"("-inf")", {"-inf", "inf"}}},
-          .declare = declare,
+          .declare = declare_softmax,
           .dims = {"B", "Hq", "Hkv", "Lq", "Lk", "D", "Dv"},
           .claims = {{"causality", Params::parse(R"({"causal": true})")},
                      {"state-carry"},

@@ -3,7 +3,7 @@
 namespace attncheck::schemas {
 namespace {
 
-void declare(Binder& binder) {
+void declare_swiglu(Binder& binder) {
   binder.output("out", declare_rows(binder));
   declare_swiglu_weights(binder, "");
 }
@@ -19,7 +19,7 @@ void declare_swiglu_weights(Binder& binder, const std::string& prefix) {
 Variant swiglu() {
   return {.name = "swiglu",
           .summary = "the gated feed-forward block",
-          .declare = declare,
+          .declare = declare_swiglu,
           .dims = {"B", "L", "C", "F"}};
 }
 

@@ -3,7 +3,7 @@
 namespace attncheck::schemas {
 namespace {
 
-void declare(Binder& binder) {
+void declare_transformer_layer(Binder& binder) {
   binder.input("x", {"B", "L", "C"});
   binder.weight("attn_norm.weight", {"C"});
   declare_hybrid_weights(binder, "attention.");
@@ -18,7 +18,7 @@ Variant transformer_layer() {
   Variant variant = hybrid();
   variant.name = "transformer_layer";
   variant.summary = "rmsnorm, hybrid attention, rmsnorm and swiglu, with residuals";
-  variant.declare = declare;
+  variant.declare = declare_transformer_layer;
   variant.dims.emplace_back("F");
   return variant;
 }

@@ -19,7 +19,7 @@ std::vector<double> offsets_of(const Scope& weights) {
 }
 
 template <class T>
-void run(const Problem& problem, const TensorMap& outputs) {
+void run_fractal(const Problem& problem, const TensorMap& outputs) {
   const Fractal<T> layer(Scope(problem), problem.params);
   const Tensor& x = problem.input("x");
   const Index heads = problem.dim("H");
@@ -83,7 +83,7 @@ template class Fractal<float>;
 template class Fractal<double>;
 
 Kernel fractal_kernel() {
-  return by_storage(run<float>, run<double>);
+  return by_storage(run_fractal<float>, run_fractal<double>);
 }
 
 }  // namespace attncheck::eigen

@@ -40,7 +40,7 @@ Matrix<T> normalized(const LinearOptions& options, const Matrix<T>& sums) {
 }
 
 template <class T>
-void run(const Problem& problem, const TensorMap& outputs) {
+void run_linear(const Problem& problem, const TensorMap& outputs) {
   const LinearOptions options = LinearOptions::from(problem.params);
   const Index heads = problem.dim("H");
   const double work = static_cast<double>(problem.input("q").size()) * kQueryBlock;
@@ -110,7 +110,7 @@ template class LinearState<float>;
 template class LinearState<double>;
 
 Kernel linear_kernel() {
-  return by_storage(run<float>, run<double>);
+  return by_storage(run_linear<float>, run_linear<double>);
 }
 
 }  // namespace attncheck::eigen

@@ -7,7 +7,7 @@ namespace attncheck::eigen {
 namespace {
 
 template <class T>
-void run(const Problem& problem, const TensorMap& outputs) {
+void run_rope(const Problem& problem, const TensorMap& outputs) {
   const RopeOptions options = RopeOptions::from(problem.params);
   const Tensor* positions = problem.find("positions");
   for (Index b = 0; b < problem.dim("B"); ++b) {
@@ -58,7 +58,7 @@ template class Rotation<float>;
 template class Rotation<double>;
 
 Kernel rope_kernel() {
-  return by_storage(run<float>, run<double>);
+  return by_storage(run_rope<float>, run_rope<double>);
 }
 
 }  // namespace attncheck::eigen

@@ -47,7 +47,7 @@ Matrix<T> scores_of(const SoftmaxHead<T>& head, const Window& window, const Matr
 }
 
 template <class T>
-void run(const Problem& problem, const TensorMap& outputs) {
+void run_softmax(const Problem& problem, const TensorMap& outputs) {
   const SoftmaxOptions options = SoftmaxOptions::from(problem.params);
   const Index batch = problem.dim("B");
   const Index heads = problem.dim("Hq");
@@ -133,7 +133,7 @@ template struct SoftmaxHead<float>;
 template struct SoftmaxHead<double>;
 
 Kernel softmax_kernel() {
-  return by_storage(run<float>, run<double>);
+  return by_storage(run_softmax<float>, run_softmax<double>);
 }
 
 }  // namespace attncheck::eigen

@@ -177,7 +177,7 @@ class AxialBlock {
 };
 
 template <class T>
-void run(const Problem& problem, const TensorMap& outputs) {
+void run_axial(const Problem& problem, const TensorMap& outputs) {
   const AxialBlock<T> block(problem);
   block(Grid<T>(problem.input("x"))).write_to(outputs.at("out"));
 }
@@ -185,7 +185,7 @@ void run(const Problem& problem, const TensorMap& outputs) {
 }  // namespace
 
 Kernel axial_kernel() {
-  return by_storage(run<float>, run<double>);
+  return by_storage(run_axial<float>, run_axial<double>);
 }
 
 }  // namespace attncheck::loop

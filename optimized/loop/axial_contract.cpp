@@ -6,7 +6,7 @@ namespace attncheck::loop {
 namespace {
 
 template <class T>
-void run(const Problem& problem, const TensorMap& outputs) {
+void run_axial_contract(const Problem& problem, const TensorMap& outputs) {
   const Lattice lattice(problem);
   const int64_t axis = problem.params.integer("axis");
   const Grid<T> x(problem.input("x"));
@@ -27,7 +27,7 @@ void run(const Problem& problem, const TensorMap& outputs) {
 }  // namespace
 
 Kernel axial_contract_kernel() {
-  return by_storage(run<float>, run<double>);
+  return by_storage(run_axial_contract<float>, run_axial_contract<double>);
 }
 
 }  // namespace attncheck::loop

@@ -24,7 +24,7 @@ std::vector<T> softmax_of(std::vector<T> logits) {
 }
 
 template <class T>
-void run(const Problem& problem, const TensorMap& outputs) {
+void run_fractal(const Problem& problem, const TensorMap& outputs) {
   const Fractal<T> layer(Scope(problem), problem.params);
   const Tensor& x = problem.input("x");
   const int64_t batch = problem.dim("B");
@@ -100,7 +100,7 @@ template class Fractal<float>;
 template class Fractal<double>;
 
 Kernel fractal_kernel() {
-  return by_storage(run<float>, run<double>);
+  return by_storage(run_fractal<float>, run_fractal<double>);
 }
 
 }  // namespace attncheck::loop

@@ -28,7 +28,7 @@ T normalized(const LinearOptions& options, T numerator, T denominator) {
 }
 
 template <class T>
-void run(const Problem& problem, const TensorMap& outputs) {
+void run_linear(const Problem& problem, const TensorMap& outputs) {
   const LinearOptions options = LinearOptions::from(problem.params);
   const int64_t heads = problem.dim("H");
   const int64_t z_size = problem.dim("D");
@@ -94,7 +94,7 @@ template Grid<double> linear_attention(const LinearOptions&, const Grid<double>&
                                        const Grid<double>&, const Grid<double>&, double*, double*);
 
 Kernel linear_kernel() {
-  return by_storage(run<float>, run<double>);
+  return by_storage(run_linear<float>, run_linear<double>);
 }
 
 }  // namespace attncheck::loop

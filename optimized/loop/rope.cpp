@@ -8,7 +8,7 @@ namespace attncheck::loop {
 namespace {
 
 template <class T>
-void run(const Problem& problem, const TensorMap& outputs) {
+void run_rope(const Problem& problem, const TensorMap& outputs) {
   const RopeOptions options = RopeOptions::from(problem.params);
   const int64_t length = problem.dim("L");
   const int64_t rows_per_item = problem.dim("H") * length;
@@ -26,7 +26,7 @@ void run(const Problem& problem, const TensorMap& outputs) {
 }  // namespace
 
 Kernel rope_kernel() {
-  return by_storage(run<float>, run<double>);
+  return by_storage(run_rope<float>, run_rope<double>);
 }
 
 }  // namespace attncheck::loop

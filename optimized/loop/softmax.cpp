@@ -25,7 +25,7 @@ T score(const SoftmaxHead<T>& head, int64_t query, int64_t key, T product) {
 }
 
 template <class T>
-void run(const Problem& problem, const TensorMap& outputs) {
+void run_softmax(const Problem& problem, const TensorMap& outputs) {
   const SoftmaxOptions options = SoftmaxOptions::from(problem.params);
   const int64_t batch = problem.dim("B");
   const int64_t heads = problem.dim("Hq");
@@ -114,7 +114,7 @@ template struct SoftmaxHead<float>;
 template struct SoftmaxHead<double>;
 
 Kernel softmax_kernel() {
-  return by_storage(run<float>, run<double>);
+  return by_storage(run_softmax<float>, run_softmax<double>);
 }
 
 }  // namespace attncheck::loop

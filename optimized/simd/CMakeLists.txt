@@ -19,6 +19,9 @@ attncheck_library(simd
     tiles/product.cpp
     tiles/scores.cpp
   PUBLIC attncheck_backend_common hwy::hwy)
+# Highway compiles each of these several times over.
+set_source_files_properties(tiles/elements.cpp tiles/product.cpp tiles/scores.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # The targets whose vectors have a size known when compiling. Each one adds to the build time.
 target_compile_definitions(attncheck_simd PUBLIC
   "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR))")

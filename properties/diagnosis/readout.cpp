@@ -15,7 +15,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // Each group of Dv keys takes a run of the kernel.
-constexpr std::chrono::seconds kTimeLimit(5);
+constexpr std::chrono::seconds kReadoutTime(5);
 
 struct WrongWeight {
   Shape row;  // batch item, head, query
@@ -61,7 +61,7 @@ std::optional<std::string> read_out_weights(const Problem& problem,
   if (suite.hidden_by == nullptr || limits.objection(problem)) {
     return std::nullopt;
   }
-  const auto deadline = Clock::now() + kTimeLimit;
+  const auto deadline = Clock::now() + kReadoutTime;
   const int64_t keys = problem.input("v").dim(-2);
   const int64_t width = problem.dim("Dv");
   std::optional<WrongWeight> worst;

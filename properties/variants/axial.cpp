@@ -9,7 +9,7 @@
 namespace attncheck::suites {
 namespace {
 
-void choose_params(Draft& draft) {
+void choose_axial_params(Draft& draft) {
   draft.choose("layers", {"1", "2", "3"}, 0.45);
   // Pooling is used by pooled kernels only.
   const bool pools_all = draft.is_fixed("pooling") && draft.fixed().word("pooling") == "all";
@@ -92,8 +92,8 @@ void add_kernel_weights(Draft& draft, const LatticeDraft& lattice, int64_t axis,
   }
 }
 
-void draw(Draft& draft) {
-  choose_params(draft);
+void draw_axial(Draft& draft) {
+  choose_axial_params(draft);
   const int64_t cells = Shape{8, 24, 48}[std::min(static_cast<size_t>(draft.size()), size_t{2})];
   const LatticeDraft lattice =
       draw_lattice(draft, cells, least_rank(draft), draft.is_fixed("mixer") ? 1 : 0.4);
@@ -135,7 +135,7 @@ void draw(Draft& draft) {
   }
 }
 
-Conventions conventions(const Problem& problem) {
+Conventions axial_conventions(const Problem& problem) {
   Conventions found = {
       {"pooling=all: it pools over absent cells too", with_params(problem, {"pooling=all"})}};
   for (const char* assignment :
@@ -156,13 +156,13 @@ Suite axial() {
       {"loud absent key", Size::small, R"({"valid": true, "gate": false, "layers": false})"});
   probes.push_back({"signed gate", Size::tiny, R"({"gate": true, "layers": false})"});
   return {.default_cases = 126,
-          .draw = draw,
+          .draw = draw_axial,
           .probes = probes,
           .preferred_by_property = {{"hidden-nan", R"({"valid": true})"}},
           .sequence = "T",
           .conceal_more = conceal_absent,
           .checks = {{"masked-lattice", block_lattice_laws}},
-          .conventions = conventions};
+          .conventions = axial_conventions};
 }
 
 }  // namespace attncheck::suites

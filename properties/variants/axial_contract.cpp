@@ -24,7 +24,7 @@ Fill kernel_for(Draft& draft) {
                                : Fill([](const Element& e) { return 0.05 + e.uniform(); });
 }
 
-void draw(Draft& draft) {
+void draw_axial_contract(Draft& draft) {
   const bool fixed = draft.is_fixed("axis");
   const int64_t cells = Shape{12, 80, 300}[std::min(static_cast<size_t>(draft.size()), size_t{2})];
   const LatticeDraft lattice =
@@ -42,7 +42,7 @@ void draw(Draft& draft) {
   draft.add("kernel", kernel, kernel_for(draft));
 }
 
-Conventions conventions(const Problem& problem) {
+Conventions axial_contract_conventions(const Problem& problem) {
   Case transposed = problem.to_case();
   transposed.inputs["kernel"] = problem.input("kernel").swap_axes(-1, -2);
   Conventions found = {{"the kernel transposed", transposed}};
@@ -58,7 +58,7 @@ Conventions conventions(const Problem& problem) {
 Suite axial_contract() {
   const std::string sparse = R"({"valid": true})";
   return {.default_cases = 156,
-          .draw = draw,
+          .draw = draw_axial_contract,
           .probes = {{"random", Size::medium, "{}", kGraded},
                      {"signed kernel", Size::medium, "{}", kGraded},
                      {"tiny kernel", Size::small, sparse},
@@ -69,7 +69,7 @@ Suite axial_contract() {
           .independent_dims = {"B", "T"},
           .conceal_more = conceal_absent,
           .checks = {{"masked-lattice", contraction_lattice_laws}},
-          .conventions = conventions};
+          .conventions = axial_contract_conventions};
 }
 
 }  // namespace attncheck::suites

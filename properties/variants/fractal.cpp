@@ -8,7 +8,7 @@ namespace {
 // Tokens times levels and heads. The ensemble steps through each a dozen times or more.
 constexpr double kSteps = 400;
 
-void draw(Draft& draft) {
+void draw_fractal(Draft& draft) {
   const int64_t b = draft.batch();
   const Heads heads = draw_heads(draft, /*even_size=*/false, "heads");
   const int64_t levels =
@@ -27,7 +27,7 @@ void draw(Draft& draft) {
   }
 }
 
-Conventions conventions(const Problem& problem) {
+Conventions fractal_conventions(const Problem& problem) {
   Case transposed = problem.to_case();
   for (const char* name : {"w_qkv", "w_out"}) {
     transposed.inputs[name] = problem.input(name).swap_axes(-1, -2);
@@ -61,11 +61,11 @@ Suite fractal() {
   std::vector<Probe> probes = layer_probes(Size::very_large);
   probes.push_back({"tiny features", Size::small, R"({"state_s": false, "state_z": false})"});
   return {.default_cases = 90,
-          .draw = draw,
+          .draw = draw_fractal,
           .probes = probes,
           .sequence = "L",
           .carried = {{"final_s", "state_s"}, {"final_z", "state_z"}},
-          .conventions = conventions};
+          .conventions = fractal_conventions};
 }
 
 }  // namespace attncheck::suites

@@ -7,13 +7,13 @@ namespace attncheck::suites {
 namespace {
 
 // Query-key pairs in a case. The ensemble visits each a dozen times or more.
-constexpr double kPairs = 2e4;
+constexpr double kHybridPairs = 2e4;
 
-void draw(Draft& draft) {
+void draw_hybrid(Draft& draft) {
   add_hybrid_weights(draft, "", draw_hybrid_context(draft));
 }
 
-Conventions conventions(const Problem& problem) {
+Conventions hybrid_conventions(const Problem& problem) {
   Conventions found = {{"linear_scope=all: its linear path sums over every key",
                         with_params(problem, {"linear_scope=all"})}};
   for (const char* assignment :
@@ -49,7 +49,7 @@ Heads draw_hybrid_context(Draft& draft) {
   choose_hybrid_params(draft, "");
   const int64_t b = draft.batch();
   const Heads heads = draw_heads(draft, /*even_size=*/true);
-  const double pairs = kPairs / static_cast<double>(std::max<int64_t>(b, 1) * heads.count);
+  const double pairs = kHybridPairs / static_cast<double>(std::max<int64_t>(b, 1) * heads.count);
   const bool is_long = draft.size() > Size::medium;
   const bool has_past = draft.uses("past_k", is_long ? 1 : 0.4);
   const int64_t past = has_past ? draft.length("P", draft.size(), pairs) : 0;
@@ -79,14 +79,14 @@ Suite hybrid() {
   std::vector<Probe> probes = layer_probes(Size::very_large);
   probes.push_back({"empty rows", Size::small, R"({"mask": true, "empty rows": true})"});
   return {.default_cases = 96,
-          .draw = draw,
+          .draw = draw_hybrid,
           .probes = probes,
           .preferred_by_property = {{"hidden-keys", R"({"mask": true})"}},
           .sequence = "L",
           .key_dims = {"P", "L"},
           .values = {"past_v"},
           .carried = {{"present_k", "past_k"}, {"present_v", "past_v"}},
-          .conventions = conventions};
+          .conventions = hybrid_conventions};
 }
 
 }  // namespace attncheck::suites

@@ -8,7 +8,7 @@ namespace {
 // Tokens times the state's size: a few milliseconds.
 constexpr double kStateUpdates = 3e5;
 
-void choose_params(Draft& draft) {
+void choose_linear_params(Draft& draft) {
   draft.choose("feature_map", {"elu1", "identity"}, 0.3);
   draft.choose("offset", {"0", "0.25", "1", "0.381966"}, 0.3);
   draft.choose("scale", {"1", "0.125", "0.3"}, 0.3);
@@ -62,8 +62,8 @@ std::pair<Fill, Fill> queries_and_keys(Draft& draft, double terms) {
   return {gaussian(), gaussian()};
 }
 
-void draw(Draft& draft) {
-  choose_params(draft);
+void draw_linear(Draft& draft) {
+  choose_linear_params(draft);
   const bool is_long = draft.size() >= Size::large;
   const int64_t b = draft.batch();
   const int64_t h = draft.dim("H", is_long ? Shape{1} : Shape{1, 2, 3});
@@ -98,7 +98,7 @@ void draw(Draft& draft) {
   }
 }
 
-Conventions conventions(const Problem& problem) {
+Conventions linear_conventions(const Problem& problem) {
   Conventions found = {
       {"the initial state ignored", without_inputs(problem, {"state_s", "state_z"})}};
   for (const char* assignment :
@@ -119,7 +119,7 @@ std::optional<std::string> hidden_by(const Problem& problem, const Shape& row, i
 Suite linear() {
   const std::string stateless = R"({"state_s": false, "state_z": false})";
   return {.default_cases = 240,
-          .draw = draw,
+          .draw = draw_linear,
           .probes = {{"random", Size::very_large, "{}", kGraded},
                      {"random", Size::small, R"({"state_s": true, "state_z": true})", kGraded},
                      {"readout", Size::large, stateless},
@@ -136,7 +136,7 @@ Suite linear() {
           .values = {"v"},
           .independent_dims = {"B", "H"},
           .carried = {{"final_s", "state_s"}, {"final_z", "state_z"}},
-          .conventions = conventions,
+          .conventions = linear_conventions,
           .hidden_by = hidden_by};
 }
 

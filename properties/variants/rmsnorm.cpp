@@ -3,21 +3,22 @@
 namespace attncheck::suites {
 namespace {
 
-constexpr double kElements = 2e4;
+constexpr double kNormalizedElements = 2e4;
 
-void draw(Draft& draft) {
+void draw_rmsnorm(Draft& draft) {
   draft.choose("epsilon", {"1e-6", "1e-5", "0.01"}, 0.4);
   const int64_t b = draft.batch();
   const int64_t channels = draft.dim(
       "C", draft.size() == Size::medium ? Shape{512, 1025, 4096} : head_sizes(draft.size()));
-  const int64_t rows = draft.length("L", draft.size(), kElements / static_cast<double>(channels));
+  const int64_t rows =
+      draft.length("L", draft.size(), kNormalizedElements / static_cast<double>(channels));
   // Squares of these overflow f16, so the sum has to be formed in f32.
   const Fill x = draft.is("huge inputs") ? gaussian(300) : layer_input(draft);
   draft.add("x", {b, rows, channels}, x);
   add_norm_weight(draft, "weight", channels);
 }
 
-Conventions conventions(const Problem& problem) {
+Conventions rmsnorm_conventions(const Problem& problem) {
   Conventions found;
   for (const char* assignment : {"epsilon=0", "epsilon=1e-6", "epsilon=1e-5"}) {
     found.push_back({assignment, with_params(problem, {assignment})});
@@ -31,10 +32,10 @@ Suite rmsnorm() {
   std::vector<Probe> probes = layer_probes(Size::very_large);
   probes.push_back({"huge inputs", Size::small});
   return {.default_cases = 44,
-          .draw = draw,
+          .draw = draw_rmsnorm,
           .probes = probes,
           .independent_dims = {"B", "L"},
-          .conventions = conventions};
+          .conventions = rmsnorm_conventions};
 }
 
 }  // namespace attncheck::suites

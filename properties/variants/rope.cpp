@@ -4,9 +4,9 @@
 namespace attncheck::suites {
 namespace {
 
-constexpr double kElements = 4e4;
+constexpr double kRotatedElements = 4e4;
 
-void draw(Draft& draft) {
+void draw_rope(Draft& draft) {
   draft.flag("interleaved", 0.4);
   draft.choose("base", {"10000", "500000", "100", "1000000"}, 0.4);
   const bool far = draft.is("long positions");
@@ -20,7 +20,8 @@ void draw(Draft& draft) {
   const int64_t d = draft.dim("D", head_sizes(draft.size()), [&](int64_t size) {
     return rotary ? size >= *rotary : size % 2 == 0;
   });
-  const int64_t length = draft.length("L", draft.size(), kElements / static_cast<double>(h * d));
+  const int64_t length =
+      draft.length("L", draft.size(), kRotatedElements / static_cast<double>(h * d));
   draft.add("x", {b, h, length, d}, draft.is("constants") ? constant(1) : gaussian());
   if (draft.uses("positions", 0.4)) {
     const int64_t span = far ? 131072 : 2 * length + 8;
@@ -29,7 +30,7 @@ void draw(Draft& draft) {
   }
 }
 
-Conventions conventions(const Problem& problem) {
+Conventions rope_conventions(const Problem& problem) {
   const bool interleaved = problem.params.flag("interleaved");
   return {{interleaved ? "the other RoPE pairing: halves, interleaved=false"
                        : "the other RoPE pairing: interleaved=true",
@@ -43,13 +44,13 @@ Conventions conventions(const Problem& problem) {
 
 Suite rope() {
   return {.default_cases = 72,
-          .draw = draw,
+          .draw = draw_rope,
           .probes = {{"random", Size::very_large, "{}", kGraded},
                      {"long positions", Size::small},
                      {"constants", Size::very_large}},
           .independent_dims = {"B", "H"},
           .checks = {{"rotation", rotation}},
-          .conventions = conventions};
+          .conventions = rope_conventions};
 }
 
 }  // namespace attncheck::suites

@@ -56,7 +56,7 @@ Sizes draw_sizes(Draft& draft) {
   return n;
 }
 
-void choose_params(Draft& draft) {
+void choose_softmax_params(Draft& draft) {
   draft.flag("causal", 0.45);
   const Names windows = draft.size() <= Size::small
                             ? Names{"null", "0", "1", "2", "4", "16", "31"}
@@ -185,8 +185,8 @@ void add_optional_tensors(Draft& draft, const Sizes& n) {
   }
 }
 
-void draw(Draft& draft) {
-  choose_params(draft);
+void draw_softmax(Draft& draft) {
+  choose_softmax_params(draft);
   const Sizes n = draw_sizes(draft);
   add_queries_and_keys(draft, n);
   draft.add("v", {n.b, n.hkv, n.lk, n.dv}, values_for(draft, n));
@@ -204,7 +204,7 @@ Suite softmax() {
       R"({"causal": true, "window_left": false, "lengths differ": false, "kv_len": false})";
   return {
       .default_cases = 420,
-      .draw = draw,
+      .draw = draw_softmax,
       .probes = {{"random", Size::huge, "{}", kGraded},
                  {"random", Size::small, "{}", kGraded},
                  {"mask readout", Size::very_large},

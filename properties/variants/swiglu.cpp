@@ -5,7 +5,7 @@ namespace {
 
 constexpr double kHiddenElements = 8e3;
 
-void draw(Draft& draft) {
+void draw_swiglu(Draft& draft) {
   const int64_t b = draft.batch();
   const int64_t channels = draft.dim("C", head_sizes(draft.size()));
   const int64_t hidden = add_swiglu_weights(draft, "", channels);
@@ -14,7 +14,7 @@ void draw(Draft& draft) {
   draft.add("x", {b, rows, channels}, layer_input(draft));
 }
 
-Conventions conventions(const Problem& problem) {
+Conventions swiglu_conventions(const Problem& problem) {
   Case swapped = problem.to_case();
   std::swap(swapped.inputs["gate_proj.weight"], swapped.inputs["up_proj.weight"]);
   return {{"the gate and up projections swapped", swapped}};
@@ -37,10 +37,10 @@ Suite swiglu() {
   std::vector<Probe> probes = layer_probes(Size::large);
   probes.push_back({"saturated gates", Size::small});
   return {.default_cases = 44,
-          .draw = draw,
+          .draw = draw_swiglu,
           .probes = probes,
           .independent_dims = {"B", "L"},
-          .conventions = conventions};
+          .conventions = swiglu_conventions};
 }
 
 }  // namespace attncheck::suites

@@ -3,7 +3,7 @@
 namespace attncheck::suites {
 namespace {
 
-void draw(Draft& draft) {
+void draw_transformer_layer(Draft& draft) {
   const Heads heads = draw_hybrid_context(draft);
   add_norm_weight(draft, "attn_norm.weight", heads.channels());
   add_hybrid_weights(draft, "attention.", heads);
@@ -16,7 +16,7 @@ void draw(Draft& draft) {
 Suite transformer_layer() {
   Suite suite = hybrid();
   suite.default_cases = 64;
-  suite.draw = draw;
+  suite.draw = draw_transformer_layer;
   return suite;
 }
 

@@ -1,0 +1,131 @@
+#include "core/problem.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "core/contract.h"
+#include "core/testing.h"
+
+namespace attncheck {
+namespace {
+
+using testing::refused;
+
+Tensor filled(DType dtype, const Shape& shape, double value) {
+  Tensor tensor = Tensor::zeros(dtype, shape);
+  tensor.fill(value);
+  return tensor;
+}
+
+struct Mistake {
+  std::string vector;
+  Names params;
+  TensorMap inputs;
+  std::string cause;
+};
+
+TEST(Schema, NamesTheCauseOfEachMistake) {
+  const auto f32 = [](const Shape& shape, double value = 0) {
+    return filled(DType::f32, shape, value);
+  };
+  const Mistake mistakes[] = {
+      {"softmax-gqa",
+       {},
+       {{"k", f32({2, 2, 11, 9})}},
+       "'k': expected shape [B=2,Hkv,Lk,D=8], found [2,2,11,9]"},
+      {"softmax-gqa", {}, {{"q", f32({2, 3, 7, 8})}}, "Hkv=2 does not divide Hq=3"},
+      {"softmax-gqa", {}, {{"q", f32({2, 4, 7, 0})}}, "D at least 1"},
+      {"softmax-gqa", {}, {{"masks", f32({1})}}, "did you mean 'mask'"},
+      {"softmax-gqa", {}, {{"mask", f32({7, 11}, -1e9)}}, "`bias`"},
+      {"softmax-gqa", {}, {{"mask", f32({7, 10})}}, "broadcasts to [B=2,Hq=4,Lq=7,Lk=11]"},
+      {"softmax-gqa", {}, {{"bias", f32({11}, INFINITY)}}, "+inf"},
+      {"softmax-gqa", {}, {{"kv_len", filled(DType::i32, {2}, 12)}}, "0 to Lk=11"},
+      {"softmax-gqa", {"casual=true"}, {}, "did you mean 'causal'"},
+      {"softmax-gqa", {"causal=true"}, {}, "align=bottom_right"},
+      {"softmax-gqa", {"causal=1"}, {}, "true or false"},
+      {"softmax-gqa", {"window_left=-1"}, {}, "or null"},
+      {"softmax-gqa", {"softcap=-1"}, {}, "not negative"},
+      {"linear-loop", {"epsilon=0.5"}, {}, "unused"},
+      {"rope", {"rotary_dim=3"}, {}, "even"},
+      {"rope", {}, {{"positions", filled(DType::i64, {2, 9}, -1)}}, "not negative"},
+      {"axial-contract-dense", {"axis=2"}, {}, "rank 2"},
+      {"axial-contract-dense", {}, {{"valid", f32({3, 4})}}, "at least one present"},
+      {"fractal-1-levels", {"heads=3"}, {}, "H=3 does not divide C=16"},
+      {"hybrid-causal", {}, {{"past_k", f32({2, 2, 1, 8})}}, "both"},
+      {"axial-line-dense", {"norm=false"}, {}, "unused tensor 'norms.0.bias'"},
+      {"axial-line-dense", {"layers=1000000000000"}, {}, "'q.4.weight' is missing"},
+      {"axial-line-dense", {"axes=[0,0]"}, {}, "distinct"},
+      {"axial-line-dense", {"mixer=hybrid"}, {}, "time=true"},
+      {"axial-time-fractal",
+       {"mixer_params.head=2"},
+       {},
+       "mixer_params: unknown parameter 'head'"}};
+  for (const Mistake& mistake : mistakes) {
+    Case wrong = testing::load_vector(mistake.vector);
+    wrong.params = wrong.params.merged(Params::from_assignments(mistake.params));
+    for (const auto& [name, tensor] : mistake.inputs) {
+      wrong.inputs[name] = tensor;
+    }
+    EXPECT_TRUE(refused([&] { validate(wrong); }, mistake.cause));
+  }
+}
+
+TEST(Schema, RefusesAHugeOutputFromEmptyInputs) {
+  const Tensor empty = Tensor::zeros(DType::f32, {1, 1, 0, 1 << 20});
+  const Case huge{"linear", {}, {{"q", empty}, {"k", empty}, {"v", empty}}};
+  EXPECT_TRUE(refused([&] { validate(huge); }, "output 'final_s'"));
+}
+
+TEST(Schema, AcceptsResolvedParametersAgain) {
+  for (const auto& file : testing::vector_files()) {
+    Case again = load_case(file);
+    again.params = validate(again).params;
+    EXPECT_EQ(validate(again).params.describe(), again.params.describe()) << file;
+  }
+}
+
+TEST(Schema, TakesNumericMasksAndIgnoresRopeBuffers) {
+  Case hybrid = testing::load_vector("hybrid-causal");
+  hybrid.inputs["rope.inv_freq"] = Tensor::zeros(DType::f32, {4});
+  hybrid.inputs["mask"] = filled(DType::f16, {10, 10}, 1);
+  const Problem problem = validate(hybrid);
+  EXPECT_EQ(problem.input("mask").dtype(), DType::boolean);
+  EXPECT_EQ(problem.find("rope.inv_freq"), nullptr);
+}
+
+TEST(Types, RoundingKeepsWideTensorsUnlessNamed) {
+  const Problem problem = validate(testing::load_vector("softmax-everything"));
+  const Problem rounded = with_types(problem, {DType::bf16, {{"sinks", DType::f16}}});
+  EXPECT_EQ(rounded.input("bias").dtype(), DType::bf16);
+  EXPECT_EQ(rounded.input("alibi_slopes").dtype(), DType::f32);
+  EXPECT_EQ(rounded.input("sinks").dtype(), DType::f16);
+  EXPECT_EQ(rounded.output_spec("lse").dtype, DType::f32);
+}
+
+TEST(Types, RefusesInputsThatOverflow) {
+  const Case loud = testing::softmax_case(DType::f32, 1, 1, 1, 1);
+  loud.inputs.at("v").fill(1e5);
+  EXPECT_TRUE(refused([&] { with_types(validate(loud), {DType::f16}); }, "overflows f16"));
+}
+
+TEST(Params, ReadsValuesAsTheyAreTyped) {
+  const Params params =
+      Params::from_assignments({"a=True", "b=.5", "c=top_left", "d.e=[1,2]", "f=-inf"});
+  EXPECT_EQ(params.describe(), "a=true b=0.5 c=top_left d.e=[1,2] f=-inf");
+  EXPECT_TRUE(refused([] { Params::from_assignments({"a=1", "a=2"}); }, "twice"));
+}
+
+TEST(Contract, ResolvesRolesForAStorageType) {
+  const Precision strict = Contract::parse("strict,state=bf16").for_storage(DType::f16);
+  EXPECT_EQ(strict[Role::operand].name, "f16");
+  EXPECT_EQ(strict[Role::query].name, "f32");
+  EXPECT_EQ(strict[Role::state].name, "bf16");
+  EXPECT_EQ(Contract::fused().for_storage(DType::f32), Contract::strict().for_storage(DType::f32));
+  EXPECT_EQ(Contract::parse("eager").for_storage(DType::f64),
+            Contract::strict().for_storage(DType::f64));
+  EXPECT_TRUE(refused([] { Contract::parse("fused,stat=bf16"); }, "did you mean 'state'"));
+}
+
+}  // namespace
+}  // namespace attncheck
