@@ -12,7 +12,6 @@
 namespace attncheck::cuda::host {
 namespace {
 
-constexpr int kLanes = 32;
 constexpr int kRowBytes = 16;
 
 void check_shared_row(const void* row) {

@@ -19,7 +19,6 @@ namespace {
 // The layer under boost::context::fiber. It can drop a faulty block's threads without unwinding.
 namespace fibers = boost::context::detail;
 
-constexpr int kLanes = 32;
 constexpr int kCopyBytes = 16;
 
 // The largest kernel frame is about 2 KiB. A guard page lies beyond.

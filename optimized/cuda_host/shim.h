@@ -20,6 +20,7 @@ inline constexpr Schedule kSchedules[] = {Schedule::first_warp_first, Schedule::
                                           Schedule::in_turns};
 
 // What every GPU from sm_80 allows a block.
+inline constexpr int kLanes = 32;
 inline constexpr int kMostThreads = 1024;
 inline constexpr int kMostSharedBytes = 99 * 1024;
 

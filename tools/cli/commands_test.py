@@ -65,7 +65,7 @@ def test_the_printed_replay_command_fails_again_and_passes_with_a_right_kernel(
     attncheck_cli, tmp_path
 ):
     arguments = ["--variant", "softmax", "--cases", "40", "--failures", "my failures"]
-    assert attncheck_cli("check", "--impl", "wrong-causal-corner", *arguments).returncode == 1
+    assert attncheck_cli("check", "--impl", "always-top-left", *arguments).returncode == 1
     failure = json.loads((tmp_path / "attncheck-report.json").read_text())["gate"]["failures"][0]
     assert attncheck_cli(*shlex.split(failure["replay"])[1:]).returncode == 1
     assert attncheck_cli("replay", failure["file"], "--impl", "loop").returncode == 0
