@@ -8,13 +8,17 @@ macro(attncheck_require package debian_package)
   endif()
 endmacro()
 
+list(APPEND CMAKE_MODULE_PATH ${CMAKE_CURRENT_LIST_DIR})
+
 attncheck_require(Boost "libboost1.81-dev (or a later libboost-dev)" 1.81 CONFIG)
 attncheck_require(CLI11 libcli11-dev)
 attncheck_require(Eigen3 libeigen3-dev NO_MODULE)
 attncheck_require(fmt libfmt-dev)
 attncheck_require(hwy libhwy-dev)
+attncheck_require(Libzip libzip-dev MODULE)
 attncheck_require(nlohmann_json nlohmann-json3-dev)
 attncheck_require(OpenMP "g++ (or libomp-dev for Clang)" COMPONENTS CXX)
+attncheck_require(OpenSSL libssl-dev COMPONENTS Crypto)
 attncheck_require(rapidcheck librapidcheck-dev)
 
 if(ATTNCHECK_TESTS)

@@ -2,18 +2,22 @@ attncheck_library(core
   SOURCES
     atomic_file.cpp
     binder.cpp
+    bytes.cpp
     case.cpp
     contract.cpp
     dtype.cpp
     implementation.cpp
     layout.cpp
     names.cpp
+    npy.cpp
+    npz.cpp
     parallel.cpp
     params.cpp
     problem.cpp
     safetensors.cpp
     slicing.cpp
     tensor.cpp
+    tensor_files.cpp
     variant.cpp
     schemas/axial.cpp
     schemas/axial_contract.cpp
@@ -26,6 +30,6 @@ attncheck_library(core
     schemas/swiglu.cpp
     schemas/transformer_layer.cpp
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json
-  PRIVATE OpenMP::OpenMP_CXX)
+  PRIVATE OpenMP::OpenMP_CXX Libzip::Libzip)
 
 attncheck_test(core SOURCES case_test.cpp problem_test.cpp tensor_test.cpp LIBRARIES attncheck_core)

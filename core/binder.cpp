@@ -22,16 +22,13 @@ Tensor as_mask(const std::string& name, const Tensor& tensor) {
   if (tensor.dtype() == DType::boolean) {
     return tensor;
   }
-  const std::vector<double> values = tensor.values();
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (values[i] != 0 && values[i] != 1) {
-      refuse(
-          "tensor '{}': expected only 0 and 1, found {:g} at {}. If this is an additive mask, "
-          "pass it to softmax as `bias`",
-          name, values[i], to_string(unravel(static_cast<int64_t>(i), tensor.shape())));
-    }
+  if (const auto index = find_element(tensor, [](double x) { return x != 0 && x != 1; })) {
+    refuse(
+        "tensor '{}': expected only 0 and 1, found {:g} at {}. If this is an additive mask, "
+        "pass it to softmax as `bias`",
+        name, tensor.at(*index), to_string(*index));
   }
-  return Tensor::from_values(DType::boolean, tensor.shape(), values);
+  return tensor.cast(DType::boolean);
 }
 
 Tensor as_index(const std::string& name, const Tensor& tensor) {

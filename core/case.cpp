@@ -58,7 +58,7 @@ Case load_case(const std::filesystem::path& path) {
   }
 }
 
-void save_case(const std::filesystem::path& path, const Case& stored) {
+TensorFile file_from(const Case& stored) {
   TensorFile file{stored.inputs, stored.metadata};
   for (const auto& [name, tensor] : stored.expected) {
     file.tensors[std::string(kExpected) + name] = tensor;
@@ -71,7 +71,11 @@ void save_case(const std::filesystem::path& path, const Case& stored) {
                            .with_json("params", stored.params.json());
   file.metadata[kEntry] =
       entry.json().dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-  write_safetensors(path, file);
+  return file;
+}
+
+void save_case(const std::filesystem::path& path, const Case& stored) {
+  write_safetensors(path, file_from(stored));
 }
 
 }  // namespace attncheck

@@ -24,6 +24,7 @@ struct Case {
 
 bool holds_case(const TensorFile& file);
 Case case_from(const TensorFile& file);
+TensorFile file_from(const Case& stored);
 
 Case load_case(const std::filesystem::path& path);
 void save_case(const std::filesystem::path& path, const Case& stored);

@@ -20,6 +20,24 @@ constexpr int kMaxJsonDepth = 32;
 // Counts stay exact in a double, and a sum of two cannot overflow.
 constexpr double kMaxCount = 0x1p53;
 
+// The parser's own callback could do this, but makes it quadratic in a checkpoint's tensors.
+void require_shallow(std::string_view json) {
+  int64_t depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < json.size(); ++i) {
+    const char letter = json[i];
+    if (letter == '"') {
+      quoted = !quoted;
+    } else if (quoted) {
+      i += letter == '\\' ? 1 : 0;
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    } else if ((letter == '[' || letter == '{') && ++depth > kMaxJsonDepth) {
+      refuse("JSON nested past the limit of {} levels", kMaxJsonDepth);
+    }
+  }
+}
+
 // What a shell user types: JSON, Python's spellings, a number such as .5, or a bare word.
 Json parse_typed_value(const std::string& text) {
   if (text == "True" || text == "False") {
@@ -130,14 +148,9 @@ std::string expectation(const ParamSpec& spec) {
 }  // namespace
 
 Json parse_json(std::string_view text) {
-  const auto limit_depth = [](int depth, Json::parse_event_t, const Json&) {
-    if (depth > kMaxJsonDepth) {
-      refuse("JSON nested past the limit of {} levels", kMaxJsonDepth);
-    }
-    return true;
-  };
+  require_shallow(text);
   try {
-    return Json::parse(text, limit_depth);
+    return Json::parse(text);
   } catch (const Json::exception& error) {
     refuse("invalid JSON: {}", error.what());
   }

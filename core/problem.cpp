@@ -22,16 +22,16 @@ Tensor rounded_input(const TensorSpec& spec, const Tensor& tensor, DType dtype) 
   if (tensor.dtype() == dtype) {
     return tensor;
   }
-  const std::vector<double> values = tensor.values();
-  for (size_t i = 0; i < values.size(); ++i) {
+  const auto overflows = [&](double value) {
     // An additive mask's most negative number still hides its key as -inf.
-    const bool hides_key = spec.broadcasts && values[i] < 0;
-    if (std::isfinite(values[i]) && std::isinf(round_to(dtype, values[i])) && !hides_key) {
-      refuse("out of range: {}{} = {:g} overflows {}", spec.name,
-             to_string(unravel(static_cast<int64_t>(i), spec.shape)), values[i], name_of(dtype));
-    }
+    const bool hides_key = spec.broadcasts && value < 0;
+    return std::isfinite(value) && std::isinf(round_to(dtype, value)) && !hides_key;
+  };
+  if (const auto index = find_element(tensor, overflows)) {
+    refuse("out of range: {}{} = {:g} overflows {}", spec.name, to_string(*index),
+           tensor.at(*index), name_of(dtype));
   }
-  return Tensor::from_values(dtype, spec.shape, values);
+  return tensor.cast(dtype);
 }
 
 }  // namespace

@@ -1,8 +1,5 @@
 #include "core/safetensors.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -29,45 +26,15 @@ constexpr uint64_t kLengthBytes = sizeof(uint64_t);
 const Names kTypeNames = {"F64", "F32", "F16", "BF16", "I64", "I32", "I16",
                           "I8",  "U64", "U32", "U16",  "U8",  "BOOL"};
 
-struct Mapping {
-  std::shared_ptr<void> owner;
-  uint64_t size = 0;
-
-  std::byte* bytes() const { return static_cast<std::byte*>(owner.get()); }
-  std::string_view text() const { return {static_cast<const char*>(owner.get()), size}; }
-};
-
-Mapping map_file(const std::filesystem::path& path) {
-  std::error_code error;
-  const uint64_t size = std::filesystem::file_size(path, error);
-  if (error) {
-    refuse("{}", error.message());
+uint64_t header_length(const Bytes& file) {
+  if (file.size <= kLengthBytes) {
+    refuse("truncated: {} bytes are too few for a safetensors file", file.size);
   }
-  if (size < kLengthBytes) {
-    refuse("truncated: {} bytes are too few for a safetensors file", size);
-  }
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) {
-    refuse("{}", std::strerror(errno));
-  }
-  const int flags = MAP_PRIVATE | MAP_NORESERVE;
-  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, descriptor, 0);
-  close(descriptor);
-  if (address == MAP_FAILED) {
-    refuse("{}", std::strerror(errno));
-  }
-  return {std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); }), size};
-}
-
-uint64_t header_length(const Mapping& file) {
-  if (file.text().starts_with("version https://git-lfs")) {
-    refuse("this is a Git LFS pointer, not the data; fetch it with `git lfs pull`");
-  }
-  if (file.size > kLengthBytes && file.text()[kLengthBytes] != '{') {
+  if (!is_safetensors(file)) {
     refuse("not a safetensors file: there is no JSON header");
   }
   uint64_t length = 0;
-  std::memcpy(&length, file.bytes(), kLengthBytes);
+  std::memcpy(&length, file.data, kLengthBytes);
   if (length > kMaxHeaderBytes) {
     refuse("a header of {} bytes is past the limit of {}", length, kMaxHeaderBytes);
   }
@@ -79,7 +46,7 @@ uint64_t header_length(const Mapping& file) {
 
 struct Entry {
   std::string name;
-  DType dtype;
+  std::string type;
   Shape shape;
   int64_t begin;
   int64_t end;
@@ -102,19 +69,11 @@ Entry parse_entry(const std::string& name, const Json& description) try {
   if (type == description.end() || !type->is_string()) {
     refuse("it has no dtype");
   }
-  const auto known = std::find(kTypeNames.begin(), kTypeNames.end(), type->get<std::string>());
-  if (known == kTypeNames.end()) {
-    refuse("dtype {} is not supported. Supported: {}", type->dump(), join(kTypeNames));
-  }
-  const auto dtype = static_cast<DType>(known - kTypeNames.begin());
-  const Shape shape = sizes_in(description, "shape");
   const Shape offsets = sizes_in(description, "data_offsets");
-  const int64_t bytes = element_count(shape) * byte_size(dtype);
-  if (offsets.size() != 2 || offsets[1] - offsets[0] != bytes) {
-    refuse("{} {} needs {} bytes, but its offsets are {}", name_of(dtype), to_string(shape), bytes,
-           to_string(offsets));
+  if (offsets.size() != 2 || offsets[1] < offsets[0]) {
+    refuse("expected a start and an end as its offsets, found {}", to_string(offsets));
   }
-  return {name, dtype, shape, offsets[0], offsets[1]};
+  return {name, type->get<std::string>(), sizes_in(description, "shape"), offsets[0], offsets[1]};
 } catch (const InputError& error) {
   refuse("tensor '{}': {}", name, error.what());
 }
@@ -139,13 +98,19 @@ void require_exact_cover(std::vector<Entry>& entries, int64_t data_bytes) {
   }
 }
 
-Tensor tensor_at(const Entry& entry, std::byte* data, const Mapping& file) {
-  if (reinterpret_cast<uintptr_t>(data) % byte_size(entry.dtype) == 0) {
-    return {entry.dtype, entry.shape, row_major_strides(entry.shape), data, file.owner};
+// A checkpoint may hold types that are unknown here, in tensors that nobody asks for.
+Tensor load(const Entry& entry, const Bytes& file, uint64_t data_start) {
+  const auto known = std::find(kTypeNames.begin(), kTypeNames.end(), entry.type);
+  if (known == kTypeNames.end()) {
+    refuse("dtype \"{}\" is not supported. Supported: {}", entry.type, join(kTypeNames));
   }
-  Tensor aligned = Tensor::zeros(entry.dtype, entry.shape);
-  std::memcpy(aligned.data(), data, aligned.byte_count());
-  return aligned;
+  const auto dtype = static_cast<DType>(known - kTypeNames.begin());
+  const int64_t bytes = element_count(entry.shape) * byte_size(dtype);
+  if (entry.end - entry.begin != bytes) {
+    refuse("{} {} needs {} bytes, but its offsets are [{},{}]", name_of(dtype),
+           to_string(entry.shape), bytes, entry.begin, entry.end);
+  }
+  return file.tensor_at(data_start + entry.begin, dtype, entry.shape);
 }
 
 Metadata parse_metadata(const Json& object) {
@@ -161,31 +126,40 @@ Metadata parse_metadata(const Json& object) {
 
 }  // namespace
 
-TensorFile read_safetensors(const std::filesystem::path& path) try {
-  const Mapping mapping = map_file(path);
-  const uint64_t length = header_length(mapping);
-  const Json header = parse_json(mapping.text().substr(kLengthBytes, length));
-  TensorFile file;
+bool is_safetensors(const Bytes& file) {
+  return file.size > kLengthBytes && file.text()[kLengthBytes] == '{';
+}
+
+StoredTensors parse_safetensors(const Bytes& file) {
+  const uint64_t length = header_length(file);
+  const Json header = parse_json(file.text().substr(kLengthBytes, length));
+  StoredTensors stored;
   std::vector<Entry> entries;
   for (const auto& item : header.items()) {
     if (item.key() == "__metadata__") {
-      file.metadata = parse_metadata(item.value());
+      stored.metadata = parse_metadata(item.value());
     } else {
       entries.push_back(parse_entry(item.key(), item.value()));
     }
   }
   const uint64_t data_start = kLengthBytes + length;
-  require_exact_cover(entries, static_cast<int64_t>(mapping.size - data_start));
+  require_exact_cover(entries, static_cast<int64_t>(file.size - data_start));
   for (const Entry& entry : entries) {
-    std::byte* data = mapping.bytes() + data_start + entry.begin;
-    file.tensors[entry.name] = tensor_at(entry, data, mapping);
+    stored.loaders[entry.name] = [=](Opaque) { return load(entry, file, data_start); };
   }
-  return file;
-} catch (const InputError& error) {
-  refuse("{}: {}", path.string(), error.what());
+  return stored;
 }
 
-void write_safetensors(const std::filesystem::path& path, const TensorFile& file) {
+TensorFile read_safetensors(const std::filesystem::path& path) {
+  const StoredTensors stored = open_tensor_file(path);
+  TensorFile file{.metadata = stored.metadata};
+  for (const auto& [name, load_tensor] : stored.loaders) {
+    file.tensors[name] = load_tensor(Opaque::refuse);
+  }
+  return file;
+}
+
+void write_safetensors(std::ostream& stream, const TensorFile& file) {
   // Widest first, so that every tensor is aligned with no padding, which the format forbids.
   std::vector<std::pair<std::string, Tensor>> ordered(file.tensors.begin(), file.tensors.end());
   std::stable_sort(ordered.begin(), ordered.end(), [](const auto& a, const auto& b) {
@@ -205,13 +179,15 @@ void write_safetensors(const std::filesystem::path& path, const TensorFile& file
   std::string text = header.dump();
   text.append((kLengthBytes - text.size() % kLengthBytes) % kLengthBytes, ' ');
   const uint64_t length = text.size();
-  write_whole(path, [&](std::ostream& stream) {
-    stream.write(reinterpret_cast<const char*>(&length), kLengthBytes);
-    stream << text;
-    for (const auto& [name, tensor] : ordered) {
-      stream.write(reinterpret_cast<const char*>(tensor.contiguous().data()), tensor.byte_count());
-    }
-  });
+  stream.write(reinterpret_cast<const char*>(&length), kLengthBytes);
+  stream << text;
+  for (const auto& [name, tensor] : ordered) {
+    stream.write(reinterpret_cast<const char*>(tensor.contiguous().data()), tensor.byte_count());
+  }
+}
+
+void write_safetensors(const std::filesystem::path& path, const TensorFile& file) {
+  write_whole(path, [&](std::ostream& stream) { write_safetensors(stream, file); });
 }
 
 }  // namespace attncheck

@@ -2,23 +2,25 @@
 #pragma once
 
 #include <filesystem>
-#include <map>
-#include <string>
+#include <iosfwd>
 
-#include "core/tensor.h"
+#include "core/bytes.h"
+#include "core/tensor_files.h"
 
 namespace attncheck {
-
-using Metadata = std::map<std::string, std::string>;
 
 struct TensorFile {
   TensorMap tensors;
   Metadata metadata;
 };
 
+bool is_safetensors(const Bytes& file);
+StoredTensors parse_safetensors(const Bytes& file);
+
 // The tensors are views of the mapped file, so only those that are used get read.
 TensorFile read_safetensors(const std::filesystem::path& path);
 
+void write_safetensors(std::ostream& stream, const TensorFile& file);
 void write_safetensors(const std::filesystem::path& path, const TensorFile& file);
 
 }  // namespace attncheck

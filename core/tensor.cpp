@@ -140,6 +140,25 @@ void transfer(const Tensor& tensor, std::byte* packed, Direction direction) {
   });
 }
 
+// Visits views that follow each other in row-major order, each with the position of its first
+// element, so that a big tensor is never held as doubles all at once.
+void for_each_piece(const Tensor& tensor, const std::function<void(const Tensor&, int64_t)>& visit,
+                    int64_t position = 0) {
+  // Half a MiB of doubles stays in the cache.
+  constexpr int64_t kPiece = int64_t{1} << 16;
+  if (tensor.size() <= kPiece) {
+    visit(tensor, position);
+    return;
+  }
+  const int64_t inner = tensor.size() / tensor.dim(0);
+  const int64_t step = std::max<int64_t>(kPiece / inner, 1);
+  for (int64_t first = 0; first < tensor.dim(0); first += step) {
+    const Tensor piece = step == 1 ? tensor.select(0, first)
+                                   : tensor.slice(0, first, std::min(first + step, tensor.dim(0)));
+    for_each_piece(piece, visit, position + first * inner);
+  }
+}
+
 }  // namespace
 
 int64_t element_count(const Shape& shape) {
@@ -285,7 +304,15 @@ Tensor Tensor::reshape(const Shape& shape) const {
 }
 
 Tensor Tensor::cast(DType dtype) const {
-  return dtype == dtype_ ? *this : from_values(dtype, shape_, values());
+  if (dtype == dtype_) {
+    return *this;
+  }
+  Tensor result = zeros(dtype, shape_);
+  const Tensor flat = result.reshape({size()});
+  for_each_piece(*this, [&](const Tensor& piece, int64_t first) {
+    flat.slice(0, first, first + piece.size()).assign(piece.values());
+  });
+  return result;
 }
 
 Tensor Tensor::clone() const {
@@ -373,6 +400,18 @@ Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
     begin += part.dim(axis);
   }
   return whole;
+}
+
+std::optional<Shape> find_element(const Tensor& tensor, const std::function<bool(double)>& test) {
+  std::optional<Shape> index;
+  for_each_piece(tensor, [&](const Tensor& piece, int64_t first) {
+    const std::vector<double> values = index ? std::vector<double>() : piece.values();
+    const auto found = std::find_if(values.begin(), values.end(), test);
+    if (found != values.end()) {
+      index = unravel(first + (found - values.begin()), tensor.shape());
+    }
+  });
+  return index;
 }
 
 bool same_bits(const Tensor& a, const Tensor& b) {

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -99,6 +100,9 @@ class Tensor {
 using TensorMap = std::map<std::string, Tensor, std::less<>>;
 
 Tensor concatenate(const std::vector<Tensor>& parts, int axis);
+
+// The index of the first element that passes the test. It needs no copy of a big tensor.
+std::optional<Shape> find_element(const Tensor& tensor, const std::function<bool(double)>& test);
 
 // Equal type, shape and bytes.
 bool same_bits(const Tensor& a, const Tensor& b);

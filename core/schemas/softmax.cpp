@@ -26,11 +26,9 @@ void declare_bias(Binder& binder, const Names& axes) {
   if (bias == nullptr) {
     return;
   }
-  const std::vector<double> values = bias->values();
-  const auto infinite = std::find(values.begin(), values.end(), INFINITY);
-  if (infinite != values.end()) {
+  if (const auto index = find_element(*bias, [](double x) { return x == INFINITY; })) {
     refuse("tensor 'bias' holds +inf at {}; only -inf, which hides a key, has a meaning",
-           to_string(unravel(infinite - values.begin(), bias->shape())));
+           to_string(*index));
   }
 }
 
