@@ -17,6 +17,7 @@ attncheck_library(properties
     checks/state_carry.cpp
     checks/trial.cpp
     diagnosis/explanations.cpp
+    diagnosis/pictures.cpp
     diagnosis/readout.cpp
     gate/counterexample.cpp
     gate/examine.cpp

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
+#include "properties/diagnosis/pictures.h"
 #include "properties/judge/score.h"
 
 namespace attncheck {
@@ -46,7 +47,10 @@ class Comparer {
     comparison_.verdict_seconds += std::chrono::duration<double>(Clock::now() - start).count();
     if (result.judgement.outcome == Outcome::fail || result.judgement.outcome == Outcome::suspect) {
       result.diagnosis = diagnose(saved, implementation);
+      result.pictures = picture_result(problem_, expectation_, outputs, saved.contract,
+                                       {part_.rows, implementation});
     }
+    result.shares = count_shares(expectation_, outputs.at("out"), saved.contract, part_.rows);
     judged_.push_back({saved.name, outputs, saved.contract});
     return comparison_.results.emplace_back(result);
   }

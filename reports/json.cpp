@@ -2,204 +2,223 @@
 
 #include <nlohmann/json.hpp>
 
-#include <ostream>
+#include <algorithm>
 
-#include "core/atomic_file.h"
+#include "core/bytes.h"
+#include "core/error.h"
+#include "core/params.h"
+#include "reports/digest.h"
+#include "reports/fields.h"
 
 namespace attncheck {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using Json = nlohmann::json;
 
-// JSON has no NaN or infinity, and null would hide which it was.
-Json number(double value) {
-  if (std::isnan(value)) {
-    return "nan";
+constexpr Verdict kVerdicts[] = {Verdict::pass, Verdict::fail, Verdict::inconclusive};
+
+template <class T, template <class...> class Template>
+constexpr bool kIs = false;
+template <template <class...> class Template, class... Arguments>
+constexpr bool kIs<Template<Arguments...>, Template> = true;
+
+template <class T>
+concept ByName = kIs<T, std::map> && std::is_same_v<typename T::key_type, std::string>;
+
+std::string json_string(std::string_view text) {
+  return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+// On one line if that is short, or a row of numbers.
+std::string bracketed(char open, const Names& items, char close, bool numbers = false) {
+  constexpr size_t kLongestLine = 120;
+  const std::string flat = join(items, ", ");
+  if (numbers || (flat.size() <= kLongestLine && flat.find('\n') == std::string::npos)) {
+    return open + flat + close;
   }
-  if (std::isinf(value)) {
-    return value > 0 ? "inf" : "-inf";
+  return open + join(split("\n" + join(items, ",\n"), '\n'), "\n ") + "\n" + close;
+}
+
+class Writer {
+ public:
+  template <class T>
+  void operator()(const std::string& name, T& value) {
+    members_.push_back(json_string(name) + ": " + encode(value));
   }
-  return value;
-}
 
-Json number(const std::optional<double>& value) {
-  return value ? number(*value) : Json();
-}
+  std::string text() const { return bracketed('{', members_, '}'); }
 
-Json text(const std::optional<std::string>& value) {
-  return value ? Json(*value) : Json();
-}
-
-template <class Item>
-Json list(const std::vector<Item>& items, Json (*convert)(const Item&)) {
-  Json result = Json::array();
-  for (const Item& item : items) {
-    result.push_back(convert(item));
+ private:
+  template <class T>
+  static std::string encode(T& value) {
+    if constexpr (std::is_same_v<T, std::string>) {
+      return json_string(value);
+    } else if constexpr (std::is_same_v<T, JsonText>) {
+      return value.text;
+    } else if constexpr (std::is_enum_v<T>) {
+      return '"' + name_of(value) + '"';
+    } else if constexpr (std::is_same_v<T, double>) {
+      // JSON has no NaN or infinity, and null would hide which it was.
+      return std::isnan(value)   ? R"("nan")"
+             : std::isinf(value) ? fmt::format(R"("{}")", value)
+                                 : fmt::format("{}", value);
+    } else if constexpr (std::is_integral_v<T>) {
+      return fmt::format("{}", value);
+    } else if constexpr (kIs<T, std::optional>) {
+      return value ? encode(*value) : "null";
+    } else if constexpr (kIs<T, std::vector>) {
+      Names items;
+      for (auto& item : value) {
+        items.push_back(encode(item));
+      }
+      return bracketed('[', items, ']', std::is_arithmetic_v<typename T::value_type>);
+    } else if constexpr (ByName<T>) {
+      Writer object;
+      for (auto& [name, item] : value) {
+        object(name, item);
+      }
+      return object.text();
+    } else {
+      Writer object;
+      fields(object, value);
+      return object.text();
+    }
   }
-  return result;
-}
 
-Json implementation(const ImplementationInfo& info) {
-  return {{"name", info.name},
-          {"contract", info.contract},
-          {"device", info.device},
-          {"unavailable", text(info.unavailable)}};
-}
+  Names members_;
+};
 
-Json score(const OutputScore& score) {
-  return {{"output", score.output},
-          {"worst_share", number(score.worst_share)},
-          {"worst_index", score.worst_index},
-          {"got", number(score.got)},
-          {"expected", number(score.expected)},
-          {"budget", number(score.budget)},
-          {"max_error", number(score.max_error)},
-          {"max_ulps", number(score.max_ulps)},
-          {"grade", number(score.grade)},
-          {"grade_limit", number(score.grade_limit)},
-          {"bias", number(score.bias)},
-          {"bias_limit", number(score.bias_limit)},
-          {"elements", score.elements},
-          {"over_budget", score.over_budget},
-          {"uninformative", score.uninformative},
-          {"exact", score.exact}};
-}
+class Reader {
+ public:
+  Reader(const Json& json, std::string path) : json_(json), path_(std::move(path)) {}
 
-Json compared(const ComparedResult& result) {
-  const Judgement& judgement = result.judgement;
-  return {{"name", result.name},
-          {"contract", result.contract},
-          {"outcome", name_of(judgement.outcome)},
-          {"reason", judgement.reason},
-          {"tightest_contract", text(judgement.tightest_contract)},
-          {"seconds", number(result.seconds)},
-          {"diagnosis", result.diagnosis},
-          {"outputs", list(judgement.scores, score)},
-          {"not_judged", judgement.not_judged}};
-}
-
-Json distance(const Distance& distance) {
-  return {{"first", distance.first},
-          {"second", distance.second},
-          {"output", distance.output},
-          {"max_difference", number(distance.max_difference)},
-          {"share", number(distance.share)}};
-}
-
-Json comparison(const Comparison& comparison) {
-  return {{"variant", comparison.variant},
-          {"dtype", comparison.dtype},
-          {"dims", comparison.dims},
-          {"params", Json::parse(comparison.params)},
-          {"part", comparison.part},
-          {"oracle", comparison.oracle},
-          {"budget_kind", comparison.budget_kind},
-          {"verdict_seconds", comparison.verdict_seconds},
-          {"results", list(comparison.results, compared)},
-          {"distances", list(comparison.distances, distance)}};
-}
-
-Json cell(const Cell& cell) {
-  Json counts = Json::object();
-  for (const Outcome outcome : kOutcomes) {
-    counts[name_of(outcome)] = cell.count(outcome);
+  template <class T>
+  void operator()(const std::string& name, T& value) const {
+    static const Json absent;
+    expect(json_.is_object(), "an object");
+    Reader(json_.contains(name) ? json_.at(name) : absent, path_ + "/" + name).decode(value);
   }
-  return {{"variant", cell.variant},
-          {"implementation", cell.implementation},
-          {"dtype", cell.dtype},
-          {"property", cell.property},
-          {"counts", counts},
-          {"worst_share", number(cell.worst_share)},
-          {"worst_grade", number(cell.worst_grade)},
-          {"tightest_contract", text(cell.tightest_contract)},
-          {"skip_reason", cell.skip_reason}};
-}
 
-Json failure(const Failure& failure) {
-  return {{"fails_gate", failure.fails_gate},
-          {"variant", failure.variant},
-          {"implementation", failure.implementation},
-          {"property", failure.property},
-          {"probe", failure.probe},
-          {"dtype", failure.dtype},
-          {"all_dtypes", failure.all_dtypes},
-          {"count", failure.count},
-          {"first_case", failure.first_case},
-          {"message", failure.message},
-          {"diagnosis", failure.diagnosis},
-          {"smallest", failure.smallest},
-          {"original", failure.original},
-          {"file", failure.file},
-          {"replay", failure.replay}};
-}
+ private:
+  void expect(bool met, const char* what) const {
+    if (!met) {
+      refuse("not a valid report: expected {} at {}", what, path_.empty() ? "the top" : path_);
+    }
+  }
 
-Json gate(const GateSummary& gate) {
-  return {{"seed", gate.seed},
-          {"shard", gate.shard},
-          {"shards", gate.shards},
-          {"planned_cases", gate.planned_cases},
-          {"cases", gate.cases},
-          {"interrupted", gate.interrupted},
-          {"oracles", gate.oracles},
-          {"budget_kinds", gate.budget_kinds},
-          {"failures", list(gate.failures, failure)},
-          {"cells", list(gate.cells, cell)},
-          {"exercised", gate.exercised}};
-}
+  template <class T, size_t kCount>
+  void decode_name(T& value, const T (&all)[kCount]) const {
+    const auto found = std::ranges::find_if(all, [&](T one) { return json_ == name_of(one); });
+    expect(found != std::end(all), "a known word");
+    value = *found;
+  }
 
-Json fault(const FaultResult& fault) {
-  return {{"name", fault.name},           {"kind", fault.kind},
-          {"variant", fault.variant},     {"description", fault.description},
-          {"dtypes", fault.dtypes},       {"missed_dtypes", fault.missed_dtypes},
-          {"caught_by", fault.caught_by}, {"rules", fault.rules}};
-}
+  void decode(Verdict& value) const { decode_name(value, kVerdicts); }
+  void decode(Outcome& value) const { decode_name(value, kOutcomes); }
 
-Json control(const ControlResult& control) {
-  return {{"name", control.name},
-          {"contract", control.contract},
-          {"cases", control.cases},
-          {"uninformative", control.uninformative},
-          {"false_alarms", control.false_alarms},
-          {"worst_share", number(control.worst_share)},
-          {"worst_grade", number(control.worst_grade)},
-          {"rules", control.rules}};
-}
+  void decode(std::string& value) const {
+    expect(json_.is_string(), "a string");
+    value = json_.get<std::string>();
+  }
 
-Json selftest(const SelftestSummary& selftest) {
-  return {{"seed", selftest.seed},
-          {"cases", selftest.cases},
-          {"rules", selftest.rules},
-          {"faults", list(selftest.faults, fault)},
-          {"controls", list(selftest.controls, control)},
-          {"false_alarms", list(selftest.false_alarms, failure)}};
-}
+  void decode(JsonText& value) const {
+    expect(json_.is_object(), "an object");
+    value.text = json_.dump();
+  }
+
+  void decode(bool& value) const {
+    expect(json_.is_boolean(), "true or false");
+    value = json_.get<bool>();
+  }
+
+  void decode(uint64_t& value) const {
+    expect(json_.is_number_unsigned(), "a whole number that is not negative");
+    value = json_.get<uint64_t>();
+  }
+
+  void decode(int64_t& value) const {
+    // Every one is a count or an index. The limit keeps their sums and products from overflowing.
+    expect(json_.is_number_unsigned() && json_ <= uint64_t{1} << 44, "a count up to 2^44");
+    value = json_.get<int64_t>();
+  }
+
+  void decode(double& value) const {
+    expect(json_.is_number() || json_ == "nan" || json_ == "inf" || json_ == "-inf", "a number");
+    value = json_.is_number() ? json_.get<double>() : std::stod(json_.get<std::string>());
+  }
+
+  template <class T>
+  void decode(T& value) const {
+    if constexpr (kIs<T, std::optional>) {
+      if (!json_.is_null()) {
+        decode(value.emplace());
+      }
+    } else if constexpr (kIs<T, std::vector>) {
+      expect(json_.is_array(), "a list");
+      for (size_t i = 0; i < json_.size(); ++i) {
+        Reader(json_[i], path_ + "/" + std::to_string(i)).decode(value.emplace_back());
+      }
+    } else if constexpr (ByName<T>) {
+      expect(json_.is_object(), "an object");
+      for (const auto& item : json_.items()) {
+        (*this)(item.key(), value[item.key()]);
+      }
+    } else {
+      fields(*this, value);
+    }
+  }
+
+  const Json& json_;
+  std::string path_;
+};
 
 }  // namespace
 
-std::string to_json_text(const Report& report) {
-  Json json = {{"format", kReportFormat},
-               {"verdict", name_of(report.verdict)},
-               {"reason", report.reason},
-               {"version", version()},
-               {"command", report.command},
-               {"arguments", report.arguments},
-               {"seconds", report.seconds},
-               {"implementations", list(report.implementations, implementation)}};
-  if (!report.comparisons.empty()) {
-    json["comparisons"] = list(report.comparisons, comparison);
-  }
-  if (report.gate) {
-    json["gate"] = gate(*report.gate);
-  }
-  if (report.selftest) {
-    json["selftest"] = selftest(*report.selftest);
-  }
-  // File names and kernels' messages need not be UTF-8.
-  return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
+std::string as_utf8(std::string_view text) {
+  const bool ascii = std::ranges::all_of(text, [](unsigned char byte) { return byte < 0x80; });
+  return ascii ? std::string(text) : Json::parse(json_string(text)).get<std::string>();
 }
 
-void write_report(const std::filesystem::path& path, const Report& report) {
-  write_whole(path, [&](std::ostream& stream) { stream << to_json_text(report); });
+std::string to_json_text(const Report& report) {
+  // The list of keys serves reading too, so it takes nothing const.
+  Report copy = report;
+  Provenance provenance = provenance_of(report);
+  int64_t format = kReportFormat;
+  Writer writer;
+  writer("format", format);
+  circumstances(writer, copy);
+  writer("gpu", provenance.gpu);
+  writer("oracles", provenance.oracles);
+  writer("contracts", provenance.contracts);
+  if (!copy.comparisons.empty()) {
+    writer("comparisons", copy.comparisons);
+  }
+  const auto write_if_present = [&](const std::string& name, auto& section) {
+    if (section) {
+      writer(name, section);
+    }
+  };
+  sections(write_if_present, copy);
+  return writer.text() + "\n";
+}
+
+Report read_report(const std::filesystem::path& path) try {
+  const Json json = parse_json(Bytes::map(path).text());
+  const Reader reader(json, "");
+  int64_t format = 0;
+  reader("format", format);
+  if (format != kReportFormat) {
+    refuse("report format: this release reads format {}, found {}", kReportFormat, format);
+  }
+  Report report;
+  circumstances(reader, report);
+  if (json.contains("comparisons")) {
+    reader("comparisons", report.comparisons);
+  }
+  sections(reader, report);
+  return report;
+} catch (const InputError& error) {
+  refuse("{}: {}", path.string(), error.what());
 }
 
 }  // namespace attncheck

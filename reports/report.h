@@ -40,6 +40,33 @@ int exit_status(Verdict verdict);
 // Correct kernels grade up to about 1.3. This is the limit from 64 independent rows on.
 inline constexpr double kGradeLimit = 2;
 
+// Error over budget is counted in bins that end at these, and in a last one for the rest and NaN.
+inline constexpr double kShareEdges[] = {0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100, 1000};
+inline constexpr size_t kShareBins = std::size(kShareEdges) + 1;
+
+size_t share_bin(double share);
+
+// A count for each bin, or empty.
+using Histogram = std::vector<int64_t>;
+
+void add_share(Histogram& histogram, double share);
+
+struct PictureAxis {
+  std::string name;
+  int64_t first = 0;
+  int64_t step = 1;  // a cell shows the largest of this many
+  int64_t count = 0;
+};
+
+// A small matrix that shows a failure.
+struct Picture {
+  std::string title;
+  std::string kind;  // "share" for error over budget, or "weight"
+  PictureAxis rows;
+  PictureAxis columns;
+  std::vector<std::vector<double>> values;
+};
+
 // One output against its budget.
 struct OutputScore {
   std::string output;
@@ -84,6 +111,8 @@ struct ComparedResult {
   Judgement judgement;
   std::optional<double> seconds;
   Names diagnosis;
+  Histogram shares;  // of the elements of `out`
+  std::vector<Picture> pictures;
 };
 
 struct Distance {
@@ -118,9 +147,16 @@ struct Cell {
   double worst_grade = 0;
   std::optional<std::string> tightest_contract;  // "none" if a case met none
   std::string skip_reason;                       // of the first skip
+  std::optional<int64_t> first_skip;             // its case
+  Histogram shares;                              // of each case's worst element
 
   int64_t count(Outcome outcome) const;
+  // Sums and maxima only, so the order of adding does not matter.
+  void add(const Cell& other);
 };
+
+// The place of a contract on the ladder. One with overrides comes after them, and "none" last.
+size_t looseness(const std::string& contract);
 
 // The repeats of one fault.
 struct Failure {
@@ -139,11 +175,16 @@ struct Failure {
   std::string original;
   std::string file;
   std::string replay;
+  std::string symptom;  // as in Judgement
+  std::vector<Picture> pictures;
 };
+
+// Puts them in order, and joins those that have one diagnosis or one smallest case.
+std::vector<Failure> distinct_faults(std::vector<Failure> failures);
 
 struct GateSummary {
   uint64_t seed = 0;
-  int64_t shard = 1;
+  int64_t shard = 1;  // 0 for a merge that lacks a shard or repeats one
   int64_t shards = 1;
   int64_t planned_cases = 0;
   int64_t cases = 0;
@@ -165,6 +206,7 @@ struct FaultResult {
   Names missed_dtypes;
   std::string caught_by;  // property and probe
   Names rules;            // the usual tolerance rules that catch it in every type
+  std::string contract;
 };
 
 struct ControlResult {
@@ -185,6 +227,60 @@ struct SelftestSummary {
   std::vector<FaultResult> faults;
   std::vector<ControlResult> controls;
   std::vector<Failure> false_alarms;
+  std::map<std::string, int64_t> oracles;
+};
+
+// `golden verify`: a vector that an implementation did not pass.
+struct VectorResult {
+  std::string id;
+  std::string exposes;
+  std::string implementation;
+  Outcome outcome = Outcome::fail;
+  std::string message;
+};
+
+struct GoldenSummary {
+  std::string folder;
+  std::string contract;
+  int64_t vectors = 0;
+  Names damaged;  // each names a file
+  std::vector<VectorResult> not_passed;
+};
+
+// `bench`: the figures are absent unless it passed, or was not judged.
+struct BenchResult {
+  std::string workload;
+  std::string dtype;
+  std::string dims;
+  std::string implementation;
+  std::string outcome;
+  std::vector<double> seconds;
+  std::optional<double> median_seconds;
+  std::optional<double> spread;
+  std::optional<double> gflops;
+  std::optional<double> share_of_peak;
+};
+
+struct BenchSummary {
+  int64_t threads = 0;
+  std::string instruction_set;
+  double peak_gflops = 0;
+  int64_t peak_resident_bytes = 0;
+  std::vector<BenchResult> results;
+};
+
+// `report --baseline`
+struct Change {
+  bool worse = true;
+  std::string subject;
+  std::string before;
+  std::string after;
+};
+
+struct Baseline {
+  std::string file;
+  Names differing_options;
+  std::vector<Change> changes;
 };
 
 struct Report {
@@ -197,6 +293,14 @@ struct Report {
   std::vector<Comparison> comparisons;
   std::optional<GateSummary> gate;
   std::optional<SelftestSummary> selftest;
+  std::optional<GoldenSummary> golden;
+  std::optional<BenchSummary> bench;
+  std::optional<Baseline> baseline;
+  std::string version = attncheck::version();
+  uint64_t seed = 0;
+  std::string cpu;
+  // The options that decide what is judged, by name. The shards of one run agree on them.
+  std::map<std::string, Names> selection;
 };
 
 }  // namespace attncheck

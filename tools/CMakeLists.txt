@@ -7,7 +7,9 @@ add_executable(attncheck
   cli/implementations.cpp
   cli/inputs.cpp
   cli/list.cpp
+  cli/loose_files.cpp
   cli/main.cpp
+  cli/report.cpp
   cli/session.cpp)
 target_link_libraries(attncheck PRIVATE attncheck_bench attncheck_optimized attncheck_properties CLI11::CLI11)
 attncheck_unite(attncheck)

@@ -29,8 +29,16 @@ std::optional<std::string> read_out_weights(const Problem& problem,
                                             const Implementation& implementation,
                                             const Contract& contract, const Limits& limits = {});
 
-// The same for a saved result: one key that, added to the worst row or dropped from it, explains
-// it.
+// The batch item, head, query and key that it names.
+std::optional<Shape> locate_wrong_weight(const Problem& problem,
+                                         const Implementation& implementation,
+                                         const Contract& contract, const Limits& limits);
+
+// The problem in which channel c of v marks key first + c.
+Problem with_marked_keys(const Problem& problem, int64_t first);
+
+// The same as read_out_weights for a saved result: one key that, added to the worst row or dropped
+// from it, explains it.
 std::optional<std::string> infer_wrong_key(const Witness& witness, const Contract& contract);
 
 }  // namespace attncheck

@@ -40,23 +40,9 @@ std::string describe(const WrongWeight& wrong, const Problem& problem) {
                          : fmt::format("{}, which should get {:.3g}", start, wrong.expected);
 }
 
-// Channel c of v marks key first + c.
-Problem with_marked_keys(const Problem& problem, const Suite& suite, int64_t first) {
-  Case marked = problem.to_case();
-  const Tensor& v = problem.input("v");
-  marked.inputs["v"] = make_tensor(
-      v.dtype(), v.shape(), 0, [=](const Element& e) { return e[-2] == first + e[-1] ? 1 : 0; });
-  if (!suite.carried.empty()) {
-    marked.inputs.erase(suite.carried[0].second);
-  }
-  return validate(marked);
-}
-
-}  // namespace
-
-std::optional<std::string> read_out_weights(const Problem& problem,
-                                            const Implementation& implementation,
-                                            const Contract& contract, const Limits& limits) {
+std::optional<WrongWeight> worst_weight(const Problem& problem,
+                                        const Implementation& implementation,
+                                        const Contract& contract, const Limits& limits) {
   const Suite& suite = suite_for(problem.variant->name);
   if (suite.hidden_by == nullptr || limits.objection(problem)) {
     return std::nullopt;
@@ -68,7 +54,7 @@ std::optional<std::string> read_out_weights(const Problem& problem,
   // From the end, where tiles are partial and faults are most common.
   for (int64_t first = (keys - 1) / width * width; first >= 0 && Clock::now() < deadline;
        first -= width) {
-    Expectation expectation(with_marked_keys(problem, suite, first), /*digits50_work=*/0);
+    Expectation expectation(with_marked_keys(problem, first), /*digits50_work=*/0);
     const Execution execution = execute(implementation, expectation.problem());
     if (!execution.done()) {
       return std::nullopt;
@@ -90,7 +76,39 @@ std::optional<std::string> read_out_weights(const Problem& problem,
       worst = !worst || wrong.rank() > worst->rank() ? wrong : worst;
     }
   }
+  return worst;
+}
+
+}  // namespace
+
+Problem with_marked_keys(const Problem& problem, int64_t first) {
+  const Suite& suite = suite_for(problem.variant->name);
+  Case marked = problem.to_case();
+  const Tensor& v = problem.input("v");
+  const Tensor marks = Tensor::zeros(v.dtype(), {v.dim(-2), v.dim(-1)});
+  for (int64_t key = first; key < std::min(first + v.dim(-1), v.dim(-2)); ++key) {
+    marks.set({key, key - first}, 1);
+  }
+  marked.inputs["v"] = marks.broadcast_to(v.shape());
+  if (!suite.carried.empty()) {
+    marked.inputs.erase(suite.carried[0].second);
+  }
+  return validate(marked);
+}
+
+std::optional<std::string> read_out_weights(const Problem& problem,
+                                            const Implementation& implementation,
+                                            const Contract& contract, const Limits& limits) {
+  const auto worst = worst_weight(problem, implementation, contract, limits);
   return worst ? std::optional(describe(*worst, problem)) : std::nullopt;
+}
+
+std::optional<Shape> locate_wrong_weight(const Problem& problem,
+                                         const Implementation& implementation,
+                                         const Contract& contract, const Limits& limits) {
+  const auto worst = worst_weight(problem, implementation, contract, limits);
+  return worst ? std::optional(Shape{worst->row[0], worst->row[1], worst->row[2], worst->key})
+               : std::nullopt;
 }
 
 // Giving key j the extra weight w turns a row o into o + w·(v_j − o), with w < 0 if it is dropped.

@@ -3,12 +3,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 #include <chrono>
 
 #include "core/parallel.h"
 #include "properties/diagnosis/diagnosis.h"
+#include "properties/diagnosis/pictures.h"
 #include "properties/gate/counterexample.h"
+#include "reports/text.h"
 
 namespace attncheck {
 namespace {
@@ -53,7 +54,8 @@ class Explainer {
                     .count = std::ssize(sightings),
                     .first_case = first.number,
                     .message = first.message,
-                    .smallest = describe_case(original.problem)};
+                    .smallest = describe_case(original.problem),
+                    .symptom = group_.symptom};
     for (const Sighting& sighting : sightings) {
       const std::string dtype = name_of(plan_.batch_of(sighting.number).dtype);
       if (!contains(failure.all_dtypes, dtype)) {
@@ -80,6 +82,8 @@ class Explainer {
     }
     if (group_.property == kAgreement && group_.symptom != "crash" && !interrupted()) {
       failure.diagnosis = diagnose_group(smallest, sightings);
+      failure.pictures =
+          picture_failure(smallest.problem, *suspect_.implementation, suspect_.contract, limits_);
     }
     save(example_of(smallest), failure);
     return failure;
@@ -143,14 +147,6 @@ class Explainer {
   Limits limits_;
 };
 
-// Different symptoms with one diagnosis, or one smallest case, are one fault.
-bool same_fault(const Failure& a, const Failure& b) {
-  const bool same_diagnosis =
-      !a.diagnosis.empty() && !b.diagnosis.empty() && a.diagnosis.back() == b.diagnosis.back();
-  return a.implementation == b.implementation && a.variant == b.variant &&
-         a.property == b.property && (same_diagnosis || a.smallest == b.smallest);
-}
-
 }  // namespace
 
 std::vector<Failure> explain(const Sightings& sightings, const Plan& plan,
@@ -162,34 +158,8 @@ std::vector<Failure> explain(const Sightings& sightings, const Plan& plan,
   parallel_for(std::ssize(groups), [&](int64_t i) {
     all[i] = Explainer(groups[i].first, plan, candidates, options, deadline).run(groups[i].second);
   });
-  std::ranges::stable_sort(all, {},
-                           [](const Failure& f) { return std::pair(!f.fails_gate, f.first_case); });
-
-  std::vector<Failure> failures;
-  for (const Failure& failure : all) {
-    const auto same =
-        std::ranges::find_if(failures, [&](const Failure& f) { return same_fault(f, failure); });
-    if (same == failures.end()) {
-      failures.push_back(failure);
-      continue;
-    }
-    same->count += failure.count;
-    std::ranges::copy_if(
-        failure.all_dtypes, std::back_inserter(same->all_dtypes),
-        [&](const std::string& dtype) { return !contains(same->all_dtypes, dtype); });
-  }
-  return failures;
-}
-
-std::string shell_word(const std::string& word) {
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 ||
-           std::string_view("_-./:=,+@").find(static_cast<char>(letter)) != std::string_view::npos;
-  };
-  if (!word.empty() && std::ranges::all_of(word, is_plain)) {
-    return word;
-  }
-  return "'" + join(split(word, '\''), R"('\'')") + "'";
+  // Shards keep their symptoms apart, so that merging them joins the same ones as a whole run.
+  return options.shards > 1 ? all : distinct_faults(all);
 }
 
 }  // namespace attncheck

@@ -32,7 +32,4 @@ using Sightings = std::map<Group, std::set<Sighting>>;
 std::vector<Failure> explain(const Sightings& sightings, const Plan& plan,
                              const std::vector<Candidate>& candidates, const GateOptions& options);
 
-// The word, quoted if a POSIX shell would not take it as it is.
-std::string shell_word(const std::string& word);
-
 }  // namespace attncheck

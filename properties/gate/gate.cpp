@@ -10,12 +10,6 @@
 namespace attncheck {
 namespace {
 
-// The place of a contract on the ladder. One with overrides comes after them, and none last.
-size_t looseness(const std::string& contract) {
-  const Names ladder = {"strict", "fused", "tf32", "eager"};
-  return std::ranges::find(ladder, contract) - ladder.begin() + (contract == "none" ? 1 : 0);
-}
-
 // Sums and maxima only, so the order in which threads deliver cases does not matter.
 class Tally {
  public:
@@ -49,9 +43,8 @@ class Tally {
       if (!empty_case || check.outcome != Outcome::pass) {
         ++cell.counts[check.outcome];
       }
-      if (check.outcome == Outcome::skipped &&
-          number < first_skips_.try_emplace(key, INT64_MAX).first->second) {
-        first_skips_[key] = number;
+      if (check.outcome == Outcome::skipped && number < cell.first_skip.value_or(INT64_MAX)) {
+        cell.first_skip = number;
         cell.skip_reason = check.message;
       }
       if (check.property == kAgreement) {
@@ -80,11 +73,16 @@ class Tally {
     if (judgement.outcome != Outcome::pass && judgement.outcome != Outcome::fail) {
       return;
     }
+    double worst_share = 0;
     for (const OutputScore& score : judgement.scores) {
-      cell.worst_share = std::max(cell.worst_share, score.worst_share);
+      worst_share = std::max(worst_share, score.worst_share);
       if (judgement.graded && score.grade && score.grade_limit <= kGradeLimit) {
         cell.worst_grade = std::max(cell.worst_grade, *score.grade);
       }
+    }
+    cell.worst_share = std::max(cell.worst_share, worst_share);
+    if (!judgement.scores.empty() && judgement.scores.front().elements > 0) {
+      add_share(cell.shares, worst_share);
     }
     const std::string met = judgement.tightest_contract.value_or("none");
     if (!cell.tightest_contract || looseness(met) > looseness(*cell.tightest_contract)) {
@@ -94,7 +92,6 @@ class Tally {
 
   GateSummary& summary_;
   std::map<Key, Cell> cells_;
-  std::map<Key, int64_t> first_skips_;
 };
 
 class Gate {

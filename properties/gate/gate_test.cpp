@@ -7,6 +7,7 @@
 #include "optimized/builtins.h"
 #include "properties/gate/counterexample.h"
 #include "properties/gate/explain.h"
+#include "reports/text.h"
 
 namespace attncheck {
 namespace {

@@ -57,6 +57,7 @@ Roster select_kernels(const GateOptions& options, const Names& only) {
 FaultResult fault_result(const FaultyKernel& fault, const Candidate& candidate,
                          const GateSummary& gate, const Rejections& rejections) {
   FaultResult result{fault.name, fault.kind, fault.variant, fault.description};
+  result.contract = candidate.contract.name();
   Names caught;
   for (const Failure& failure : gate.failures) {
     if (failure.implementation == candidate.name() && failure.fails_gate) {
@@ -129,6 +130,7 @@ void run_selftest(GateOptions options, const Names& only, Report& report) {
 
   SelftestSummary& summary =
       report.selftest.emplace(SelftestSummary{options.seed, gate.cases, usual_rule_names()});
+  summary.oracles = gate.oracles;
   bool sound = true;
   for (size_t i = 0; i < roster.candidates.size(); ++i) {
     const Candidate& candidate = roster.candidates[i];

@@ -1,4 +1,4 @@
-// What `attncheck bench` measured, and its two views.
+// What `attncheck bench` measured.
 #pragma once
 
 #include <string>
@@ -24,10 +24,7 @@ struct BenchTable {
   double peak;  // operations per second
   std::vector<BenchRow> rows;
 
-  // The table, and what `report` says about the cases that did not pass.
-  std::string to_text(Report report) const;
-  // The usual report, with the timings under "bench".
-  std::string to_json(const Report& report) const;
+  BenchSummary summary() const;
 };
 
 }  // namespace attncheck

@@ -1,8 +1,4 @@
 // Judges each implementation on a case, and times those that pass.
-#include <chrono>
-#include <ostream>
-
-#include "core/atomic_file.h"
 #include "core/error.h"
 #include "optimized/builtins.h"
 #include "tools/bench/operations.h"
@@ -11,6 +7,7 @@
 #include "tools/cli/commands.h"
 #include "tools/cli/implementations.h"
 #include "tools/cli/inputs.h"
+#include "tools/cli/session.h"
 
 namespace attncheck::cli {
 namespace {
@@ -71,7 +68,8 @@ class Bench {
  public:
   explicit Bench(const Options& options)
       : options_(options),
-        report_{.command = options.command, .arguments = options.arguments},
+        session_(options),
+        report_(session_.report()),
         candidates_(select_candidates(with_default_implementations(options), report_)) {}
 
   void add(const std::string& workload, const Problem& problem) {
@@ -104,18 +102,11 @@ class Bench {
       report_.reason = "nothing was judged, because of --unverified";
     }
     table_.peak = measure_peak();
-    report_.seconds = std::chrono::duration<double>(Clock::now() - start_).count();
-    if (!options_.report.empty()) {
-      write_whole(options_.report,
-                  [&](std::ostream& stream) { stream << table_.to_json(report_); });
-    }
-    fmt::print("{}", table_.to_text(report_));
-    return exit_status(report_.verdict);
+    report_.bench = table_.summary();
+    return session_.finish();
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   // A kernel that does not finish its timed runs loses its pass.
   void add_row(const std::string& workload, const Problem& problem,
                const Implementation& implementation, Judgement& judgement) {
@@ -134,8 +125,8 @@ class Bench {
   }
 
   const Options& options_;
-  Clock::time_point start_ = Clock::now();
-  Report report_;
+  Session session_;
+  Report& report_;
   std::vector<Candidate> candidates_;
   BenchTable table_ = {};
   bool failed_unjudged_ = false;
@@ -150,13 +141,6 @@ int bench_command(const Options& options) {
   }
   if (!options.save_folder.empty()) {
     return save_workloads(options);
-  }
-  if (!options.report.empty()) {
-    std::error_code absent;
-    if (std::filesystem::equivalent(options.case_file, options.report, absent)) {
-      refuse("{} is an input, and would be overwritten", options.report);
-    }
-    require_writable(options.report);
   }
   Bench bench(options);
   if (given_case) {

@@ -2,6 +2,7 @@
 #include "core/error.h"
 #include "core/layout.h"
 #include "properties/diagnosis/diagnosis.h"
+#include "properties/diagnosis/pictures.h"
 #include "properties/gate/counterexample.h"
 #include "properties/selftest/selftest.h"
 #include "tools/cli/commands.h"
@@ -62,6 +63,8 @@ Failure replayed_failure(const Counterexample& example, const Candidate& candida
             read_out_weights(example.problem, *candidate.implementation, candidate.contract)) {
       failure.diagnosis.push_back(*line);
     }
+    failure.pictures = picture_failure(example.problem, *candidate.implementation,
+                                       candidate.contract, example.limits);
   }
   return failure;
 }
@@ -99,6 +102,8 @@ int replay_command(const Options& options) {
 
   GateSummary& summary =
       report.gate.emplace(GateSummary{.seed = example.seed, .planned_cases = 1, .cases = 1});
+  report.seed = example.seed;
+  summary.oracles[Expectation(example.problem, reference::kDigits50WorkInGate).oracle()] = 1;
   const std::vector<Examination> exams = rerun(example, all);
   for (size_t i = 0; i < exams.size(); ++i) {
     Cell cell{example.problem.variant->name, candidates[i].name(), name_of(example.problem.storage),
@@ -113,6 +118,9 @@ int replay_command(const Options& options) {
     }
     for (const OutputScore& score : exams[i].judgement.scores) {
       cell.worst_share = std::max(cell.worst_share, score.worst_share);
+    }
+    if (!exams[i].judgement.scores.empty()) {
+      add_share(cell.shares, cell.worst_share);
     }
     summary.cells.push_back(cell);
   }

@@ -11,6 +11,9 @@ int replay_command(const Options& options);
 int compare_command(const Options& options);
 int run_command(const Options& options);
 int bench_command(const Options& options);
+int report_command(const Options& options);
+int golden_generate_command(const Options& options);
+int golden_verify_command(const Options& options);
 int list_command(const Options& options);
 
 }  // namespace attncheck::cli

@@ -3,6 +3,7 @@
 
 #include "core/atomic_file.h"
 #include "core/error.h"
+#include "core/tensor_files.h"
 #include "properties/checks/execution.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/implementations.h"
@@ -23,23 +24,9 @@ Part parse_part(const Options& options) {
   return part;
 }
 
-void refuse_overwriting_inputs(const Options& options, const std::string& target) {
-  Names sources = options.inputs;
-  sources.insert(sources.end(), options.outputs.begin(), options.outputs.end());
-  sources.push_back(options.case_file);
-  for (const std::string& source : sources) {
-    std::error_code absent;
-    if (std::filesystem::equivalent(source, target, absent) ||
-        std::filesystem::equivalent(source.substr(source.find('=') + 1), target, absent)) {
-      refuse("{} is an input, and would be overwritten", target);
-    }
-  }
-}
-
 }  // namespace
 
 int compare_command(const Options& options) {
-  refuse_overwriting_inputs(options, options.report);
   Session session(options);
   Report& report = session.report();
   const Part part = parse_part(options);
@@ -84,7 +71,7 @@ int run_command(const Options& options) {
                execution.bad_write.value_or(execution.result.message));
     return exit_status(Verdict::fail);
   }
-  write_safetensors(options.result_file, {convert_layout(options, problem, execution.outputs)});
+  write_result_file(options.result_file, convert_layout(options, problem, execution.outputs));
   return exit_status(Verdict::pass);
 }
 

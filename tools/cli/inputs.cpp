@@ -1,43 +1,27 @@
 #include "tools/cli/inputs.h"
 
-#include <filesystem>
-
 #include "core/error.h"
 #include "core/layout.h"
+#include "properties/gate/schedule.h"
+#include "tools/cli/loose_files.h"
 
 namespace attncheck::cli {
 namespace {
 
-struct FileArgument {
-  std::string tensor;  // empty for every tensor of the file
-  std::string path;
-};
-
-// A path may itself hold '=', so a file that exists wins over NAME=FILE.
-FileArgument parse_file_argument(const std::string& text) {
-  const size_t equals = text.find('=');
-  std::error_code ignored;
-  if (equals == std::string::npos || std::filesystem::exists(text, ignored)) {
-    return {"", text};
+// np.savez(FILE, q=q, causal=True) stores the parameter as an array of rank 0.
+void move_scalars_to_params(Case& gathered) {
+  for (const ParamSpec& spec : find_variant(gathered.variant).params) {
+    const auto found = gathered.inputs.find(spec.name);
+    if (found == gathered.inputs.end() || found->second.rank() != 0 ||
+        gathered.params.has(spec.name)) {
+      continue;
+    }
+    const double value = found->second.at({});
+    gathered.params = spec.kind == ParamSpec::Kind::flag && (value == 0 || value == 1)
+                          ? gathered.params.with_flag(spec.name, value == 1)
+                          : gathered.params.with_real(spec.name, value);
+    gathered.inputs.erase(found);
   }
-  return {text.substr(0, equals), text.substr(equals + 1)};
-}
-
-TensorMap read_tensors(const FileArgument& argument) {
-  TensorMap tensors = read_safetensors(argument.path).tensors;
-  if (argument.tensor.empty()) {
-    return tensors;
-  }
-  if (tensors.contains(argument.tensor) || tensors.size() == 1) {
-    return {{argument.tensor,
-             tensors.size() == 1 ? tensors.begin()->second : tensors.at(argument.tensor)}};
-  }
-  Names found;
-  for (const auto& [name, tensor] : tensors) {
-    found.push_back(name);
-  }
-  refuse("{}: expected a tensor '{}' or a single tensor, found: {}", argument.path, argument.tensor,
-         join(found));
 }
 
 Case gather_case(const Options& options) {
@@ -51,20 +35,47 @@ Case gather_case(const Options& options) {
       refuse("--variant {} conflicts with the case, which is {}", variant, gathered.variant);
     }
   }
+  add_loose_inputs(options, gathered.inputs);
+  move_scalars_to_params(gathered);
   const Params fixed = Params::from_assignments(options.params);
   for (const std::string& name : fixed.conflicts(gathered.params)) {
     refuse("--param {}={} conflicts with the case, which has {}", name, fixed.text(name),
            gathered.params.text(name));
   }
   gathered.params = gathered.params.merged(fixed);
-  for (const std::string& text : options.inputs) {
-    for (const auto& [name, tensor] : read_tensors(parse_file_argument(text))) {
-      if (!gathered.inputs.emplace(name, tensor).second) {
-        refuse("--input {}: tensor '{}' is given twice", text, name);
+  return gathered;
+}
+
+// A schema stops at the first tensor that is missing, so ask the generator for a whole case.
+Names needed_tensors(const Case& gathered) {
+  const Recipe recipe{.variant = gathered.variant, .property = kAgreement, .probe = "random"};
+  const Limits limits{.params = gathered.params, .arguments = Names()};
+  Names needed;
+  for (const TensorSpec& spec : generate_first_fit(recipe, limits).problem.input_specs) {
+    if (!spec.optional) {
+      needed.push_back(spec.name);
+    }
+  }
+  return needed;
+}
+
+Problem validate_loose(const Case& gathered) try {
+  return validate(gathered);
+} catch (const InputError& error) {
+  if (std::string_view(error.what()).find("' is missing") == std::string_view::npos) {
+    throw;
+  }
+  const Names needed = needed_tensors(gathered);
+  for (const std::string& wanted : needed) {
+    for (const auto& [name, tensor] : gathered.inputs) {
+      if (!gathered.inputs.contains(wanted) && name.ends_with("." + wanted)) {
+        refuse("{}: tensor '{}' is missing, but there is '{}'. Choose a layer, as with --prefix {}",
+               gathered.variant, wanted, name, name.substr(0, name.size() - wanted.size()));
       }
     }
   }
-  return gathered;
+  refuse("{}. A case of {} has {}. Name the tensors when saving them, or pass --input NAME=FILE",
+         error.what(), gathered.variant, join(needed));
 }
 
 }  // namespace
@@ -77,7 +88,7 @@ std::vector<Problem> load_problems(const Options& options) {
     tensor = layout.convert(name, tensor, find_variant(gathered.variant).per_head);
     tensors.push_back(name);
   }
-  const Problem problem = validate(gathered);
+  const Problem problem = validate_loose(gathered);
   for (const TensorSpec& spec : problem.output_specs) {
     tensors.push_back(spec.name);
   }
@@ -110,13 +121,12 @@ std::vector<SavedResult> load_results(const Options& options, const Problem& pro
   std::vector<SavedResult> results;
   bool open = false;
   for (const std::string& text : options.outputs) {
-    const FileArgument argument = parse_file_argument(text);
-    const bool named = !argument.tensor.empty();
-    if (!open || !named || results.back().outputs.contains(argument.tensor)) {
-      results.push_back({argument.path, {}, contract});
+    const LooseResult loose = read_loose_result(options, problem, text);
+    if (!open || !loose.named || results.back().outputs.contains(loose.outputs.begin()->first)) {
+      results.push_back({loose.path, {}, contract});
     }
-    results.back().outputs.merge(convert_layout(options, problem, read_tensors(argument)));
-    open = named;
+    results.back().outputs.merge(convert_layout(options, problem, loose.outputs));
+    open = loose.named;
   }
   return results;
 }

@@ -6,6 +6,7 @@
 
 #include "core/parallel.h"
 #include "reports/report.h"
+#include "reports/text.h"
 #include "tools/cli/commands.h"
 
 namespace attncheck::cli {
@@ -47,12 +48,23 @@ void add_option(CLI::App& app, Options& o, const std::string& name) {
        [&] { list(o.required, "PROPERTY", "Make an optional promise fail the gate"); }},
       {"--layout", [&] { list(o.layout, "[TENSOR=]bshd", "Sequence comes before heads"); }},
       {"--input",
-       [&] { list(o.inputs, "[NAME=]FILE", "One input tensor, or every tensor of a file"); }},
+       [&] {
+         list(o.inputs, "[NAME=]FILE", "One tensor, or all, of a .safetensors, .npy or .npz file");
+         app.add_option("--prefix", o.prefix, "Take only the weights whose names start so")
+             ->type_name("TEXT");
+       }},
       {"--output", [&] { list(o.outputs, "[NAME=]FILE", "A saved result to judge"); }},
       {"--rows", [&] { text(o.rows, "RANGE", "Judge only these rows: 5, 0..63 or 0:64"); }},
       {"--heads", [&] { text(o.heads, "RANGE", "Judge only these heads"); }},
       {"--shard", [&] { text(o.shard, "I/N", "Run the I-th of N equal parts, counting from 1"); }},
-      {"--report", [&] { text(o.report, "FILE", "Write the JSON report"); }},
+      {"--report",
+       [&] {
+         text(o.report, "FILE", "Write the JSON report");
+         app.add_option("--junit", o.junit, "Write it as JUnit XML")->type_name("FILE");
+         app.add_option("--markdown", o.markdown, "Write a summary for a pull request")
+             ->type_name("FILE");
+         app.add_option("--html", o.html, "Write it as one HTML page")->type_name("FILE");
+       }},
       {"--failures",
        [&] { text(o.failures, "DIR", "Where counterexamples go (default: failures)"); }},
       {"--seed", [&] { app.add_option(name, o.seed, "Decides the cases (default: 0)"); }},
@@ -84,6 +96,7 @@ class Grammar {
     add_gate_commands();
     add_case_commands();
     add_bench_command();
+    add_report_command();
     add("list", "List variants, implementations and properties", list_command, {},
         "attncheck list");
   }
@@ -158,8 +171,23 @@ class Grammar {
             {"--impl", "--variant", "--input", "--param", "--dtype", "--layout", "--threads"},
             "attncheck run case.safetensors --impl reference -o expected.safetensors");
     run.add_option("case", options_.case_file, "The case file");
-    run.add_option("-o,--output", options_.result_file, "The result file")->required();
+    run.add_option("-o,--output", options_.result_file, "The result: .safetensors, .npz or .npy")
+        ->required();
     run.get_option("--impl")->required();
+  }
+
+  void add_report_command() {
+    CLI::App& report =
+        add("report", "Render a saved report, merge shards, or compare two runs", report_command,
+            {"--report"},
+            "attncheck report attncheck-report.json --html report.html --junit junit.xml\n"
+            "attncheck report shard*.json --report merged.json\n"
+            "attncheck report new.json --baseline old.json --markdown summary.md");
+    report.add_option("files", options_.saved_reports, "A JSON report, or every shard of a run");
+    report.add_option("--baseline", options_.baseline, "An earlier report: show what got worse")
+        ->type_name("FILE");
+    report.add_flag("--schema", options_.schema, "Only print the reports' JSON Schema")
+        ->excludes("files");
   }
 
   void add_bench_command() {
@@ -175,7 +203,7 @@ class Grammar {
     bench.add_flag("--unverified", options_.unverified, "Only time, which gives no verdict");
     bench.add_option("--save", options_.save_folder, "Only write the workloads as case files")
         ->type_name("DIR")
-        ->excludes("--dtype", "--report");
+        ->excludes("--dtype", "--report", "--junit", "--markdown", "--html");
   }
 
   Options& options_;
@@ -193,7 +221,7 @@ int main(int argc, char** argv) {
   } catch (const std::bad_alloc&) {
     fmt::print(stderr, "attncheck: out of memory\n");
   } catch (const std::exception& error) {
-    fmt::print(stderr, "attncheck: {}\n", error.what());
+    fmt::print(stderr, "attncheck: {}\n", attncheck::printable(error.what()));
   }
   return attncheck::exit_status(attncheck::Verdict::inconclusive);
 }

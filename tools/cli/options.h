@@ -24,6 +24,7 @@ struct Options {
   Names required;
   Names layout;
   Names inputs;
+  std::string prefix;
   Names outputs;
   std::string rows;
   std::string heads;
@@ -32,8 +33,16 @@ struct Options {
   std::string shard;
   std::optional<int> threads;
   std::string report;
+  std::string junit;
+  std::string markdown;
+  std::string html;
   std::string failures = "failures";
   std::string result_file;
+  std::string golden_folder;
+  Names result_folders;
+  Names saved_reports;
+  std::string baseline;
+  bool schema = false;
   Names workloads;
   int64_t repeats = 15;
   bool unverified = false;

@@ -1,13 +1,19 @@
 #include "tools/cli/session.h"
 
 #include <fmt/core.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
+#include <fstream>
+#include <set>
 
 #include "core/atomic_file.h"
+#include "core/error.h"
 #include "reports/json.h"
-#include "reports/terminal.h"
+#include "reports/text.h"
+#include "reports/views.h"
 
 namespace attncheck::cli {
 namespace {
@@ -22,13 +28,71 @@ void on_interrupt(int /*signal*/) {
   interrupted = true;
 }
 
+std::string cpu_name() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    if (line.starts_with("model name") && line.find(": ") != std::string::npos) {
+      return line.substr(line.find(": ") + 2);
+    }
+  }
+  utsname system = {};
+  uname(&system);
+  return system.machine;
+}
+
+std::map<std::string, Names> selection_of(const Options& options) {
+  std::map<std::string, Names> selection = {
+      {"impl", options.implementations},
+      {"variant", options.variants},
+      {"property", options.properties},
+      {"dtype", options.dtypes},
+      {"precision", options.precision.empty() ? Names() : Names{options.precision}},
+      {"param", options.params},
+      {"dim", options.dims},
+      {"require", options.required},
+      {"layout", options.layout},
+      {"cases", options.cases ? Names{std::to_string(*options.cases)} : Names()}};
+  std::erase_if(selection, [](const auto& option) { return option.second.empty(); });
+  for (auto& [option, values] : selection) {
+    std::ranges::sort(values);
+  }
+  return selection;
+}
+
 }  // namespace
 
+void refuse_overwriting_inputs(const Options& options, const std::string& target) {
+  Names sources = {options.case_file, options.baseline};
+  for (const Names& more : {options.inputs, options.outputs, options.saved_reports}) {
+    sources.insert(sources.end(), more.begin(), more.end());
+  }
+  for (const std::string& source : sources) {
+    std::error_code absent;
+    if (std::filesystem::equivalent(source, target, absent) ||
+        std::filesystem::equivalent(source.substr(source.find('=') + 1), target, absent)) {
+      refuse("{} is an input, and would be overwritten", target);
+    }
+  }
+}
+
 Session::Session(const Options& options)
-    : report_file_(options.report),
-      report_{.command = options.command, .arguments = options.arguments} {
-  if (!report_file_.empty()) {
-    require_writable(report_file_);
+    : views_({{"report", options.report, to_json_text},
+              {"JUnit", options.junit, to_junit_text},
+              {"Markdown", options.markdown, to_markdown_text},
+              {"HTML", options.html, to_html_text}}),
+      report_{.command = options.command,
+              .arguments = options.arguments,
+              .seed = options.seed,
+              .cpu = cpu_name(),
+              .selection = selection_of(options)} {
+  std::erase_if(views_, [](const View& view) { return view.file.empty(); });
+  std::set<std::filesystem::path> files;
+  for (const View& view : views_) {
+    refuse_overwriting_inputs(options, view.file);
+    require_writable(view.file);
+    if (!files.insert(std::filesystem::absolute(view.file).lexically_normal()).second) {
+      refuse("{} is named for two views of the report", view.file);
+    }
   }
 }
 
@@ -56,13 +120,17 @@ int Session::finish() {
     fmt::print(stderr, kClearLine);
   }
   report_.seconds = std::chrono::duration<double>(Clock::now() - start_).count();
-  // The report first: a reader that closes the pipe early must not cost it.
-  if (!report_file_.empty()) {
-    write_report(report_file_, report_);
+  return publish();
+}
+
+int Session::publish() {
+  // The files first: a reader that closes the pipe early must not cost them.
+  for (const View& view : views_) {
+    write_whole(view.file, [&](std::ostream& stream) { stream << view.render(report_); });
   }
   fmt::print("{}", to_terminal_text(report_));
-  if (!report_file_.empty()) {
-    fmt::print("report: {}\n", report_file_);
+  for (const View& view : views_) {
+    fmt::print("{}: {}\n", view.name, printable(view.file));
   }
   return exit_status(report_.verdict);
 }

@@ -9,6 +9,8 @@
 
 namespace attncheck::cli {
 
+void refuse_overwriting_inputs(const Options& options, const std::string& target);
+
 class Session {
  public:
   // Refuses at once a report that could not be written.
@@ -22,13 +24,21 @@ class Session {
   // Draws only on a terminal.
   void show_progress(int64_t done, int64_t planned);
 
-  // Prints the report and writes it. Returns the exit status.
+  // Prints the report and writes the views that were asked for. Returns the exit status.
   int finish();
+  // The same for a report that has its time already.
+  int publish();
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  std::string report_file_;
+  struct View {
+    std::string name;
+    std::string file;
+    std::string (*render)(const Report&);
+  };
+
+  std::vector<View> views_;
   Report report_;
   Clock::time_point start_ = Clock::now();
   Clock::time_point last_drawn_ = start_;

@@ -1,0 +1,195 @@
+#include "tools/cli/loose_files.h"
+
+#include <algorithm>
+#include <cctype>
+#include <filesystem>
+
+#include "core/error.h"
+#include "core/tensor_files.h"
+
+namespace attncheck::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Every other tensor is floating.
+const Names kNotFloating = {"mask", "valid", "kv_len", "positions", "cu_seqlens", "cu_seqlens_k"};
+// What a layer takes beside its weights.
+const Names kLayerInputs = {"x",      "mask",    "valid",   "past_k",
+                            "past_v", "state_s", "state_z", "grad_out"};
+
+// No variant has an input of these names.
+bool is_output(const std::string& name) {
+  static const Names kOutputs = {"out", "lse", "final_s", "final_z", "present_k", "present_v"};
+  return contains(kOutputs, name) || name.starts_with("grad.");
+}
+
+// Masks have no other names here: libraries disagree on what true means in an `attn_mask`.
+std::string schema_name(std::string name) {
+  static const std::map<std::string, Names> kOtherNames = {
+      {"q", {"query", "queries", "query_states"}}, {"k", {"key", "keys", "key_states"}},
+      {"v", {"value", "values", "value_states"}},  {"x", {"hidden_states"}},
+      {"out", {"o", "output", "attn_output"}},     {"lse", {"softmax_lse", "logsumexp"}}};
+  for (char& letter : name) {
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  for (const auto& [own, others] : kOtherNames) {
+    if (contains(others, name)) {
+      return own;
+    }
+  }
+  return name;
+}
+
+// A checkpoint has thousands.
+std::string first_names(const Names& names) {
+  constexpr int64_t kShown = 12;
+  if (std::ssize(names) <= kShown) {
+    return names.empty() ? "none" : join(names);
+  }
+  return fmt::format("{} and {} more", join({names.begin(), names.begin() + kShown}),
+                     names.size() - kShown);
+}
+
+struct FileArgument {
+  std::string tensor;  // empty for every tensor of the file
+  std::string path;
+};
+
+// A path may itself hold '=', so a file that exists wins over NAME=FILE.
+FileArgument parse_file_argument(const std::string& text) {
+  const size_t equals = text.find('=');
+  std::error_code ignored;
+  if (equals == std::string::npos || text.find('/') < equals || fs::exists(text, ignored)) {
+    return {"", text};
+  }
+  return {schema_name(text.substr(0, equals)), text.substr(equals + 1)};
+}
+
+bool asks_for_bf16(const Options& options, const std::string& name) {
+  return std::ranges::any_of(options.dtypes, [&](const std::string& item) {
+    const Names sides = split(item, '=');
+    return (sides.size() == 1 || sides[0] == name) && parse_float_type(sides.back()) == DType::bf16;
+  });
+}
+
+class LooseFile {
+ public:
+  explicit LooseFile(const std::string& path) : path_(path), stored_(open_tensor_file(path)) {
+    for (const auto& [name, loader] : stored_.loaders) {
+      names_.push_back(name);
+    }
+  }
+
+  const Names& names() const { return names_; }
+
+  // A .npy file, or what np.savez makes of one array without a name.
+  bool is_nameless() const { return names_ == Names{""} || names_ == Names{"arr_0"}; }
+  std::string name_from_path() const { return schema_name(fs::path(path_).stem().string()); }
+
+  // The stored name of the tensor that NAME=FILE means.
+  std::string pick(const std::string& wanted) const {
+    Names matches;
+    std::ranges::copy_if(names_, std::back_inserter(matches),
+                         [&](const std::string& name) { return schema_name(name) == wanted; });
+    if (contains(matches, wanted)) {
+      return wanted;
+    }
+    if (matches.size() != 1 && names_.size() != 1) {
+      refuse("{}: expected a tensor '{}' or a single tensor, found: {}", path_, wanted,
+             first_names(names_));
+    }
+    return matches.empty() ? names_[0] : matches[0];
+  }
+
+  void load(const std::string& stored_name, const std::string& name, bool bf16,
+            TensorMap& into) const {
+    Tensor tensor = stored_.loaders.at(stored_name)(bf16 ? Opaque::as_bf16 : Opaque::refuse);
+    // PyTorch hands bf16 to NumPy only as a view of 16-bit integers.
+    const bool holds_bits = tensor.dtype() == DType::u16 || tensor.dtype() == DType::i16;
+    if (bf16 && holds_bits && !contains(kNotFloating, name)) {
+      tensor = {DType::bf16, tensor.shape(), tensor.strides(), tensor.data(),
+                std::make_shared<Tensor>(tensor)};
+    }
+    if (!into.emplace(name, tensor).second) {
+      refuse("{}: tensor '{}' is given twice", path_, name);
+    }
+  }
+
+ private:
+  std::string path_;
+  StoredTensors stored_;
+  Names names_;
+};
+
+bool is_among(const std::string& path, const Names& arguments) {
+  return std::ranges::any_of(arguments, [&](const std::string& text) {
+    std::error_code absent;
+    return fs::equivalent(path, parse_file_argument(text).path, absent);
+  });
+}
+
+// "layers.1" must not take the weights of "layers.10".
+std::string with_separator(const std::string& prefix) {
+  const bool closed =
+      prefix.empty() || std::ispunct(static_cast<unsigned char>(prefix.back())) != 0;
+  return closed ? prefix : prefix + ".";
+}
+
+}  // namespace
+
+void add_loose_inputs(const Options& options, TensorMap& inputs) {
+  const std::string prefix = with_separator(options.prefix);
+  Names all_names;
+  bool prefix_found = prefix.empty();
+  for (const std::string& text : options.inputs) {
+    const FileArgument argument = parse_file_argument(text);
+    const LooseFile file(argument.path);
+    if (!argument.tensor.empty() || file.is_nameless()) {
+      const std::string name = argument.tensor.empty() ? file.name_from_path() : argument.tensor;
+      file.load(file.pick(name), name, asks_for_bf16(options, name), inputs);
+      continue;
+    }
+    // One dump may hold a call's inputs and its outputs.
+    const bool holds_result = options.command == "run" || is_among(argument.path, options.outputs);
+    const bool is_checkpoint = std::ranges::any_of(file.names(), [&](const std::string& stored) {
+      return stored.starts_with(prefix) || stored.find_first_of("./") != std::string::npos;
+    });
+    for (const std::string& stored : file.names()) {
+      all_names.push_back(stored);
+      const bool has_prefix = stored.starts_with(prefix);
+      prefix_found = prefix_found || has_prefix;
+      const std::string name = schema_name(stored.substr(has_prefix ? prefix.size() : 0));
+      const bool wanted = has_prefix || !is_checkpoint || contains(kLayerInputs, name);
+      const bool is_answer = name.starts_with("expected.") || name.starts_with("budget.");
+      if (wanted && !is_answer && !(holds_result && is_output(name))) {
+        file.load(stored, name, asks_for_bf16(options, name), inputs);
+      }
+    }
+  }
+  if (!prefix_found) {
+    refuse("--prefix: no tensor of an --input file starts with '{}'. Found: {}", prefix,
+           first_names(all_names));
+  }
+}
+
+LooseResult read_loose_result(const Options& options, const Problem& problem,
+                              const std::string& argument) {
+  auto [tensor, path] = parse_file_argument(argument);
+  const LooseFile file(path);
+  if (tensor.empty() && file.is_nameless()) {
+    tensor = is_output(file.name_from_path()) ? file.name_from_path() : "out";
+  }
+  LooseResult result{path, {}, !tensor.empty()};
+  const bool holds_inputs = is_among(path, options.inputs);
+  for (const std::string& stored : result.named ? Names{file.pick(tensor)} : file.names()) {
+    const std::string name = result.named ? tensor : schema_name(stored);
+    if (result.named || !holds_inputs || is_output(name)) {
+      const bool bf16 = problem.storage == DType::bf16 || asks_for_bf16(options, name);
+      file.load(stored, name, bf16, result.outputs);
+    }
+  }
+  return result;
+}
+
+}  // namespace attncheck::cli

@@ -1,0 +1,23 @@
+// From the [NAME=]FILE of --input and --output to tensors under the schemas' names.
+#pragma once
+
+#include <string>
+
+#include "core/problem.h"
+#include "tools/cli/options.h"
+
+namespace attncheck::cli {
+
+// Refuses a tensor that `inputs` has already.
+void add_loose_inputs(const Options& options, TensorMap& inputs);
+
+struct LooseResult {
+  std::string path;
+  TensorMap outputs;
+  bool named;  // it is one tensor, which others may join
+};
+
+LooseResult read_loose_result(const Options& options, const Problem& problem,
+                              const std::string& argument);
+
+}  // namespace attncheck::cli
