@@ -27,7 +27,7 @@ TEST(Diagnosis, NamesTheParameterThatAKernelReadDifferently) {
   const std::tuple<const char*, const char*, const char*> readings[] = {
       {"softmax-bottom-right", "align=top_left", "other causal corner"},
       {"softmax-everything", "window_left=4", "window_left one key wider"},
-      {"softmax-everything", "window_right=0", "window_right one key narrower"},
+      {"softmax-everything", "window_right=2", "window_right one key wider"},
       {"softmax-everything", "softcap=0", "ignores the softcap"},
       {"softmax-top-left", "scale=0.505", "scale 1.01 times"},
       {"rope", "interleaved=true", "other RoPE pairing"},

@@ -19,7 +19,6 @@ enum class Fault {
   maximum_starts_finite,
   hidden_score_finite,
   maximum_over_hidden_keys,
-  maximum_before_negative_scale,
   small_rescale_skipped,
   always_top_left,
   single_query_not_causal,

@@ -28,6 +28,23 @@ void add_truncating(std::span<float> sum, std::span<const Term> terms) {
   }
 }
 
+// A block's sums stay in registers. Returns the first channel that is left.
+template <size_t kWidth>
+size_t add_in_blocks(std::span<float> sum, size_t first, std::span<const Term> terms) {
+  for (; first + kWidth <= sum.size(); first += kWidth) {
+    std::array<float, kWidth> block;
+    std::copy_n(&sum[first], kWidth, block.begin());
+    for (const Term term : terms) {
+#pragma GCC unroll 32
+      for (size_t c = 0; c < kWidth; ++c) {
+        block[c] += term.weight * term.row[first + c];
+      }
+    }
+    std::copy_n(block.begin(), kWidth, &sum[first]);
+  }
+  return first;
+}
+
 }  // namespace
 
 Matrix::Matrix(int64_t row_count, int64_t col_count)
@@ -93,11 +110,10 @@ void add_terms(std::span<float> sum, std::span<const Term> terms, const Quirks& 
     add_truncating(sum, terms);
     return;
   }
-  for (const Term term : terms) {
-    for (size_t c = 0; c < sum.size(); ++c) {
-      sum[c] += term.weight * term.row[c];
-    }
-  }
+  size_t done = add_in_blocks<32>(sum, 0, terms);
+  done = add_in_blocks<8>(sum, done, terms);
+  done = add_in_blocks<4>(sum, done, terms);
+  add_in_blocks<1>(sum, done, terms);
 }
 
 void add_product(std::span<float> sum, std::span<const float> left, const Matrix& right,

@@ -144,11 +144,6 @@ std::span<const ScoredKey> RowScores::score(KeyRange tile) {
     keys_.clear();
     tile_maximum_ = -INFINITY;
   }
-  if (quirks_.has(maximum_before_negative_scale) && head_.scale < 0) {
-    for (const ScoredKey& key : keys_) {
-      tile_maximum_ = std::min(tile_maximum_, key.score);
-    }
-  }
   return keys_;
 }
 

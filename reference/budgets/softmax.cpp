@@ -157,6 +157,7 @@ class QueryPanel {
       mark_wild(i);
       // Eager code stores q·k before it is scaled.
       range_.note(Role::score, sums.largest_score[i] * std::max(1.0, 1 / std::abs(scale_)));
+      range_.note(Role::score, sums.keys[i] > 0 ? std::abs(sums.top[i]) : 0);
     }
     const std::lock_guard lock(shared_.mutex);
     shared_.range.merge(range_);

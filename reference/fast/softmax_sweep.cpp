@@ -241,7 +241,7 @@ class Sweep {
     put(errors, &result_.errors[lane]);
     put(mean_delta, &result_.mean_delta[lane]);
     put(mean_sigma, &result_.mean_sigma[lane]);
-    put(hn::Max(largest, hn::Abs(top)), &result_.largest_score[lane]);
+    put(largest, &result_.largest_score[lane]);
   }
 
   const SweepInput& in_;

@@ -79,7 +79,7 @@ struct SweepResult {
   PerQuery errors;         // Σ e
   PerQuery mean_delta;     // Σ p·δ
   PerQuery mean_sigma;     // Σ p·(a score's standard deviation)
-  PerQuery largest_score;  // of |r| and |m|
+  PerQuery largest_score;  // of |r|
   // Panels [Dv, width].
   hwy::AlignedFreeUniquePtr<double[]> out;       // Σ p·v
   hwy::AlignedFreeUniquePtr<double[]> sizes;     // Σ p·|v|
