@@ -350,7 +350,8 @@ Params resolve_params(const Params& given, const std::vector<ParamSpec>& specs) 
       if (spec.default_value.empty()) {
         refuse("parameter '{}' is required: {}", spec.name, expectation(spec));
       }
-      resolved[spec.name] = Json::parse(spec.default_value);
+      const Json fallback = Json::parse(spec.default_value);
+      resolved[spec.name] = nullable ? fallback : canonical(fallback, spec).value();
     } else if (const auto value = canonical(given.json().at(spec.name), spec)) {
       resolved[spec.name] = *value;
     } else {

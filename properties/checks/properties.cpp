@@ -42,6 +42,8 @@ bool Property::applies_to(const Variant& variant) const {
 
 const std::vector<Property>& all_properties() {
   constexpr bool kPromise = true;
+  // With a single tile, there is only one order in which to round.
+  constexpr Size kSeveralTiles = Size::medium;
   static const std::vector<Property> properties = {
       {kAgreement, "outputs match the reference, on random inputs and on probes",
        Scope::every_case},
@@ -65,9 +67,9 @@ const std::vector<Property>& all_properties() {
       {"strides", "strided inputs give what contiguous ones give", Scope::every_variant,
        Size::medium, strides},
       {"determinism", "a second run gives the same bits", Scope::every_variant, Size::large,
-       determinism, kPromise},
+       determinism, kPromise, kSeveralTiles},
       {"batch-invariance", "a batch item gives the same bits alone", Scope::every_variant,
-       Size::medium, batch_invariance, kPromise},
+       Size::medium, batch_invariance, kPromise, kSeveralTiles},
       {"hidden-nan", "NaN and Inf change nothing where they are hidden", Scope::where_claimed,
        Size::medium, hidden_nan, kPromise},
       {"hidden-bits", "changing what is hidden changes no bit", Scope::where_claimed, Size::medium,

@@ -26,6 +26,7 @@ struct Property {
   Size largest = Size::medium;
   Prepare prepare = nullptr;  // a variant's suite may replace it
   bool is_promise = false;    // breaking it is only a finding, unless it is required
+  Size smallest = Size::tiny;
 
   bool applies_to(const Variant& variant) const;
 };

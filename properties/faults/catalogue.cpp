@@ -14,6 +14,8 @@ std::vector<DType> dtypes_of(faults::Types types) {
       return {DType::f16};
     case faults::Types::f32:
       return {DType::f32};
+    case faults::Types::wide_range:
+      return {DType::f32, DType::bf16};
     default:
       return {DType::f32, DType::f16, DType::bf16};
   }

@@ -8,7 +8,7 @@
 
 namespace attncheck::faults {
 
-enum class Types { all, half, f16, f32 };
+enum class Types { all, half, f16, f32, wide_range };
 
 // When a deviation counts as a fault.
 struct Conditions {

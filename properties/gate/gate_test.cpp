@@ -59,6 +59,20 @@ void scale_one_percent_off(Case& given) {
   given.params = given.params.with_real("scale", 1.01 * given.params.real("scale"));
 }
 
+TEST(Gate, TheBuiltInsTakeANegativeScale) {
+  GateOptions options{.variants = {"softmax"}, .dtypes = {DType::f32, DType::bf16}, .cases = 24};
+  options.params = Params::from_assignments({"scale=-0.25"});
+  options.dims = DimRules::parse({"Lq=1..100", "Lk=1..100"});
+  std::vector<Candidate> candidates;
+  for (const ImplementationPtr& implementation : builtin_implementations()) {
+    candidates.push_back({implementation, Contract::strict()});
+  }
+  std::erase_if(candidates, [](const Candidate& candidate) { return candidate.name() == "cuda"; });
+  const GateSummary summary = run_gate(candidates, options);
+  EXPECT_EQ(summary.cases, 48);
+  EXPECT_TRUE(summary.failures.empty()) << summary.failures.front().message;
+}
+
 TEST(Gate, ThreadsAndShardsDoNotChangeTheCases) {
   const std::vector<Candidate> kernel = {tampered(scale_one_percent_off)};
   GateOptions options{.variants = {"linear"}, .explains = [](const Candidate&) { return false; }};

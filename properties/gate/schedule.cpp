@@ -28,8 +28,9 @@ Schedule::Schedule(const Variant& variant, const Names& named, const Params& fix
                claim_of(variant, property.name).value_or(Params()).conflicts(fixed).empty()) {
       const auto preferred = suite.preferred_by_property.find(property.name);
       const bool prefers = preferred != suite.preferred_by_property.end();
-      own.push_back(
-          {&property, {"random", property.largest, prefers ? preferred->second : "{}", kGraded}});
+      own.push_back({&property,
+                     {"random", property.largest, prefers ? preferred->second : "{}", kGraded,
+                      property.smallest}});
     }
   }
   // Probes and properties alternate, so that even a few cases have both.

@@ -162,6 +162,9 @@ int64_t Draft::dim(const std::string& name, const Shape& usual, const Fits& fits
 }
 
 int64_t Draft::batch() {
+  if (recipe_.property == "batch-invariance") {
+    return dim("B", {2, 2, 3});
+  }
   if (size() == Size::tiny && allows("B", 0) && chance("no batch", kEmptyShare)) {
     return dims_["B"] = 0;
   }

@@ -152,10 +152,12 @@ Suite axial() {
   std::vector<Probe> probes = layer_probes(Size::medium);
   probes.push_back({"random", Size::small, R"({"valid": true, "per_line": "false"})", kGraded});
   probes.push_back({"random", Size::small, R"({"time": "true", "mixer": true})", kGraded});
-  probes.push_back(
-      {"loud absent key", Size::small, R"({"valid": true, "gate": false, "layers": false})"});
+  for (const Size size : {Size::tiny, Size::small}) {
+    probes.push_back(
+        {"loud absent key", size, R"({"valid": true, "gate": false, "layers": false})"});
+  }
   probes.push_back({"signed gate", Size::tiny, R"({"gate": true, "layers": false})"});
-  return {.default_cases = 126,
+  return {.default_cases = 144,
           .draw = draw_axial,
           .probes = probes,
           .preferred_by_property = {{"hidden-nan", R"({"valid": true})"}},

@@ -16,9 +16,19 @@ Fill kernel_for(Draft& draft) {
   }
   if (draft.is("cancelling kernel")) {
     // Neighbours cancel, leaving a share of each pair on either side of the guard's 1e-3.
-    const double left = draft.one_of("remainder", {0x1p-13, 0x1p-10, 0x1p-7, 0x1p-4, 0});
+    constexpr double kRemainders[] = {0x1p-10, 0x1p-13, 0x1p-7, 0x1p-4, 0};
+    const int64_t first = draft.below("first remainder", std::ssize(kRemainders));
     const double size = draft.one_of("kernel size", {1, 64});
-    return [=](const Element& e) { return size * (e[-1] % 2 == 0 ? 1 + left : -1); };
+    const bool one_pair = draft.chance("one pair in a row", 0.5);
+    return [=](const Element& e) {
+      const double left = kRemainders[(first + e[-2]) % std::ssize(kRemainders)];
+      // bf16 cannot hold 1 + left, but it can hold the remainder in cells of its own.
+      return size * (one_pair && e[-1] > 1 ? left / 4 : e[-1] % 2 == 0 ? 1 + left : -1);
+    };
+  }
+  if (draft.is("lopsided kernel")) {
+    // Where the heavy key is absent, the others are below the guard's share of the whole row.
+    return [](const Element& e) { return e[-1] == e[-2] ? 1024 : 0x1p-7 * (1 + e.uniform()); };
   }
   return draft.is("constants") ? constant(0.3)
                                : Fill([](const Element& e) { return 0.05 + e.uniform(); });
@@ -57,12 +67,13 @@ Conventions axial_contract_conventions(const Problem& problem) {
 
 Suite axial_contract() {
   const std::string sparse = R"({"valid": true})";
-  return {.default_cases = 156,
+  return {.default_cases = 336,
           .draw = draw_axial_contract,
           .probes = {{"random", Size::medium, "{}", kGraded},
                      {"signed kernel", Size::medium, "{}", kGraded},
                      {"tiny kernel", Size::small, sparse},
                      {"cancelling kernel", Size::small, sparse},
+                     {"lopsided kernel", Size::small, sparse},
                      {"constants", Size::medium}},
           .preferred_by_property = {{"hidden-nan", sparse}},
           .values = {"x"},

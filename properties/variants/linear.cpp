@@ -43,8 +43,10 @@ std::pair<Fill, Fill> queries_and_keys(Draft& draft, double terms) {
     return draft.chance("the keys are tiny", 0.5) ? std::pair(usual, tiny) : std::pair(tiny, usual);
   }
   if (draft.is("huge features")) {
-    const Fill huge = features_near(params, half ? 6 : 1000);
-    return {huge, huge};
+    // Past the range of exp. In f16 the other side is small, which keeps their products in range.
+    const Fill huge = features_near(params, half ? 100 : 1000);
+    const Fill other = half ? features_near(params, 0x1p-4) : huge;
+    return draft.chance("the keys are huge", 0.5) ? std::pair(other, huge) : std::pair(huge, other);
   }
   if (draft.is("near the guard")) {
     // The denominator passes 1e-10 as the sequence goes on.
@@ -68,8 +70,10 @@ void draw_linear(Draft& draft) {
   const int64_t b = draft.batch();
   const int64_t h = draft.dim("H", is_long ? Shape{1} : Shape{1, 2, 3});
   // Signed features cancel in the denominator, more with each channel.
-  const Shape sizes =
-      is_long || draft.is("signed features") ? Shape{2, 4, 8} : head_sizes(draft.size());
+  Shape sizes = is_long || draft.is("signed features") ? Shape{2, 4, 8} : head_sizes(draft.size());
+  if (draft.is("awkward heads")) {
+    sizes = awkward_head_sizes();
+  }
   const int64_t d = draft.dim("D", sizes);
   const auto room = [&](int64_t size) { return size * d <= 128 * 128 || !draft.allows("Dv", 16); };
   const int64_t dv = draft.chance("Dv differs", 0.4) || !room(d) ? draft.dim("Dv", sizes, room)
@@ -86,6 +90,8 @@ void draw_linear(Draft& draft) {
   Fill v = gaussian();
   if (draft.is("readout")) {
     v = one_hot(dv);
+  } else if (draft.is("edge readout")) {
+    v = tilted_one_hot(dv, length, /*growing=*/true);
   } else if (draft.is("offset values") || draft.is("constants")) {
     v = draft.is("constants") ? constant(1.1) : gaussian(1, 4);
   }
@@ -118,26 +124,33 @@ std::optional<std::string> hidden_by(const Problem& problem, const Shape& row, i
 
 Suite linear() {
   const std::string stateless = R"({"state_s": false, "state_z": false})";
-  return {.default_cases = 240,
-          .draw = draw_linear,
-          .probes = {{"random", Size::very_large, "{}", kGraded},
-                     {"random", Size::small, R"({"state_s": true, "state_z": true})", kGraded},
-                     {"readout", Size::large, stateless},
-                     {"tiny features", Size::small,
-                      R"({"feature_map": false, "state_s": false, "state_z": false})"},
-                     {"huge features", Size::small},
-                     {"near the guard", Size::small,
-                      R"({"state_s": false, "state_z": false, "normalize": false,
-                                                         "offset": false, "scale": false})"},
-                     {"signed features", Size::tiny, R"({"feature_map": true})"},
-                     {"offset values", Size::very_large},
-                     {"constants", Size::very_large}},
-          .sequence = "L",
-          .values = {"v"},
-          .independent_dims = {"B", "H"},
-          .carried = {{"final_s", "state_s"}, {"final_z", "state_z"}},
-          .conventions = linear_conventions,
-          .hidden_by = hidden_by};
+  const std::string guarded =
+      R"({"state_s": false, "state_z": false, "normalize": false, "offset": false, "scale": false})";
+  return {
+      .default_cases = 300,
+      .draw = draw_linear,
+      .probes = {{"random", Size::very_large, "{}", kGraded},
+                 {"random", Size::small, R"({"state_s": true, "state_z": true})", kGraded},
+                 {"readout", Size::large, stateless},
+                 {"edge readout", Size::very_large, stateless, false, Size::medium},
+                 {"awkward heads", Size::tiny, "{}", kGraded},
+                 {"tiny features", Size::small,
+                  R"({"feature_map": false, "state_s": false, "state_z": false})"},
+                 {"huge features", Size::small},
+                 {"near the guard", Size::small, guarded},
+                 {"signed features", Size::tiny, R"({"feature_map": true})"},
+                 {"signed features", Size::tiny, R"({"feature_map": true, "normalize": false})"},
+                 {"near the guard", Size::tiny, guarded},
+                 {"random", Size::small,
+                  R"({"normalize": "epsilon", "epsilon": true, "scale": true})", kGraded},
+                 {"offset values", Size::very_large},
+                 {"constants", Size::very_large}},
+      .sequence = "L",
+      .values = {"v"},
+      .independent_dims = {"B", "H"},
+      .carried = {{"final_s", "state_s"}, {"final_z", "state_z"}},
+      .conventions = linear_conventions,
+      .hidden_by = hidden_by};
 }
 
 }  // namespace attncheck::suites

@@ -52,6 +52,23 @@ Shape head_sizes(Size size) {
   }
 }
 
+Shape awkward_head_sizes() {
+  return {9, 20, 36, 48, 65, 72, 88, 100, 112, 120, 129, 136, 160, 192, 200, 255};
+}
+
+Fill tilted_one_hot(int64_t width, int64_t length, bool growing) {
+  // From 2^-10 to 2^6, which f16 holds with room for the sums.
+  constexpr double kLowest = -10;
+  constexpr double kBinades = 16;
+  const auto span = static_cast<double>(std::max(length, width * 16));
+  return [=, hot = one_hot(width)](const Element& e) {
+    const double progress = static_cast<double>(e[-2]) / span;
+    const double exponent = kLowest + kBinades * (growing ? progress : 1 - progress);
+    const double whole = std::floor(exponent);
+    return hot(e) * std::ldexp(1 + exponent - whole, static_cast<int>(whole));
+  };
+}
+
 Shape broadcast_shape(Draft& draft, const std::string& name, Shape full) {
   for (size_t axis = 0; axis < full.size(); ++axis) {
     // Masks are mostly shared by heads and batch items, and rarely by keys.

@@ -8,6 +8,13 @@ namespace attncheck::suites {
 // Head sizes: odd ones, those of real models, and only narrow ones for long sequences.
 Shape head_sizes(Size size);
 
+// Sizes that leave a tail after whole vectors or tiles, and the large ones that models use.
+Shape awkward_head_sizes();
+
+// One-hot values that grow or fade along the sequence, so that the newest or the oldest key that a
+// channel sees stands out of it, however many keys share the channel.
+Fill tilted_one_hot(int64_t width, int64_t length, bool growing);
+
 // `full` with some axes cut to 1 and some leading ones dropped.
 Shape broadcast_shape(Draft& draft, const std::string& name, Shape full);
 

@@ -8,8 +8,10 @@ constexpr double kNormalizedElements = 2e4;
 void draw_rmsnorm(Draft& draft) {
   draft.choose("epsilon", {"1e-6", "1e-5", "0.01"}, 0.4);
   const int64_t b = draft.batch();
-  const int64_t channels = draft.dim(
-      "C", draft.size() == Size::medium ? Shape{512, 1025, 4096} : head_sizes(draft.size()));
+  const Shape widths =
+      draft.size() == Size::medium ? Shape{512, 1025, 4096} : head_sizes(draft.size());
+  const int64_t channels =
+      draft.dim("C", draft.is("awkward widths") ? awkward_head_sizes() : widths);
   const int64_t rows =
       draft.length("L", draft.size(), kNormalizedElements / static_cast<double>(channels));
   // Squares of these overflow f16, so the sum has to be formed in f32.
@@ -31,7 +33,8 @@ Conventions rmsnorm_conventions(const Problem& problem) {
 Suite rmsnorm() {
   std::vector<Probe> probes = layer_probes(Size::very_large);
   probes.push_back({"huge inputs", Size::small});
-  return {.default_cases = 44,
+  probes.push_back({"awkward widths", Size::small, "{}", kGraded});
+  return {.default_cases = 144,
           .draw = draw_rmsnorm,
           .probes = probes,
           .independent_dims = {"B", "L"},

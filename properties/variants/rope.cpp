@@ -43,7 +43,7 @@ Conventions rope_conventions(const Problem& problem) {
 }  // namespace
 
 Suite rope() {
-  return {.default_cases = 72,
+  return {.default_cases = 144,
           .draw = draw_rope,
           .probes = {{"random", Size::very_large, "{}", kGraded},
                      {"long positions", Size::small},

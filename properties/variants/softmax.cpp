@@ -31,10 +31,10 @@ Sizes draw_sizes(Draft& draft) {
   n.hq =
       draft.dim("Hq", is_long ? Shape{n.hkv} : Shape{n.hkv, n.hkv, 2 * n.hkv, 2 * n.hkv, 3 * n.hkv},
                 [&](int64_t heads) { return heads % n.hkv == 0; });
-  n.d = draft.dim("D", readout && is_long ? Shape{4, 8} : head_sizes(draft.size()));
+  const Shape sizes = draft.is("awkward heads") ? awkward_head_sizes() : head_sizes(draft.size());
+  n.d = draft.dim("D", readout && is_long ? Shape{4, 8} : sizes);
   // A wide one-hot v leaves fewer keys to each channel.
-  const Shape value_sizes =
-      readout && draft.size() > Size::tiny ? Shape{24, 32} : head_sizes(draft.size());
+  const Shape value_sizes = readout && draft.size() > Size::tiny ? Shape{24, 32} : sizes;
   n.dv = draft.chance("Dv differs", readout ? 1 : 0.35) ? draft.dim("Dv", value_sizes)
                                                         : draft.same_length("Dv", n.d);
 
@@ -42,6 +42,11 @@ Sizes draw_sizes(Draft& draft) {
   const double heads = static_cast<double>(std::max<int64_t>(1, n.b * n.hq));
   const double pairs =
       (draft.is("long square") ? kPairsWhenSquare : kPairs) * draft.effort() / width / heads;
+  if (draft.is("one query")) {
+    n.lq = draft.dim("Lq", {1});
+    n.lk = draft.length("Lk", draft.size(), pairs);
+    return n;
+  }
   if (!draft.chance("lengths differ", draft.size() >= Size::very_large ? 1 : 0.55)) {
     n.lk = draft.length("Lk", draft.size(), std::sqrt(pairs));
     n.lq = draft.same_length("Lq", n.lk);
@@ -56,11 +61,17 @@ Sizes draw_sizes(Draft& draft) {
   return n;
 }
 
+Names windows_for(const Draft& draft) {
+  if (draft.is("long window readout")) {
+    return {"null", "128", "255", "256", "300", "300", "448"};
+  }
+  return draft.size() <= Size::small ? Names{"null", "0", "1", "2", "4", "16", "31"}
+                                     : Names{"null", "0", "4", "63", "64", "128", "300"};
+}
+
 void choose_softmax_params(Draft& draft) {
   draft.flag("causal", 0.45);
-  const Names windows = draft.size() <= Size::small
-                            ? Names{"null", "0", "1", "2", "4", "16", "31"}
-                            : Names{"null", "0", "4", "63", "64", "128", "300"};
+  const Names windows = windows_for(draft);
   draft.choose("window_left", windows, 0.25);
   draft.choose("window_right", windows, 0.15);
   if (draft.accepts("align") || draft.is_fixed("align")) {
@@ -92,15 +103,29 @@ void add_scores_by_key(Draft& draft, const Sizes& n, double scale, const Fill& s
             [&](const Element& e) { return e[-1] == 0 ? score(e) / scale : e.normal(); });
 }
 
+// These probes look at the edges of long rows, with equal weights and tilted values.
+bool is_tilted(const Draft& draft) {
+  return draft.is("edge readout") || draft.is("long window readout") || draft.is("long square");
+}
+
 void add_queries_and_keys(Draft& draft, const Sizes& n) {
   const Params& params = draft.params();
   const double root_d = std::sqrt(static_cast<double>(n.d));
   const bool has_scale = params.is_set("scale") && params.real("scale") != 0;
   const double scale = has_scale ? params.real("scale") : 1 / root_d;
   const auto keys = static_cast<double>(n.lk);
+  if (draft.is("lowest scores")) {
+    // Below the -1e4, -5e4 and -65504 that stand in for -inf.
+    return add_scores_near(draft, n, scale, -2.5e5, /*apart=*/true);
+  }
+  if (draft.is("scores past the softcap")) {
+    // tanh's argument passes the range of exp.
+    const double level = 96 * std::max(1.0, params.real("softcap"));
+    return add_scores_near(draft, n, scale, draft.chance("low", 0.3) ? -level : level, false);
+  }
   if (draft.is("very low scores") || draft.is("very high scores")) {
-    // Past the range of exp, and past the -1e4 and -5e4 that stand in for -inf.
-    const double level = draft.one_of("level", {128, 128, 2e4, 2.5e5});
+    // Past the range of exp.
+    const double level = draft.one_of("level", {128, 128, 2e4});
     const bool apart = level > 128 || (draft.size() <= Size::small && draft.chance("apart", 0.5));
     return add_scores_near(draft, n, scale, draft.is("very low scores") ? -level : level, apart);
   }
@@ -126,7 +151,8 @@ void add_queries_and_keys(Draft& draft, const Sizes& n) {
   } else if (draft.is("scores at the softcap")) {
     spread = std::max(1.0, params.real("softcap") / 2);
   }
-  const bool no_query = draft.is("flat scores") || draft.probe().starts_with("exact");
+  const bool no_query =
+      draft.is("flat scores") || draft.probe().starts_with("exact") || is_tilted(draft);
   const bool constants = draft.is("constants");
   draft.add("q", {n.b, n.hq, n.lq, n.d},
             constants ? constant(0.3) : gaussian(no_query ? 0 : spread / (scale * root_d)));
@@ -134,7 +160,10 @@ void add_queries_and_keys(Draft& draft, const Sizes& n) {
 }
 
 Fill values_for(Draft& draft, const Sizes& n) {
-  if (draft.probe().ends_with("readout") || draft.is("long square")) {
+  if (is_tilted(draft)) {
+    return tilted_one_hot(n.dv, n.lk, /*growing=*/!draft.params().is_set("window_left"));
+  }
+  if (draft.probe().ends_with("readout")) {
     return one_hot(n.dv);
   }
   if (draft.is("offset values") || draft.is("dominant key")) {
@@ -202,14 +231,21 @@ Suite softmax() {
           "mask": false, "alibi_slopes": false, "more queries than keys": false})";
   const std::string causal_square =
       R"({"causal": true, "window_left": false, "lengths differ": false, "kv_len": false})";
+  const std::string long_rows = R"({"window_left": false, "more queries than keys": false})";
+  const std::string long_window =
+      R"({"window_left": true, "lengths differ": false, "mask": false, "kv_len": false})";
   return {
-      .default_cases = 420,
+      .default_cases = 564,
       .draw = draw_softmax,
       .probes = {{"random", Size::huge, "{}", kGraded},
                  {"random", Size::small, "{}", kGraded},
                  {"mask readout", Size::very_large},
                  {"mask readout", Size::small, R"({"mask": true, "empty rows": true})"},
+                 {"mask readout", Size::medium, R"({"mask": true, "left padding": true})", false,
+                  Size::medium},
                  {"causal readout", Size::large, causal_square, false, Size::medium},
+                 {"edge readout", Size::large, causal_square, false, Size::large},
+                 {"long window readout", Size::large, long_window, false, Size::large},
                  {"corner readout", Size::medium, R"({"causal": true, "lengths differ": true})"},
                  {"window readout", Size::large, R"({"window_left": true})"},
                  {"window readout", Size::medium, R"({"window_right": true, "causal": false})"},
@@ -217,9 +253,17 @@ Suite softmax() {
                  {"peaked scores", Size::medium, "{}", kGraded},
                  {"exact scores", Size::medium, R"({"bias": true})"},
                  {"scores at the softcap", Size::small, R"({"softcap": true})"},
+                 {"scores past the softcap", Size::small, R"({"softcap": 1.5})"},
                  {"very low scores", Size::small, uncapped},
-                 {"very low scores", Size::small,
+                 {"lowest scores", Size::small, R"({"softcap": false, "sinks": false})"},
+                 {"lowest scores", Size::small,
                   R"({"softcap": false, "causal": true, "sinks": false})"},
+                 {"very low scores", Size::small, R"({"softcap": false, "sinks": true})"},
+                 {"one query", Size::very_large, "{}", kGraded},
+                 {"one query", Size::medium, R"({"causal": true})", kGraded},
+                 {"one query", Size::small, R"({"causal": true, "align": "top_left"})", kGraded},
+                 {"awkward heads", Size::tiny, "{}", kGraded},
+                 {"awkward heads", Size::small, "{}", kGraded, Size::small},
                  {"very high scores", Size::small, uncapped},
                  {"loud hidden key", Size::medium, R"({"causal": true, "softcap": false})"},
                  {"dominant key", Size::very_large, uncapped},
@@ -230,6 +274,9 @@ Suite softmax() {
                  {"constants", Size::very_large},
                  {"long square", Size::very_large, causal_square}},
       .preferred_by_property = {{"state-carry", R"({"kv_len": false})"},
+                                {"determinism", long_rows},
+                                {"batch-invariance", long_rows},
+                                {"strides", R"({"Dv differs": false})"},
                                 {"hidden-keys", R"({"mask": true})"},
                                 {"hidden-nan", R"({"kv_len": true})"},
                                 {"hidden-bits", R"({"causal": true})"}},

@@ -36,7 +36,7 @@ int64_t add_swiglu_weights(Draft& draft, const std::string& prefix, int64_t chan
 Suite swiglu() {
   std::vector<Probe> probes = layer_probes(Size::large);
   probes.push_back({"saturated gates", Size::small});
-  return {.default_cases = 44,
+  return {.default_cases = 132,
           .draw = draw_swiglu,
           .probes = probes,
           .independent_dims = {"B", "L"},

@@ -52,6 +52,7 @@ struct KeyHead {
     for (auto row = k.sizes.begin(); row != k.sizes.end(); row += k.columns) {
       key_sizes.push_back(std::accumulate(row, row + k.columns, 0.0));
     }
+    largest_value = v.sizes.empty() ? 0 : std::ranges::max(v.sizes);
   }
 
   int64_t keys;
@@ -60,6 +61,7 @@ struct KeyHead {
   fast::Moments k;
   fast::Moments v;
   std::vector<double> key_sizes;
+  double largest_value;
 };
 
 // Where the panels of all heads leave their results.
@@ -223,14 +225,34 @@ class QueryPanel {
   }
 
   // The sink is a key with v = 0, whose score is read and not computed.
+  double sink_delta(const fast::SweepResult& sums, int64_t i) const {
+    const double sizes = base_ + std::abs(sink_) + std::abs(sums.top[i]);
+    return (kFew * model_.a + 2 * model_.unit(Role::score)) * sizes;
+  }
+
   double sink_error(const fast::SweepResult& sums, int64_t i) const {
     if (sink_ == -INFINITY) {
       return 0;
     }
-    const double sizes = base_ + std::abs(sink_) + std::abs(sums.top[i]);
-    const double delta = (kFew * model_.a + 2 * model_.unit(Role::score)) * sizes;
+    const double delta = sink_delta(sums, i);
     const double log_weight = sink_ - sums.top[i] - std::log(sums.total[i]);
     return std::min(1.0, std::exp(log_weight + delta) * std::min(delta, 1.0));
+  }
+
+  // The most weight that rounding can give to all but the top score. It stays small, however wrong
+  // the scores are, as long as the top one leads by more than their errors.
+  double weight_of_the_rest(const fast::SweepResult& sums, int64_t i) const {
+    double challenge = sums.challenge[i];
+    double top_delta = sums.top_delta[i];
+    if (sums.top_key[i] < 0) {
+      top_delta = sink_delta(sums, i);
+    } else if (sink_ != -INFINITY) {
+      challenge = std::max(challenge, sink_ + sink_delta(sums, i) - sums.top[i]);
+    }
+    const double rest = sums.keys[i] * std::exp(challenge + top_delta);
+    // A fused multiply-add leaves the top score's own rounding in its exponent.
+    const bool top_stays_in_range = model_.a * std::abs(sums.top[i]) < 1;
+    return rest < 1 && top_stays_in_range ? rest : kAnyNumber;
   }
 
   void write_out(const fast::SweepResult& sums, int64_t i) {
@@ -243,20 +265,23 @@ class QueryPanel {
     // The perturbed weights sum to at least exp(−Σ p·δ).
     const double growth = std::exp(sums.mean_delta[i]);
     const double others = sums.errors[i] + sink_error(sums, i);
+    const double rest = weight_of_the_rest(sums, i);
     const auto top_key = static_cast<int64_t>(sums.top_key[i]);
     for (int64_t c = 0; c < dv && keys > 0; ++c) {
       const int64_t at = c * width_ + i;
       const int64_t position = (first_row_ + i) * dv + c;
       const double o = sums.out[at];
       const double size = std::abs(o);
-      const double from_top =
-          top_key < 0 ? 0 : sums.top_error[i] * std::abs(head_.v.values[top_key * dv + c] - o);
+      const double to_top = std::abs((top_key < 0 ? 0 : head_.v.values[top_key * dv + c]) - o);
+      const double by_key =
+          std::isfinite(growth)
+              ? growth * (sums.spread[at] + others * size + sums.top_error[i] * to_top)
+              : kAnyNumber;
+      const double by_lead = to_top + (rest + tiny * keys) * (head_.largest_value + size);
       values[position] = o;
-      out.budget[position] = growth * (sums.spread[at] + others * size + from_top) +
-                             relative * (sums.sizes[at] + size) + tiny * keys * size;
-      if (!std::isfinite(growth)) {
-        out.budget[position] = kAnyNumber;
-      }
+      // fmin, since by_lead is ∞·0 where every value is 0.
+      out.budget[position] =
+          std::fmin(by_key, by_lead) + relative * (sums.sizes[at] + size) + tiny * keys * size;
       // Roundings of equal weights, and of their sum, do not average out.
       out.sigma[position] = sums.variance[at] + square(o) * weight_variance(keys) +
                             square(o * sums.mean_sigma[i] * sink_share(sums, i));

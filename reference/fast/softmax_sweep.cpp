@@ -92,6 +92,7 @@ class Sweep {
   SweepResult run() {
     result_.top.fill(in_.sink);
     result_.top_key.fill(-1);
+    result_.challenge.fill(-INFINITY);
     for (int64_t first = 0; first < keys_; first += kKeyTile) {
       score_tile(first, std::min(kKeyTile, keys_ - first));
     }
@@ -190,6 +191,8 @@ class Sweep {
     const Vec row_square = top * top + all(in_.base * in_.base);
     const Vec inverse_total = get(&inverse_total_[lane]);
     Vec top_error = get(&result_.top_error[lane]);
+    Vec top_delta = get(&result_.top_delta[lane]);
+    Vec challenge = get(&result_.challenge[lane]);
     Vec errors = get(&result_.errors[lane]);
     Vec mean_delta = get(&result_.mean_delta[lane]);
     Vec mean_sigma = get(&result_.mean_sigma[lane]);
@@ -228,6 +231,9 @@ class Sweep {
 
       const auto is_top = get(&result_.top_key[lane]) == all(static_cast<double>(key));
       top_error = hn::IfThenElse(is_top, e, top_error);
+      top_delta = hn::IfThenElse(is_top, delta, top_delta);
+      challenge =
+          hn::IfThenElse(hn::AndNot(is_top, visible), hn::Max(challenge, delta - gap), challenge);
       e = hn::IfThenZeroElse(is_top, e);
       errors = errors + e;
       mean_delta = mean_delta + hn::IfThenElseZero(p > all(0), p * delta);
@@ -238,6 +244,8 @@ class Sweep {
       put(hn::MulAdd(p * p, relative, underflow * underflow), squares_ + at);
     }
     put(top_error, &result_.top_error[lane]);
+    put(top_delta, &result_.top_delta[lane]);
+    put(challenge, &result_.challenge[lane]);
     put(errors, &result_.errors[lane]);
     put(mean_delta, &result_.mean_delta[lane]);
     put(mean_sigma, &result_.mean_sigma[lane]);

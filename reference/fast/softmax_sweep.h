@@ -76,6 +76,8 @@ struct SweepResult {
   PerQuery total;          // Σ exp(s − m), with the sink
   PerQuery top_key;        // the first key that scores m, or -1
   PerQuery top_error;      // its e, which the sums below leave out
+  PerQuery top_delta;      // its δ
+  PerQuery challenge;      // the largest s + δ − m among the other keys
   PerQuery errors;         // Σ e
   PerQuery mean_delta;     // Σ p·δ
   PerQuery mean_sigma;     // Σ p·(a score's standard deviation)
