@@ -4,6 +4,7 @@ add_executable(attncheck
   cli/bench.cpp
   cli/check.cpp
   cli/compare.cpp
+  cli/golden.cpp
   cli/implementations.cpp
   cli/inputs.cpp
   cli/list.cpp
@@ -11,7 +12,7 @@ add_executable(attncheck
   cli/main.cpp
   cli/report.cpp
   cli/session.cpp)
-target_link_libraries(attncheck PRIVATE attncheck_bench attncheck_optimized attncheck_properties CLI11::CLI11)
+target_link_libraries(attncheck PRIVATE attncheck_bench attncheck_golden attncheck_optimized attncheck_properties CLI11::CLI11)
 attncheck_unite(attncheck)
 set_target_properties(attncheck PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 # Nothing there is hot, and CLI11 takes long to optimize.

@@ -95,6 +95,7 @@ class Grammar {
         "  attncheck check --help");
     add_gate_commands();
     add_case_commands();
+    add_golden_commands();
     add_bench_command();
     add_report_command();
     add("list", "List variants, implementations and properties", list_command, {},
@@ -111,7 +112,11 @@ class Grammar {
       fmt::print(stderr, "{}", app_.help());
       return exit_status(Verdict::inconclusive);
     }
-    options_.command = app_.get_subcommands()[0]->get_name();
+    const CLI::App& command = *app_.get_subcommands()[0];
+    options_.command = command.get_name();
+    for (const CLI::App* action : command.get_subcommands()) {
+      options_.command += " " + action->get_name();
+    }
     options_.arguments.assign(argv + 1, argv + argc);
     if (options_.command == "check" && options_.report.empty()) {
       options_.report = "attncheck-report.json";
@@ -125,7 +130,9 @@ class Grammar {
  private:
   CLI::App& add(const std::string& name, const std::string& summary, Command command,
                 const Names& option_names, const std::string& examples) {
-    CLI::App& sub = *app_.add_subcommand(name, summary);
+    const Names words = split(name, ' ');
+    CLI::App& parent = words.size() > 1 ? *app_.get_subcommand(words[0]) : app_;
+    CLI::App& sub = *parent.add_subcommand(words.back(), summary);
     for (const std::string& option : option_names) {
       add_option(sub, options_, option);
     }
@@ -174,6 +181,30 @@ class Grammar {
     run.add_option("-o,--output", options_.result_file, "The result: .safetensors, .npz or .npy")
         ->required();
     run.get_option("--impl")->required();
+  }
+
+  void add_golden_commands() {
+    app_.add_subcommand("golden", "Write golden vectors, or check them and against them")
+        ->require_subcommand(1);
+    add("golden generate", "Write small cases with their answers and budgets",
+        golden_generate_command,
+        {"--variant", "--dtype", "--precision", "--param", "--dim", "--require", "--seed",
+         "--threads"},
+        "attncheck golden generate vectors\n"
+        "attncheck golden generate vectors --variant softmax --dtype bf16 --dim D=64 --dim Dv=D")
+        .add_option("folder", options_.golden_folder, "Where the vectors and their manifest go")
+        ->required();
+    CLI::App& verify = add(
+        "golden verify", "Check a suite's integrity, and judge by its budgets",
+        golden_verify_command,
+        {"--impl", "--variant", "--dtype", "--param", "--dim", "--layout", "--threads", "--report"},
+        "attncheck golden verify vectors\n"
+        "attncheck golden verify vectors --impl simd\n"
+        "attncheck golden verify vectors --variant softmax --results my-results");
+    verify.add_option("folder", options_.golden_folder, "The suite")->required();
+    add_list(verify, "--results", options_.result_folders, "DIR",
+             "A folder with ID.safetensors, ID.npz, ID.npy or ID.skip for each vector");
+    add_list(verify, "--vector", options_.vectors, "ID", "Judge only this vector");
   }
 
   void add_report_command() {

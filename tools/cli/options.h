@@ -40,6 +40,7 @@ struct Options {
   std::string result_file;
   std::string golden_folder;
   Names result_folders;
+  Names vectors;
   Names saved_reports;
   std::string baseline;
   bool schema = false;

@@ -11,6 +11,7 @@
 
 #include "core/atomic_file.h"
 #include "core/error.h"
+#include "golden/manifest.h"
 #include "reports/json.h"
 #include "reports/text.h"
 #include "reports/views.h"
@@ -63,6 +64,9 @@ std::map<std::string, Names> selection_of(const Options& options) {
 
 void refuse_overwriting_inputs(const Options& options, const std::string& target) {
   Names sources = {options.case_file, options.baseline};
+  if (!options.golden_folder.empty()) {
+    sources.push_back(options.golden_folder + "/" + golden::kManifestName);
+  }
   for (const Names& more : {options.inputs, options.outputs, options.saved_reports}) {
     sources.insert(sources.end(), more.begin(), more.end());
   }
@@ -115,10 +119,14 @@ void Session::show_progress(int64_t done, int64_t planned) {
              std::chrono::duration<double>(now - start_).count());
 }
 
-int Session::finish() {
+void Session::clear_progress() const {
   if (last_drawn_ != start_) {
     fmt::print(stderr, kClearLine);
   }
+}
+
+int Session::finish() {
+  clear_progress();
   report_.seconds = std::chrono::duration<double>(Clock::now() - start_).count();
   return publish();
 }

@@ -23,6 +23,7 @@ class Session {
 
   // Draws only on a terminal.
   void show_progress(int64_t done, int64_t planned);
+  void clear_progress() const;
 
   // Prints the report and writes the views that were asked for. Returns the exit status.
   int finish();

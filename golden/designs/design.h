@@ -1,0 +1,67 @@
+// The curated cases, before they have a storage type. Each variant's file lists its own.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/names.h"
+#include "golden/designs/patterns.h"
+
+namespace attncheck::golden {
+
+class Sketch;
+
+// Gives a tensor other values than its usual ones, or brings in an optional tensor.
+struct Choice {
+  std::string tensor;
+  Pattern pattern;
+  Names axes = {};  // if not the usual ones; "1" broadcasts
+};
+
+struct Design {
+  std::string name;  // part of the vector's id, so it never changes
+  std::string exposes;
+  std::string setup = {};  // sizes and parameters, such as "Lk=65 causal=true"
+  std::vector<Choice> choices = {};
+  std::vector<DType> not_in = {};  // types whose range or precision it does not suit
+  std::string promise = {};        // an optional promise that it relies on
+};
+
+inline constexpr const char* kHiddenNan = "hidden-nan";
+
+struct Family {
+  std::string variant;
+  std::string usual_params;  // where neither the design nor the user sets them
+  void (*draw)(Sketch&);
+  std::vector<Design> designs;
+};
+
+const std::vector<Family>& all_families();
+
+Family softmax_family();
+Family linear_family();
+Family rope_family();
+Family axial_contract_family();
+Family rmsnorm_family();
+Family swiglu_family();
+Family fractal_family();
+Family hybrid_family();
+Family transformer_layer_family();
+Family axial_family();
+
+// Parts of layers that other layers contain.
+void draw_heads(Sketch& sketch, int64_t heads, bool even_size);
+void draw_hybrid_context(Sketch& sketch);
+void draw_hybrid_weights(Sketch& sketch, const std::string& prefix);
+void draw_fractal_weights(Sketch& sketch, const std::string& prefix);
+void draw_swiglu_weights(Sketch& sketch, const std::string& prefix);
+// Draws `x` and `valid`, once C is settled. Returns the cells of all batch items and time steps.
+int64_t draw_lattice(Sketch& sketch);
+int64_t lattice_length(const Sketch& sketch, int64_t axis);
+
+// Two cells in three, the first among them, and never a whole line of three or more.
+Pattern most_cells();
+// NaN in the cells of `x` that most_cells leaves out, where there is no time axis.
+Pattern nan_where_absent();
+
+}  // namespace attncheck::golden

@@ -1,0 +1,29 @@
+#include "golden/designs/sketch.h"
+
+namespace attncheck::golden {
+namespace {
+
+void draw_transformer_layer(Sketch& sketch) {
+  draw_hybrid_context(sketch);
+  sketch.add("attn_norm.weight", {"C"}, normal(0.25, 1));
+  draw_hybrid_weights(sketch, "attention.");
+  sketch.add("ffn_norm.weight", {"C"}, normal(0.25, 1));
+  draw_swiglu_weights(sketch, "ffn.");
+}
+
+}  // namespace
+
+Family transformer_layer_family() {
+  return {"transformer_layer",
+          "",
+          draw_transformer_layer,
+          {{"random", "blocks in parallel, or one weight for both norms", "B=2"},
+           {"small-inputs", "the wrong epsilon in the norms", "", {{"x", normal(0x1p-9)}}},
+           {"past", "the past ignored, or a base that is always 10000", "P=4 L=3 rope_base=100"},
+           {"every-option",
+            "options that do not reach the attention",
+            "causal=false softcap=1.5 linear_scope=all",
+            {{"mask", share(0.6)}}}}};
+}
+
+}  // namespace attncheck::golden

@@ -1,0 +1,238 @@
+#include <gtest/gtest.h>
+
+#include <fstream>
+#include <set>
+
+#include "core/parallel.h"
+#include "core/testing.h"
+#include "golden/designs/design.h"
+#include "golden/folder.h"
+#include "golden/stored_vector.h"
+#include "golden/verify.h"
+#include "optimized/builtins.h"
+#include "properties/faults/catalogue.h"
+
+namespace attncheck::golden {
+namespace {
+
+using testing::mentions;
+using testing::refused;
+
+// A suite on disk.
+class Written {
+ public:
+  explicit Written(const GenerateOptions& options) : suite(generate_suite(options)) {
+    write_suite(path(), suite);
+  }
+
+  const std::filesystem::path& path() const { return folder_.path(); }
+
+  std::vector<StoredVector> vectors() const {
+    std::vector<StoredVector> loaded;
+    for (const Entry& entry : suite.entries) {
+      loaded.push_back(load_vector(path(), entry));
+    }
+    return loaded;
+  }
+
+  Report verify(const VerifyOptions& options = {}) const {
+    Report report;
+    verify_suite(path(), options, report);
+    return report;
+  }
+
+  Suite suite;
+
+ private:
+  testing::ScratchFolder folder_;
+};
+
+TEST(Golden, MatchesTheCommittedManifest) {
+  const Suite suite = generate_suite({});
+  const auto folder = std::filesystem::path(ATTNCHECK_TEST_DATA) / "../golden";
+  const std::vector<Entry> committed = read_manifest(folder);
+  Names changed;
+  for (const Entry& entry : suite.entries) {
+    if (std::ranges::count(committed, entry.sha256, &Entry::sha256) == 0) {
+      changed.push_back(entry.id);
+    }
+  }
+  EXPECT_TRUE(to_manifest_text(suite.entries) == Bytes::map(folder / kManifestName).text())
+      << changed.size() << " vectors differ: " << join(changed).substr(0, 2000)
+      << "\nIf the reference, a budget or a design was meant to change, run\n"
+         "  cmake --build build --target refresh_golden_manifest";
+}
+
+TEST(Golden, GivesTheSameBytesOnAnyNumberOfThreads) {
+  const GenerateOptions options{.selection = {.dtypes = {DType::f32}}, .seed = 5};
+  set_thread_count(1);
+  const Suite alone = generate_suite(options);
+  set_thread_count(3);
+  EXPECT_TRUE(generate_suite(options).files == alone.files);
+}
+
+TEST(Golden, HasEveryVariantAndOptionInEveryType) {
+  const Written written({});
+  EXPECT_EQ(written.suite.left_out, Names());
+  EXPECT_GE(written.suite.entries.size(), 200U);
+  EXPECT_LT(join(written.suite.files, "").size(), 20U << 20);
+
+  std::map<std::string, std::set<std::string>> values;
+  for (const StoredVector& vector : written.vectors()) {
+    const std::string where = vector.problem.variant->name + name_of(vector.problem.storage);
+    for (const ParamSpec& spec : vector.problem.variant->params) {
+      values[where + spec.name].insert(vector.problem.params.text(spec.name));
+    }
+    for (const TensorSpec& spec : vector.problem.input_specs) {
+      values[where].insert(spec.name);
+    }
+  }
+  // The outside cases use every optional tensor.
+  for (const auto& file : testing::vector_files()) {
+    const Problem outside = validate(load_case(file));
+    for (const std::string dtype : {"f32", "f16", "bf16"}) {
+      const std::string where = outside.variant->name + dtype;
+      for (const ParamSpec& spec : outside.variant->params) {
+        EXPECT_GE(values[where + spec.name].size(), std::max<size_t>(2, spec.words.size()))
+            << where << " " << spec.name;
+      }
+      for (const TensorSpec& spec : outside.input_specs) {
+        EXPECT_TRUE(!spec.optional || values[where].contains(spec.name))
+            << where << " " << spec.name;
+      }
+    }
+  }
+}
+
+TEST(Golden, HasAFamilyForEachVariant) {
+  Names families;
+  for (const Family& family : all_families()) {
+    families.push_back(family.variant);
+  }
+  EXPECT_EQ(families, variant_names());
+}
+
+TEST(Golden, PassesCorrectKernelsUnderTheirContracts) {
+  uint64_t seed = 0;
+  for (const std::string name : {"strict", "fused", "tf32", "eager"}) {
+    const Contract contract = Contract::parse(name);
+    VerifyOptions options;
+    for (const auto& kernels : {builtin_implementations(), control_kernels()}) {
+      for (const ImplementationPtr& kernel : kernels) {
+        if (kernel->traits().contract.name() == name && !kernel->traits().unavailable) {
+          options.candidates.push_back({kernel, contract});
+        }
+      }
+    }
+    ASSERT_FALSE(options.candidates.empty());
+    const Report report =
+        Written({.contract = contract, .promises = {kHiddenNan}, .seed = seed++}).verify(options);
+    EXPECT_EQ(report.verdict, Verdict::pass) << name << ": " << report.reason;
+    for (const Failure& failure : report.gate->failures) {
+      ADD_FAILURE() << failure.implementation << " " << failure.probe << ": " << failure.message;
+    }
+  }
+}
+
+// A file of results shows no strides, no memory and no second run.
+bool shows_in_a_result(const FaultyKernel& fault) {
+  const Names in_memory = {"short-query-strides-ignored", "value-uses-key-strides",
+                           "query-scaled-in-place", "writes-past-output",
+                           "linear-state-updated-in-place"};
+  return fault.kind != "repeatability" && !contains(in_memory, fault.name);
+}
+
+bool is_caught(const FaultyKernel& fault, const std::vector<StoredVector>& vectors) {
+  return std::ranges::all_of(fault.dtypes, [&](DType dtype) {
+    return std::ranges::any_of(vectors, [&](const StoredVector& vector) {
+      if (vector.problem.storage != dtype || vector.problem.variant->name != fault.variant) {
+        return false;
+      }
+      const Execution execution = execute(*fault.implementation, vector.problem);
+      return mark_outputs(vector, execution.outputs).outcome == Outcome::fail;
+    });
+  });
+}
+
+TEST(Golden, CatchesMostFaults) {
+  const GenerateOptions keeping_all{.contract = Contract::strict(), .promises = {kHiddenNan}};
+  for (const GenerateOptions& options : {GenerateOptions(), keeping_all}) {
+    const std::vector<StoredVector> vectors = Written(options).vectors();
+    Names missed;
+    size_t faults = 0;
+    for (const FaultyKernel& fault : faulty_kernels()) {
+      faults += shows_in_a_result(fault) ? 1 : 0;
+      if (shows_in_a_result(fault) && !is_caught(fault, vectors)) {
+        missed.push_back(fault.name);
+      }
+    }
+    fmt::print("{}: caught {} of {} ({} in the catalogue). Missed: {}\n", options.contract.name(),
+               faults - missed.size(), faults, faulty_kernels().size(), join(missed));
+    EXPECT_LE(100 * missed.size(), 15 * faults);
+  }
+}
+
+TEST(Golden, StaysInsideTheShapesAndParametersThatAreAskedFor) {
+  const Selection selection{.dtypes = {DType::f64},
+                            .dims = DimRules::parse({"D=8", "Dv=D", "Lq=4n", "Hq=2", "B=1", "A0=5",
+                                                     "Lk=1..64", "L=1..40"}),
+                            .params = Params::from_assignments({"align=bottom_right", "layers=2"})};
+  std::set<std::string> variants;
+  for (const StoredVector& vector : Written({selection}).vectors()) {
+    variants.insert(vector.problem.variant->name);
+    EXPECT_TRUE(selection.dims.allows_all(vector.problem.dims)) << vector.entry.id;
+    EXPECT_EQ(selection.params.conflicts(vector.entry.description.nested("params")), Names());
+  }
+  EXPECT_EQ(variants.size(), all_variants().size());
+}
+
+TEST(Golden, RefusesShapesThatLeaveNoVector) {
+  const Selection selection{{"softmax"}, {}, DimRules::parse({"Lq=65536", "Lk=65536", "D=128"})};
+  EXPECT_TRUE(refused([&] { generate_suite({selection}); }, "past the limit"));
+}
+
+TEST(Golden, NamesTheFileWhicheverBitIsFlipped) {
+  const Selection one_variant{{"transformer_layer"}, {DType::f16}};
+  Written written({one_variant});
+  written.suite.entries.resize(1);
+  write_suite(written.path(), written.suite);
+  for (const std::string& name : {written.suite.entries[0].file, std::string(kManifestName)}) {
+    const std::string whole(Bytes::map(written.path() / name).text());
+    // Every bit of the manifest. For a vector, every bit is the same to SHA-256.
+    const size_t step = name == kManifestName ? 1 : 397;
+    for (size_t bit = 0; bit < 8 * whole.size(); bit += step) {
+      std::string flipped = whole;
+      flipped[bit / 8] = static_cast<char>(flipped[bit / 8] ^ (1 << bit % 8));
+      std::fstream(written.path() / name) << flipped;
+      std::string complaint;
+      try {
+        complaint = written.verify().reason;
+      } catch (const InputError& error) {
+        complaint = error.what();
+      }
+      ASSERT_TRUE(mentions(complaint, name)) << "bit " << bit;
+    }
+    std::fstream(written.path() / name) << whole;
+    EXPECT_EQ(written.verify().verdict, Verdict::pass);
+  }
+}
+
+TEST(Golden, JudgesNaNAndInfinityByClass) {
+  const Written written({.selection = {{"softmax"}, {DType::f32}, DimRules::parse({"Lk=7"})}});
+  const auto entry = std::ranges::find(written.suite.entries, "softmax-empty-rows-f32", &Entry::id);
+  const StoredVector vector = load_vector(written.path(), *entry);
+  const auto outcome_with = [&](const std::string& output, const Shape& index, double value) {
+    TensorMap outputs = vector.expected;
+    outputs[output] = outputs[output].clone();
+    outputs[output].set(index, value);
+    return mark_outputs(vector, outputs).outcome;
+  };
+  EXPECT_EQ(outcome_with("lse", {0, 0, 1}, -INFINITY), Outcome::pass);
+  for (const double wrong : {double{INFINITY}, double{NAN}, -1e30}) {
+    EXPECT_EQ(outcome_with("lse", {0, 0, 1}, wrong), Outcome::fail);
+    EXPECT_EQ(outcome_with("out", {0, 0, 0, 0}, wrong), Outcome::fail);
+  }
+}
+
+}  // namespace
+}  // namespace attncheck::golden

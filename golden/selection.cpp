@@ -1,0 +1,49 @@
+#include "golden/selection.h"
+
+#include "core/error.h"
+
+namespace attncheck::golden {
+
+bool Selection::has_variant(const std::string& variant) const {
+  return variants.empty() || contains(variants, variant);
+}
+
+Params Selection::params_for(const Variant& variant) const {
+  Params own;
+  std::vector<ParamSpec> specs;
+  for (const ParamSpec& spec : variant.params) {
+    if (params.has(spec.name)) {
+      own = own.with_value_of(spec.name, params);
+      specs.push_back(spec);
+    }
+  }
+  return resolve_params(own, specs);
+}
+
+void Selection::require_valid() const {
+  Names known_params;
+  Names known_dims;
+  const auto add_once = [](Names& names, const std::string& name) {
+    if (!contains(names, name)) {
+      names.push_back(name);
+    }
+  };
+  for (const std::string& name : variants.empty() ? variant_names() : variants) {
+    const Variant& variant = find_variant(name);
+    params_for(variant);
+    for (const ParamSpec& spec : variant.params) {
+      add_once(known_params, spec.name);
+    }
+    for (const std::string& dim : variant.dims) {
+      add_once(known_dims, dim);
+    }
+  }
+  for (const std::string& name : params.names()) {
+    if (!contains(known_params, split(name, '.')[0])) {
+      refuse_unknown("parameter", name, known_params);
+    }
+  }
+  dims.require_known(known_dims);
+}
+
+}  // namespace attncheck::golden

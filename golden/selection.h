@@ -1,0 +1,27 @@
+// Which vectors a command is about. An empty list selects all.
+#pragma once
+
+#include <vector>
+
+#include "core/dtype.h"
+#include "core/variant.h"
+#include "properties/generators/dim_rules.h"
+
+namespace attncheck::golden {
+
+struct Selection {
+  Names variants;
+  std::vector<DType> dtypes;
+  DimRules dims;
+  Params params;
+
+  // Refuses a variant, a dimension or a parameter that is unknown, or has a value that it cannot.
+  void require_valid() const;
+
+  bool has_variant(const std::string& variant) const;
+
+  // The fixed parameters that this variant has.
+  Params params_for(const Variant& variant) const;
+};
+
+}  // namespace attncheck::golden
