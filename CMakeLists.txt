@@ -6,6 +6,7 @@ if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
 endif()
 
 option(ATTNCHECK_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(ATTNCHECK_PYTHON_PACKAGE "Build the Python package, which needs nanobind" OFF)
 option(ATTNCHECK_UNITY "Compile each folder as one unit, which shortens a cold build" ON)
 option(ATTNCHECK_WERROR "Treat compiler warnings as errors" OFF)
 option(ATTNCHECK_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
@@ -22,3 +23,5 @@ add_subdirectory(reports)
 add_subdirectory(properties)
 add_subdirectory(golden)
 add_subdirectory(tools)
+
+include(cmake/Install.cmake)

@@ -12,6 +12,7 @@ list(APPEND CMAKE_MODULE_PATH ${CMAKE_CURRENT_LIST_DIR})
 
 attncheck_require(Boost "libboost1.81-dev (or a later libboost-dev)" 1.81 CONFIG)
 attncheck_require(CLI11 libcli11-dev)
+attncheck_require(dlpack libdlpack-dev)
 attncheck_require(Eigen3 libeigen3-dev NO_MODULE)
 attncheck_require(fmt libfmt-dev)
 attncheck_require(hwy libhwy-dev)

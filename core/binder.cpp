@@ -194,6 +194,8 @@ Problem Binder::finish() {
       refuse_unknown("or unused tensor", name, declared_);
     }
   }
+  std::ranges::copy_if(declared_, std::back_inserter(problem_.absent),
+                       [&](const std::string& name) { return !problem_.inputs.contains(name); });
   return std::move(problem_);
 }
 

@@ -19,6 +19,10 @@ struct RunResult {
   std::string message;  // why it was unsupported, or how it failed
   Names omitted;        // outputs other than `out` that the kernel does not produce
   double seconds = 0;   // device time of the kernels, without copies; 0 when not measured
+  std::string kind;     // of a failure, such as an exception's type; repeats are grouped by it
+  // From a kernel in another process, whose memory the caller cannot watch.
+  std::optional<std::string> changed_input;
+  std::optional<std::string> stray_write;
 };
 
 // What an implementation says about itself.
@@ -32,6 +36,8 @@ struct Traits {
   std::optional<std::string> unavailable;  // why it cannot run on this machine
   // The optional tensors and parameters that it takes, if not all. Generators leave out the rest.
   std::optional<Names> arguments;
+  Names replay_options;         // that `replay` needs beside its name
+  std::string replay_function;  // its name in Python, if no command line can load it
 };
 
 class Implementation {

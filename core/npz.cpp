@@ -86,12 +86,6 @@ struct Archive {
 
 }  // namespace
 
-void refuse_pytorch_file() {
-  refuse(
-      "this is a PyTorch file or another pickle, which only Python can read. Run the same command "
-      "as `python -m attncheck`, or save the tensors with safetensors.torch.save_file");
-}
-
 StoredTensors open_npz(const std::filesystem::path& path) {
   const auto archive = std::make_shared<Archive>(
       Archive{open_zip(path, ZIP_RDONLY, "truncated or damaged .npz archive"),
@@ -105,7 +99,7 @@ StoredTensors open_npz(const std::filesystem::path& path) {
     }
     const std::string_view name = member.name;
     if (name.ends_with("data.pkl")) {
-      refuse_pytorch_file();
+      return open_pytorch_file(path);
     }
     // Archivers add folders and notes of their own, and macOS a shadow of each file.
     if (!name.ends_with(".npy") || name.starts_with("__MACOSX/")) {

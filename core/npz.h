@@ -12,7 +12,4 @@ StoredTensors open_npz(const std::filesystem::path& path);
 // Uncompressed, like np.savez.
 void write_npz(const std::filesystem::path& path, const TensorMap& tensors);
 
-// Says how to proceed with what torch.save wrote, which is a zip archive too.
-[[noreturn]] void refuse_pytorch_file();
-
 }  // namespace attncheck

@@ -2,15 +2,26 @@
 
 #include <omp.h>
 
-#include <atomic>
 #include <exception>
+#include <stdexcept>
 
 namespace attncheck {
+namespace {
+
+thread_local const std::atomic<bool>* cancel_flag = nullptr;
+
+}  // namespace
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
+  const auto step = [&body, flag = cancel_flag](int64_t i) {
+    if (flag != nullptr && *flag) {
+      throw std::runtime_error("interrupted");
+    }
+    body(i);
+  };
   if (count <= 1 || thread_count() == 1) {
     for (int64_t i = 0; i < count; ++i) {
-      body(i);
+      step(i);
     }
     return;
   }
@@ -20,7 +31,7 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
   for (int64_t i = 0; i < count; ++i) {
     try {
       if (!failed) {
-        body(i);
+        step(i);
       }
     } catch (...) {
       if (!failed.exchange(true)) {
@@ -31,6 +42,10 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
   if (first_error) {
     std::rethrow_exception(first_error);
   }
+}
+
+void cancel_loops_when(const std::atomic<bool>* flag) {
+  cancel_flag = flag;
 }
 
 int thread_count() {

@@ -46,6 +46,7 @@ struct Problem {
   TensorMap inputs;            // may be strided; masks and biases keep their broadcast shape
   std::vector<TensorSpec> input_specs;
   std::vector<TensorSpec> output_specs;  // `out` is first
+  Names absent;                          // the optional tensors that the case lacks
   std::map<std::string, int64_t, std::less<>> dims;
   // Set only for the oracle, when it judges part of a case. Kernels always get whole cases.
   std::map<std::string, Origin, std::less<>> origins;

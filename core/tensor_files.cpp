@@ -21,6 +21,8 @@ constexpr std::pair<std::string_view, std::string_view> kOtherFiles[] = {
     {"<", "a web page, as a failed download leaves; fetch the file again"},
     {"{", "JSON, not tensors. If it is a checkpoint's index, pass each shard as an --input"}};
 
+PyTorchReader pytorch_reader;
+
 StoredTensors open_by_content(const std::filesystem::path& path) {
   const Bytes file = Bytes::map(path);
   if (is_npy(file)) {
@@ -34,7 +36,7 @@ StoredTensors open_by_content(const std::filesystem::path& path) {
   }
   // The opcode with which every pickle since protocol 2 starts.
   if (file.text().starts_with('\x80')) {
-    refuse_pytorch_file();
+    return open_pytorch_file(path);
   }
   for (const auto& [start, advice] : kOtherFiles) {
     if (file.text().starts_with(start)) {
@@ -65,6 +67,24 @@ StoredTensors open_tensor_file(const std::filesystem::path& path) try {
   return stored;
 } catch (const InputError& error) {
   refuse("{}: {}", path.string(), error.what());
+}
+
+void set_pytorch_reader(PyTorchReader reader) {
+  pytorch_reader = std::move(reader);
+}
+
+StoredTensors open_pytorch_file(const std::filesystem::path& path) {
+  if (!pytorch_reader) {
+    refuse(
+        "this is a PyTorch file or another pickle, which only Python can read. Run the same "
+        "command "
+        "as `python -m attncheck`, or save the tensors with safetensors.torch.save_file");
+  }
+  StoredTensors stored;
+  for (const auto& entry : pytorch_reader(path)) {
+    stored.loaders[entry.first] = [tensor = entry.second](Opaque) { return tensor; };
+  }
+  return stored;
 }
 
 void write_result_file(const std::filesystem::path& path, const TensorMap& outputs) {

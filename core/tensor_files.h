@@ -24,6 +24,11 @@ struct StoredTensors {
 // Its errors, and those of the loaders, name the file.
 StoredTensors open_tensor_file(const std::filesystem::path& path);
 
+// Only Python can read these, so they are refused until a reader is set.
+using PyTorchReader = std::function<TensorMap(const std::filesystem::path&)>;
+void set_pytorch_reader(PyTorchReader reader);
+StoredTensors open_pytorch_file(const std::filesystem::path& path);
+
 // As .npz if the path ends so, `out` alone as .npy, and otherwise as safetensors.
 void write_result_file(const std::filesystem::path& path, const TensorMap& outputs);
 

@@ -1,6 +1,7 @@
+add_subdirectory(adapters)
 add_subdirectory(bench)
 
-add_executable(attncheck
+attncheck_library(cli SOURCES
   cli/bench.cpp
   cli/check.cpp
   cli/compare.cpp
@@ -9,15 +10,20 @@ add_executable(attncheck
   cli/inputs.cpp
   cli/list.cpp
   cli/loose_files.cpp
-  cli/main.cpp
   cli/report.cpp
-  cli/session.cpp)
-target_link_libraries(attncheck PRIVATE attncheck_bench attncheck_golden attncheck_optimized attncheck_properties CLI11::CLI11)
-attncheck_unite(attncheck)
+  cli/session.cpp
+  PUBLIC attncheck_adapters attncheck_bench attncheck_golden attncheck_optimized attncheck_properties)
+
+add_executable(attncheck cli/main.cpp)
+target_link_libraries(attncheck PRIVATE attncheck_cli CLI11::CLI11)
 set_target_properties(attncheck PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 # Nothing there is hot, and CLI11 takes long to optimize.
-target_compile_options(attncheck PRIVATE -Og)
-set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+target_compile_options(attncheck_cli PRIVATE -Og)
+target_compile_options(attncheck PRIVATE -O0)
+
+if(ATTNCHECK_PYTHON_PACKAGE)
+  add_subdirectory(python)
+endif()
 
 if(ATTNCHECK_TESTS)
   add_test(NAME DefaultGate COMMAND attncheck check)

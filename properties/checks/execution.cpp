@@ -11,8 +11,6 @@
 namespace attncheck {
 namespace {
 
-// Repeated, it is a NaN in every floating type, with a payload that arithmetic does not make.
-constexpr uint16_t kMark = 0xfff5;
 // Four of the widest vector stores.
 constexpr int64_t kGuardBytes = 256;
 
@@ -20,7 +18,7 @@ class GuardedBuffer {
  public:
   GuardedBuffer(DType dtype, const Shape& shape) : bytes_(element_count(shape) * byte_size(dtype)) {
     const int64_t marks = (bytes_ + 1) / 2 + kGuardBytes;
-    memory_ = std::make_shared<std::vector<uint16_t>>(marks, kMark);
+    memory_ = std::make_shared<std::vector<uint16_t>>(marks, kUnwrittenMark);
     tensor_ = Tensor(dtype, shape, row_major_strides(shape), start() + kGuardBytes, memory_);
   }
 
@@ -45,7 +43,8 @@ class GuardedBuffer {
   std::byte* start() const { return reinterpret_cast<std::byte*>(memory_->data()); }
 
   static bool is_marked(const uint16_t* first, int64_t bytes) {
-    return std::all_of(first, first + bytes / 2, [](uint16_t word) { return word == kMark; });
+    return std::all_of(first, first + bytes / 2,
+                       [](uint16_t word) { return word == kUnwrittenMark; });
   }
 
   int64_t bytes_;
@@ -104,6 +103,8 @@ Execution execute(const Implementation& implementation, const Problem& problem,
     return execution;
   }
 
+  execution.changed_input = execution.result.changed_input;
+  execution.bad_write = execution.result.stray_write;
   for (const auto& [name, tensor] : problem.inputs) {
     if (!same_bits(tensor, copy.input(name))) {
       execution.changed_input = fmt::format("it changed its input '{}'", name);

@@ -9,6 +9,9 @@
 
 namespace attncheck {
 
+// Repeated, it is a NaN in every floating type, with a payload that arithmetic does not make.
+inline constexpr uint16_t kUnwrittenMark = 0xfff5;
+
 struct Execution {
   RunResult result;
   TensorMap outputs;  // without the omitted ones

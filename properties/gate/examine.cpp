@@ -23,9 +23,10 @@ class Examiner {
       // A crash fails whichever property was asked for.
       const bool skipped = execution.result.status == RunResult::Status::unsupported;
       const std::string& property = wants(agenda_.property) ? agenda_.property : agenda_.named[0];
+      const std::string& kind = execution.result.kind;
       exam.judgement.outcome = skipped ? Outcome::skipped : Outcome::fail;
       exam.checks.push_back({wants(kAgreement) ? kAgreement : property, exam.judgement.outcome,
-                             "crash",
+                             "crash" + (kind.empty() ? "" : ": " + kind),
                              (skipped ? "" : "the kernel failed: ") + execution.result.message});
       return exam;
     }

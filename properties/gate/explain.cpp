@@ -1,6 +1,6 @@
 #include "properties/gate/explain.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>
@@ -23,6 +23,11 @@ constexpr std::chrono::seconds kTimeForAll(60);
 
 // One small case fits many explanations by chance, so one has to fit this many.
 constexpr size_t kWitnesses = 4;
+
+// The kind of crash, or nothing for a wrong answer.
+std::string crash_in(const std::string& symptom) {
+  return symptom.starts_with("crash") ? symptom : "";
+}
 
 class Explainer {
  public:
@@ -69,7 +74,7 @@ class Explainer {
       const Examination exam = rerun(example_of(smaller), involved_).front();
       const CheckResult* violation = exam.violation_of(group_.property);
       // Stay with this fault, and do not slip into a crash on an empty case.
-      if (violation == nullptr || (violation->symptom == "crash") != (group_.symptom == "crash")) {
+      if (violation == nullptr || crash_in(violation->symptom) != crash_in(group_.symptom)) {
         return false;
       }
       failure.message = violation->message;
@@ -80,7 +85,7 @@ class Explainer {
     if (smallest.problem.dims != original.problem.dims) {
       failure.original = original.problem.describe_dims();
     }
-    if (group_.property == kAgreement && group_.symptom != "crash" && !interrupted()) {
+    if (group_.property == kAgreement && crash_in(group_.symptom).empty() && !interrupted()) {
       failure.diagnosis = diagnose_group(smallest, sightings);
       failure.pictures =
           picture_failure(smallest.problem, *suspect_.implementation, suspect_.contract, limits_);
@@ -132,9 +137,18 @@ class Explainer {
       return;
     }
     failure.file = save_counterexample(*options_.failure_folder, example).string();
+    const Traits& traits = suspect_.implementation->traits();
+    if (!traits.replay_function.empty()) {
+      failure.replay =
+          fmt::format("attncheck.replay({:?}, {})", failure.file, traits.replay_function);
+      return;
+    }
     failure.replay = "attncheck replay " + shell_word(failure.file);
     for (const Candidate* candidate : involved_) {
       failure.replay += " --impl " + shell_word(candidate->name());
+    }
+    for (const std::string& word : traits.replay_options) {
+      failure.replay += " " + shell_word(word);
     }
   }
 

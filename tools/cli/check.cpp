@@ -1,10 +1,13 @@
 // The commands that run the gate.
+#include <algorithm>
+
 #include "core/error.h"
 #include "core/layout.h"
 #include "properties/diagnosis/diagnosis.h"
 #include "properties/diagnosis/pictures.h"
 #include "properties/gate/counterexample.h"
 #include "properties/selftest/selftest.h"
+#include "tools/adapters/user_kernel.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/implementations.h"
 #include "tools/cli/session.h"
@@ -47,6 +50,14 @@ Options with_partner(Options options, bool wants_equivalence) {
   return options;
 }
 
+Names assignments_of(const Params& params) {
+  Names assignments;
+  for (const std::string& name : params.names()) {
+    assignments.push_back(name + "=" + params.text(name));
+  }
+  return assignments;
+}
+
 Failure replayed_failure(const Counterexample& example, const Candidate& candidate,
                          const Examination& exam, const CheckResult& violation) {
   Failure failure{.variant = example.problem.variant->name,
@@ -74,9 +85,12 @@ Failure replayed_failure(const Counterexample& example, const Candidate& candida
 int check_command(const Options& options) {
   Session session(options);
   Report& report = session.report();
-  const GateOptions gate = gate_options(options, session);
-  const Options selection = with_partner(options, contains(options.properties, kEquivalence));
-  report.gate = run_gate(select_candidates(selection, report), gate);
+  GateOptions gate = gate_options(options, session);
+  Options selection = with_partner(options, contains(options.properties, kEquivalence));
+  selection.cancelled = gate.interrupted;
+  const std::vector<Candidate> candidates = select_candidates(selection, report);
+  follow_declarations(candidates, gate);
+  report.gate = run_gate(candidates, gate);
   decide(report, gate, options.implementations);
   return session.finish();
 }
@@ -93,6 +107,12 @@ int replay_command(const Options& options) {
   const Counterexample example = load_counterexample(options.case_file);
   Options selection = with_partner(options, example.violated == kEquivalence);
   selection.precision = options.precision.empty() ? example.contract : options.precision;
+  selection.layout = example.layout;
+  selection.params = assignments_of(example.limits.params);
+  if (selection.device.empty() &&
+      std::ranges::any_of(options.implementations, adapters::names_user_kernel)) {
+    selection.device = example.device;
+  }
   const std::vector<Candidate> candidates = select_candidates(selection, report);
   std::vector<const Candidate*> all;
   all.reserve(candidates.size());

@@ -5,6 +5,9 @@
 
 namespace attncheck::cli {
 
+// Sets the program's own path and the Python that it starts, through which it can read .pt files.
+void find_helpers(Options& options);
+
 int check_command(const Options& options);
 int selftest_command(const Options& options);
 int replay_command(const Options& options);

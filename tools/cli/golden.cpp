@@ -100,11 +100,12 @@ int golden_verify_command(const Options& options) {
   for (const std::string& folder : options.result_folders) {
     verify.results.push_back(result_folder(options, folder));
   }
+  Options selection = options;
+  selection.cancelled = verify.interrupted = Session::watch_interrupts();
   if (!options.implementations.empty()) {
-    verify.candidates = select_candidates(options, session.report());
+    verify.candidates = select_candidates(selection, session.report());
   }
   verify.progress = [&](int64_t done, int64_t planned) { session.show_progress(done, planned); };
-  verify.interrupted = Session::watch_interrupts();
   golden::verify_suite(options.golden_folder, verify, session.report());
   return session.finish();
 }

@@ -81,7 +81,10 @@ Problem validate_loose(const Case& gathered) try {
 }  // namespace
 
 std::vector<Problem> load_problems(const Options& options) {
-  Case gathered = gather_case(options);
+  return problems_of(options, gather_case(options));
+}
+
+std::vector<Problem> problems_of(const Options& options, Case gathered) {
   const Layout layout = Layout::parse(options.layout);
   Names tensors;
   for (auto& [name, tensor] : gathered.inputs) {
@@ -115,9 +118,12 @@ std::vector<Problem> load_problems(const Options& options) {
   return problems;
 }
 
+Contract contract_for_results(const Options& options) {
+  return options.precision.empty() ? Contract::fused() : Contract::parse(options.precision);
+}
+
 std::vector<SavedResult> load_results(const Options& options, const Problem& problem) {
-  const Contract contract =
-      options.precision.empty() ? Contract::fused() : Contract::parse(options.precision);
+  const Contract contract = contract_for_results(options);
   std::vector<SavedResult> results;
   bool open = false;
   for (const std::string& text : options.outputs) {

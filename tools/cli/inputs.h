@@ -10,6 +10,9 @@ namespace attncheck::cli {
 
 // One problem for each storage type in --dtype, or the case as it is.
 std::vector<Problem> load_problems(const Options& options);
+std::vector<Problem> problems_of(const Options& options, Case gathered);
+
+Contract contract_for_results(const Options& options);
 
 // Each FILE is one result. Consecutive NAME=FILE items make one, until a name repeats.
 std::vector<SavedResult> load_results(const Options& options, const Problem& problem);

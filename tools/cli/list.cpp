@@ -29,6 +29,9 @@ void print_implementations() {
     rows.push_back({"", traits.name, traits.contract.name(),
                     traits.unavailable ? "unavailable: " + *traits.unavailable : traits.summary});
   }
+  rows.push_back({"", "py:FILE:FUNCTION", "fused", "your Python function"});
+  rows.push_back({"", "lib:PATH", "fused", "your shared library, written against attncheck.h"});
+  rows.push_back({"", "exec:COMMAND", "fused", "your program, as COMMAND CASE_FILE RESULT_FILE"});
   fmt::print("\nImplementations\n{}", format_table(rows));
 }
 

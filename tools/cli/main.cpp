@@ -7,6 +7,8 @@
 #include "core/parallel.h"
 #include "reports/report.h"
 #include "reports/text.h"
+#include "tools/adapters/janitor.h"
+#include "tools/adapters/library.h"
 #include "tools/cli/commands.h"
 
 namespace attncheck::cli {
@@ -16,12 +18,21 @@ using Command = int (*)(const Options&);
 
 // A billion cases of each variant is years of work.
 constexpr int64_t kMaxCases = 1'000'000'000;
-constexpr int kMaxThreads = 1024;
 
 // One value each time, so that a repeatable option does not swallow the case file after it.
 CLI::Option* add_list(CLI::App& app, const std::string& name, Names& target,
                       const std::string& type, const std::string& help) {
   return app.add_option(name, target, help)->type_name(type)->allow_extra_args(false);
+}
+
+void add_kernel_options(CLI::App& app, Options& o) {
+  app.add_option("--timeout", o.timeout, "For each call of your kernel (default: 60)")
+      ->type_name("SECONDS");
+  app.add_option("--device", o.device, "Where your kernel's tensors are: cpu, cuda or cuda:1")
+      ->type_name("DEVICE");
+  app.add_option("--arrays", o.arrays, "What a Python function gets: torch (default), numpy or jax")
+      ->type_name("LIBRARY");
+  app.add_option("--caller", o.caller)->allow_extra_args(false)->group("");
 }
 
 // Every option, once. Commands pick theirs by name.
@@ -34,7 +45,13 @@ void add_option(CLI::App& app, Options& o, const std::string& name) {
   };
   const std::map<std::string, std::function<void()>> adders = {
       {"--impl",
-       [&] { list(o.implementations, "NAME", "An implementation; see `attncheck list`"); }},
+       [&] {
+         list(o.implementations, "NAME",
+              "One from `attncheck list`, or py:FILE:FUNCTION, lib:PATH or exec:COMMAND");
+         if (app.get_name() != "selftest") {
+           add_kernel_options(app, o);
+         }
+       }},
       {"--variant", [&] { list(o.variants, "NAME", "A variant"); }},
       {"--property",
        [&] { list(o.properties, "NAME", "Check only this, even where --param breaks its claim"); }},
@@ -118,7 +135,7 @@ class Grammar {
       options_.command += " " + action->get_name();
     }
     options_.arguments.assign(argv + 1, argv + argc);
-    if (options_.command == "check" && options_.report.empty()) {
+    if (options_.command == "check" && app_.get_subcommand("check")->count("--report") == 0) {
       options_.report = "attncheck-report.json";
     }
     if (options_.threads) {
@@ -247,7 +264,14 @@ class Grammar {
 
 int main(int argc, char** argv) {
   try {
+    if (argc == 2 && std::string_view(argv[1]) == attncheck::adapters::kJanitorFlag) {
+      return attncheck::adapters::janitor_main();
+    }
+    if (argc == 3 && std::string_view(argv[1]) == attncheck::adapters::kLibraryFlag) {
+      return attncheck::adapters::library_main(argv[2]);
+    }
     attncheck::cli::Options options;
+    attncheck::cli::find_helpers(options);
     return attncheck::cli::Grammar(options).run(argc, argv);
   } catch (const std::bad_alloc&) {
     fmt::print(stderr, "attncheck: out of memory\n");

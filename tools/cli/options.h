@@ -1,6 +1,7 @@
 // The command line as typed. An option means the same in every command that has it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -8,6 +9,8 @@
 #include "core/names.h"
 
 namespace attncheck::cli {
+
+inline constexpr int kMaxThreads = 1024;
 
 struct Options {
   std::string command;
@@ -32,6 +35,9 @@ struct Options {
   std::optional<int64_t> cases;
   std::string shard;
   std::optional<int> threads;
+  std::optional<double> timeout;
+  std::string device;
+  std::string arrays;
   std::string report;
   std::string junit;
   std::string markdown;
@@ -48,6 +54,13 @@ struct Options {
   int64_t repeats = 15;
   bool unverified = false;
   std::string save_folder;
+
+  // Not typed by the user.
+  std::string program;  // attncheck itself
+  std::string python;   // from ATTNCHECK_PYTHON
+  std::vector<int>
+      caller;  // a socket to the Python process that serves the first --impl, and its stderr
+  const std::atomic<bool>* cancelled = nullptr;
 };
 
 }  // namespace attncheck::cli

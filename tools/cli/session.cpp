@@ -127,15 +127,23 @@ void Session::clear_progress() const {
 
 int Session::finish() {
   clear_progress();
-  report_.seconds = std::chrono::duration<double>(Clock::now() - start_).count();
+  stop_clock();
   return publish();
+}
+
+void Session::stop_clock() {
+  report_.seconds = std::chrono::duration<double>(Clock::now() - start_).count();
+}
+
+void Session::write_views() const {
+  for (const View& view : views_) {
+    write_whole(view.file, [&](std::ostream& stream) { stream << view.render(report_); });
+  }
 }
 
 int Session::publish() {
   // The files first: a reader that closes the pipe early must not cost them.
-  for (const View& view : views_) {
-    write_whole(view.file, [&](std::ostream& stream) { stream << view.render(report_); });
-  }
+  write_views();
   fmt::print("{}", to_terminal_text(report_));
   for (const View& view : views_) {
     fmt::print("{}: {}\n", view.name, printable(view.file));

@@ -30,6 +30,10 @@ class Session {
   // The same for a report that has its time already.
   int publish();
 
+  // The steps of finish that print nothing.
+  void stop_clock();
+  void write_views() const;
+
  private:
   using Clock = std::chrono::steady_clock;
 

@@ -1,0 +1,270 @@
+// The worker's side for a kernel written against attncheck.h. Users link this, so it needs nothing
+// but the standard library at run time.
+#include <attncheck.h>
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <malloc.h>
+#include <unistd.h>
+#include <nlohmann/json.hpp>
+
+#include <chrono>
+#include <cmath>
+#include <deque>
+#include <filesystem>
+#include <iterator>
+#include <optional>
+#include <sstream>
+
+#include "tools/adapters/cuda_memory.h"
+#include "tools/adapters/library.h"
+
+namespace attncheck::adapters {
+namespace {
+
+using Json = nlohmann::json;
+using Clock = std::chrono::steady_clock;
+
+// As much as a report shows.
+constexpr size_t kMessageBytes = 2000;
+// glibc fills new memory with the complement of the low byte: all ones, a NaN in every type. So a
+// kernel that reads scratch memory before writing it does not pass by luck.
+constexpr int kPerturbWithNan = 0x100;
+
+std::vector<std::string> words_in(const char* list) {
+  std::istringstream stream(list != nullptr ? list : "");
+  return {std::istream_iterator<std::string>(stream), {}};
+}
+
+DLDataType dlpack_type(const std::string& name) {
+  static const std::map<std::string, DLDataType> types = {
+      {"f64", {kDLFloat, 64, 1}},   {"f32", {kDLFloat, 32, 1}}, {"f16", {kDLFloat, 16, 1}},
+      {"bf16", {kDLBfloat, 16, 1}}, {"i64", {kDLInt, 64, 1}},   {"bool", {kDLUInt, 8, 1}}};
+  return types.at(name);
+}
+
+// Owns what an attncheck_call points to.
+class Call {
+ public:
+  Call(const Json& request, std::byte* arena, DLDevice device, void* stream)
+      : inputs_(tensors(request.at("inputs"), arena, device)),
+        outputs_(tensors(request.at("outputs"), arena, device)) {
+    add_params(request.at("params"), "");
+    call_ = {.variant = keep(request.at("variant")),
+             .inputs = inputs_.data(),
+             .input_count = inputs_.size(),
+             .outputs = outputs_.data(),
+             .output_count = outputs_.size(),
+             .params = params_.data(),
+             .param_count = params_.size(),
+             .stream = stream,
+             .message = message_,
+             .message_size = kMessageBytes};
+  }
+
+  const attncheck_call* get() const { return &call_; }
+  std::string message() const { return message_; }
+
+ private:
+  const char* keep(const std::string& text) { return texts_.emplace_back(text).c_str(); }
+
+  int64_t* keep_sizes(const Json& list) {
+    std::vector<int64_t>& sizes = sizes_.emplace_back(list.get<std::vector<int64_t>>());
+    // Not null even at rank 0.
+    sizes.reserve(1);
+    return sizes.data();
+  }
+
+  std::vector<attncheck_tensor> tensors(const Json& list, std::byte* arena, DLDevice device) {
+    std::vector<attncheck_tensor> named;
+    for (const Json& item : list) {
+      named.push_back({keep(item.at("name")),
+                       {.data = arena + item.at("begin").get<int64_t>(),
+                        .device = device,
+                        .ndim = static_cast<int>(item.at("shape").size()),
+                        .dtype = dlpack_type(item.at("dtype")),
+                        .shape = keep_sizes(item.at("shape")),
+                        .strides = keep_sizes(item.at("strides")),
+                        .byte_offset = 0}});
+    }
+    return named;
+  }
+
+  void add_params(const Json& object, const std::string& prefix) {
+    for (const auto& item : object.items()) {
+      const Json& value = item.value();
+      if (value.is_object()) {
+        add_params(value, prefix + item.key() + ".");
+      } else if (!value.is_null()) {
+        const double number = value.is_boolean()  ? static_cast<double>(value.get<bool>())
+                              : value.is_number() ? value.get<double>()
+                                                  : NAN;
+        params_.push_back({keep(prefix + item.key()), number,
+                           keep(value.is_string() ? value.get<std::string>() : value.dump())});
+      }
+    }
+  }
+
+  std::deque<std::string> texts_;
+  std::deque<std::vector<int64_t>> sizes_;
+  std::vector<attncheck_tensor> inputs_;
+  std::vector<attncheck_tensor> outputs_;
+  std::vector<attncheck_param> params_;
+  char message_[kMessageBytes + 1] = {};
+  attncheck_call call_;
+};
+
+class Server {
+ public:
+  // Throws if the kernel cannot be served.
+  Server(const attncheck_kernel* kernel, const Json& setup)
+      : kernel_(kernel), poisons_(setup.at("poison")) {
+    if (kernel != nullptr && kernel->abi_version != ATTNCHECK_ABI_VERSION) {
+      throw std::runtime_error("its abi_version is " + std::to_string(kernel->abi_version) +
+                               ", and this release takes ATTNCHECK_ABI_VERSION " +
+                               std::to_string(ATTNCHECK_ABI_VERSION));
+    }
+    if (kernel == nullptr || kernel->run == nullptr || words_in(kernel->variants).empty()) {
+      throw std::runtime_error("its attncheck_kernel needs at least `run` and `variants`");
+    }
+    choose_device(setup.at("device"));
+  }
+
+  Json greeting() const {
+    std::vector<std::string> outputs = words_in(kernel_->outputs);
+    outputs.emplace_back("out");
+    return {{"variants", words_in(kernel_->variants)},
+            {"dtypes", words_in(kernel_->dtypes)},
+            {"arguments", words_in(kernel_->arguments)},
+            {"outputs", outputs},
+            {"params", words_in(kernel_->params)},
+            {"dims", words_in(kernel_->dims)},
+            {"layout", words_in(kernel_->layout)},
+            {"precision", kernel_->precision != nullptr ? kernel_->precision : ""},
+            {"device", device_name_},
+            {"strided", kernel_->strided != 0}};
+  }
+
+  // Leaves the results in the payload.
+  Json answer(const Message& request) try {
+    std::byte* arena = gpu_ ? gpu_->upload(request.payload) : request.payload.data();
+    const Call call(Json::parse(request.header), arena, device_, gpu_ ? gpu_->stream() : nullptr);
+    const auto start = Clock::now();
+    const int status = run(call);
+    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    const std::string code = "it returned " + std::to_string(status);
+    if (status == ATTNCHECK_UNSUPPORTED) {
+      return {{"status", "unsupported"},
+              {"message", call.message().empty() ? "it does not say" : call.message()}};
+    }
+    if (status != ATTNCHECK_OK) {
+      return failure(code, call.message().empty() ? code : call.message());
+    }
+    if (gpu_) {
+      gpu_->download(request.payload);
+    }
+    return {{"status", "done"}, {"seconds", seconds}};
+  } catch (const std::exception& error) {
+    return failure("exception", error.what());
+  }
+
+ private:
+  void choose_device(const std::string& asked) {
+    const std::string own = kernel_->device != nullptr ? kernel_->device : "cpu";
+    const auto type_of = [](const std::string& name) { return name.substr(0, name.find(':')); };
+    device_name_ = asked.empty() ? own : asked;
+    if (type_of(own) != "cpu" && type_of(own) != "cuda") {
+      throw std::runtime_error("its device is '" + own + "', expected cpu or cuda");
+    }
+    if (type_of(device_name_) != type_of(own)) {
+      throw std::runtime_error("it takes " + own + " memory, and --device says " + asked);
+    }
+    if (type_of(own) == "cuda") {
+      const size_t colon = device_name_.find(':');
+      device_ = {kDLCUDA,
+                 colon == std::string::npos ? 0 : std::stoi(device_name_.substr(colon + 1))};
+      gpu_.emplace(device_.device_id);
+    }
+  }
+
+  int run(const Call& call) const {
+    mallopt(M_PERTURB, poisons_ ? kPerturbWithNan : 0);
+    const int status = kernel_->run(call.get(), kernel_->context);
+    mallopt(M_PERTURB, 0);
+    if (gpu_) {
+      gpu_->wait();
+    }
+    return status;
+  }
+
+  Json failure(const std::string& kind, const std::string& message) const {
+    // Most CUDA errors stay with the context, so the next case gets a new process.
+    return {
+        {"status", "failed"}, {"kind", kind}, {"message", message}, {"poisoned", gpu_.has_value()}};
+  }
+
+  const attncheck_kernel* kernel_;
+  bool poisons_;
+  std::string device_name_;
+  DLDevice device_ = {kDLCPU, 0};
+  std::optional<CudaMemory> gpu_;
+};
+
+void send(int socket, const Json& header, std::span<const std::byte> payload = {}) {
+  send_message(socket, header.dump(-1, ' ', false, Json::error_handler_t::replace), payload);
+}
+
+int serve(const std::function<const attncheck_kernel*()>& load) {
+  // Out of the way of a kernel that writes to descriptors by number, and of programs that it
+  // starts.
+  constexpr int kHighDescriptor = 100;
+  const int socket = fcntl(kWorkerSocket, F_DUPFD_CLOEXEC, kHighDescriptor);
+  close(kWorkerSocket);
+  // What it prints before a crash must not be lost.
+  std::setvbuf(stdout, nullptr, _IONBF, 0);
+  std::optional<Server> server;
+  try {
+    const Json setup = Json::parse(receive_message(socket).header);
+    Json greeting;
+    try {
+      greeting = server.emplace(load(), setup).greeting();
+    } catch (const std::exception& error) {
+      greeting = {{"error", error.what()}};
+    }
+    greeting["protocol"] = kProtocol;
+    send(socket, greeting);
+    while (server) {
+      const Message request = receive_message(socket);
+      send(socket, server->answer(request), request.payload.bytes());
+    }
+  } catch (const ChannelClosed&) {
+    if (server) {
+      return 0;
+    }
+    std::fputs("this is a worker: run it through attncheck --impl worker:COMMAND\n", stderr);
+  }
+  return 2;
+}
+
+}  // namespace
+
+int library_main(const std::string& path) {
+  return serve([&] {
+    // Without a slash, dlopen would search the system's folders and not this one.
+    void* library = dlopen(std::filesystem::absolute(path).c_str(), RTLD_NOW);
+    if (library == nullptr) {
+      throw std::runtime_error(dlerror());
+    }
+    void* entry = dlsym(library, "attncheck_entry");
+    if (entry == nullptr) {
+      throw std::runtime_error(
+          "it does not export attncheck_entry. Include attncheck.h where that is defined");
+    }
+    return reinterpret_cast<decltype(&attncheck_entry)>(entry)();
+  });
+}
+
+}  // namespace attncheck::adapters
+
+int attncheck_serve(const attncheck_kernel* kernel) {
+  return attncheck::adapters::serve([=] { return kernel; });
+}

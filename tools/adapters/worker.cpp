@@ -1,0 +1,310 @@
+// py:, lib: and worker:, whose kernels live in a process that answers one case after another.
+#include <unistd.h>
+#include <nlohmann/json.hpp>
+
+#include <mutex>
+
+#include "core/error.h"
+#include "tools/adapters/arena.h"
+#include "tools/adapters/connection.h"
+#include "tools/adapters/janitor.h"
+#include "tools/adapters/library.h"
+#include "tools/adapters/python.h"
+#include "tools/adapters/user_kernel.h"
+
+namespace attncheck::adapters {
+namespace {
+
+using Json = nlohmann::json;
+
+// The calling process interrupts its own kernel at the time-out, and then needs time to say so.
+constexpr double kCallerGrace = 5;
+
+std::string text_of(const Json& json) {
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+Launch launch_for(const std::string& name, const KernelOptions& options) {
+  const std::string target = name.substr(name.find(':') + 1);
+  if (name.starts_with("worker:")) {
+    return {command_words(target)};
+  }
+  Launch launch = name.starts_with("py:") ? python_launch("_worker", options.python)
+                                          : Launch{{options.program, kLibraryFlag}};
+  launch.command.push_back(target);
+  return launch;
+}
+
+// Starts a worker, again and again if need be.
+class Starter {
+ public:
+  Starter(const std::string& name, const KernelOptions& options)
+      : name_(name), options_(options), janitor_(options.program) {}
+
+  bool is_caller() const { return options_.caller.has_value(); }
+  const Json& greeting() const { return greeting_; }
+  double seconds() const { return seconds_; }
+  int last_resort() const { return options_.last_resort; }
+
+  // Refuses a kernel that does not load.
+  std::unique_ptr<Connection> start() {
+    const Stopwatch stopwatch;
+    auto connection = is_caller() ? std::make_unique<Connection>(Descriptor(dup(*options_.caller)),
+                                                                 options_.interrupted)
+                                  : std::make_unique<Connection>(launch_for(name_, options_),
+                                                                 janitor_, options_.interrupted);
+    greet(*connection);
+    if (greeting_.value("protocol", 0) != kProtocol) {
+      refuse("{} was built with, or has imported, another version of attncheck", name_);
+    }
+    if (greeting_.contains("error")) {
+      refuse("{}: {}", name_, excerpt(greeting_.at("error").get<std::string>()));
+    }
+    connection->echo();
+    seconds_ = stopwatch.seconds();
+    return connection;
+  }
+
+ private:
+  void greet(Connection& connection) {
+    const Json setup = {{"protocol", kProtocol},
+                        {"device", options_.device},
+                        {"arrays", options_.arrays},
+                        {"poison", !options_.timed}};
+    const double limit = TimeLimits(options_.timeout).for_loading();
+    try {
+      greeting_ = parse_json(connection.ask(text_of(setup), Pages(), limit).header);
+    } catch (const WorkerLost& lost) {
+      if (lost.cause == WorkerLost::Cause::interrupted) {
+        refuse("interrupted");
+      }
+      const std::string printed = excerpt(connection.take_output());
+      refuse("{} did not load: {}{}", name_,
+             lost.cause == WorkerLost::Cause::ended ? lost.how
+                                                    : fmt::format("no answer in {:g} s", limit),
+             printed.empty() ? "" : ". It printed:\n    " + printed);
+    }
+  }
+
+  std::string name_;
+  KernelOptions options_;
+  Janitor janitor_;
+  Json greeting_;
+  double seconds_ = 0;
+};
+
+Declaration declaration_in(const std::string& name, const Json& greeting,
+                           const KernelOptions& options) try {
+  const auto list = [&](const char* key) { return greeting.value(key, Names()); };
+  Declaration declared{.variants = list("variants"),
+                       .arguments = list("arguments"),
+                       .by_signature = greeting.contains("needs"),
+                       .needs = list("needs"),
+                       .outputs = list("outputs"),
+                       .params = Params::from_assignments(list("params")),
+                       .dims = list("dims"),
+                       .layout = list("layout"),
+                       .precision = greeting.value("precision", ""),
+                       .device = greeting.at("device"),
+                       .strided = greeting.at("strided")};
+  for (const std::string& dtype : list("dtypes")) {
+    declared.dtypes.push_back(parse_float_type(dtype));
+  }
+  if (!declared.by_signature) {
+    declared.require_known_names(options.examples);
+  }
+  return declared;
+} catch (const InputError& error) {
+  refuse("{}: in what it declares: {}", name, error.what());
+}
+
+// JSON writes a whole number without a point, and Python would take it for an int.
+Json params_for_worker(const Problem& problem) {
+  using Kind = ParamSpec::Kind;
+  Json params = problem.params.json();
+  for (const ParamSpec& spec : problem.variant->params) {
+    const bool is_real =
+        spec.kind == Kind::real || spec.kind == Kind::non_negative || spec.kind == Kind::positive;
+    if (is_real && params.at(spec.name).is_number()) {
+      params[spec.name] = params.at(spec.name).get<double>();
+    }
+  }
+  return params;
+}
+
+Json request_for(const Problem& problem, const Arena& arena, double timeout) {
+  Json request = {{"variant", problem.variant->name}, {"params", params_for_worker(problem)},
+                  {"absent", problem.absent},         {"timeout", timeout},
+                  {"inputs", Json::array()},          {"outputs", Json::array()}};
+  for (const Slot& slot : arena.slots()) {
+    request[slot.is_output ? "outputs" : "inputs"].push_back(
+        {{"name", slot.name},
+         {"dtype", name_of(slot.source.dtype())},
+         {"shape", slot.source.shape()},
+         {"strides", slot.source.strides()},
+         {"begin", slot.begin},
+         {"end", slot.end},
+         {"weight", !slot.is_output && problem.input_spec(slot.name).role == TensorRole::weight}});
+  }
+  return request;
+}
+
+// The outputs that it wrote in place, and those that follow the arena.
+TensorMap returned_in(const Json& reply, const Pages& payload, const Arena& arena) {
+  TensorMap returned = tensors_in(reply.value("returned", Json::array()), payload);
+  for (const Slot& slot : arena.slots()) {
+    if (slot.is_output) {
+      returned.try_emplace(slot.name, slot.view(payload.data()));
+    }
+  }
+  return returned;
+}
+
+class Worker final : public UserKernel {
+ public:
+  Worker(const std::string& name, const KernelOptions& options, std::unique_ptr<Starter> starter,
+         std::unique_ptr<Connection> connection)
+      : UserKernel(name, declaration_in(name, starter->greeting(), options), options,
+                   starter->greeting().value("replay", "")),
+        starter_(std::move(starter)),
+        connection_(std::move(connection)) {}
+
+  ~Worker() override {
+    if (connection_) {
+      connection_->close();
+    }
+  }
+
+ private:
+  RunResult call(const Problem& problem, const TensorMap& inputs,
+                 const TensorMap& outputs) const override {
+    Arena arena;
+    for (const TensorSpec& spec : problem.input_specs) {
+      arena.add(spec.name, /*is_output=*/false, inputs.at(spec.name));
+    }
+    for (const auto& [name, tensor] : outputs) {
+      if (contains(declaration().outputs, name)) {
+        const Shape& shape = tensor.shape();
+        arena.add(name, /*is_output=*/true,
+                  {tensor.dtype(), shape, row_major_strides(shape), nullptr, nullptr});
+      }
+    }
+    const Pages& payload = arena.fill();
+
+    // One case at a time: a GPU is shared, and a kernel need not be safe for threads.
+    const std::lock_guard lock(mutex_);
+    if (auto obstacle = restart_if_lost()) {
+      return *obstacle;
+    }
+    const double limit = time_limits().for_call(problem);
+    const Stopwatch stopwatch;
+    try {
+      const Message reply = connection_->ask(text_of(request_for(problem, arena, limit)), payload,
+                                             limit + (starter_->is_caller() ? kCallerGrace : 0));
+      const RunResult result = read_reply(problem, reply, arena, outputs, limit);
+      if (result.status == RunResult::Status::done) {
+        time_limits().note_answer(problem, stopwatch.seconds());
+      }
+      return result;
+    } catch (const WorkerLost& lost) {
+      return after_loss(problem, lost, limit);
+    }
+  }
+
+  std::optional<RunResult> restart_if_lost() const {
+    if (interrupted()) {
+      return skip("interrupted");
+    }
+    if (connection_) {
+      return std::nullopt;
+    }
+    if (!gone_.empty()) {
+      return skip(gone_);
+    }
+    try {
+      connection_ = starter_->start();
+      time_limits().note_restart();
+      return std::nullopt;
+    } catch (const InputError& error) {
+      gone_ = fmt::format("it could not be started again: {}", error.what());
+      return skip(gone_);
+    }
+  }
+
+  RunResult read_reply(const Problem& problem, const Message& message, const Arena& arena,
+                       const TensorMap& outputs, double limit) const try {
+    const Json reply = parse_json(message.header);
+    const std::string status = reply.at("status");
+    const std::string printed = connection_->take_output();
+    if (status == "unsupported") {
+      return skip(reply.at("message"));
+    }
+    if (status == "timed out") {
+      time_limits().note_hang();
+      time_limits().note_loss(problem, limit);
+      return hang(limit, "");
+    }
+    if (status != "done") {
+      if (reply.value("poisoned", false)) {
+        drop(problem, 0, "its CUDA context no longer works");
+      }
+      return failure(reply.at("kind"), reply.at("message"), printed);
+    }
+    if (message.payload.size() < arena.size()) {
+      refuse("the reply is too short");
+    }
+    RunResult result = deliver(problem, returned_in(reply, message.payload, arena), outputs);
+    result.seconds = reply.at("seconds");
+    result.changed_input = arena.changed_input(message.payload.data());
+    result.stray_write = arena.stray_write(message.payload.data());
+    return result;
+  } catch (const std::exception& error) {
+    throw WorkerLost{WorkerLost::Cause::ended,
+                     fmt::format("it damaged its worker's reply: {}", error.what())};
+  }
+
+  RunResult after_loss(const Problem& problem, const WorkerLost& lost, double limit) const {
+    const std::string printed = connection_->take_output();
+    if (interrupted()) {
+      connection_.reset();
+      return skip("interrupted");
+    }
+    const bool hung = lost.cause == WorkerLost::Cause::timed_out;
+    if (hung) {
+      time_limits().note_hang();
+    }
+    drop(problem, hung ? limit : 0, hung ? "it hangs where Python cannot stop it" : "it has ended");
+    if (starter_->is_caller()) {
+      // The caller may never get to show the report.
+      dprintf(starter_->last_resort(),
+              "attncheck: %s %s the Python process, on %s %s with %s. Pass it by name, as "
+              "\"py:FILE:FUNCTION\", to check it in a process of its own\n",
+              name().c_str(), hung ? "hangs" : "has ended", name_of(problem.storage).c_str(),
+              problem.variant->name.c_str(), problem.describe_dims().c_str());
+    }
+    return hung ? hang(limit, printed) : failure(lost.how, lost.how, printed);
+  }
+
+  void drop(const Problem& problem, double seconds, const std::string& why) const {
+    connection_.reset();
+    time_limits().note_loss(problem, seconds + starter_->seconds());
+    if (starter_->is_caller()) {
+      gone_ = "the calling process cannot go on: " + why;
+    }
+  }
+
+  std::unique_ptr<Starter> starter_;
+  mutable std::mutex mutex_;
+  mutable std::unique_ptr<Connection> connection_;
+  mutable std::string gone_;  // why there will be no new worker
+};
+
+}  // namespace
+
+UserKernelPtr open_worker(const std::string& name, const KernelOptions& options) {
+  auto starter = std::make_unique<Starter>(name, options);
+  auto connection = starter->start();
+  return std::make_shared<Worker>(name, options, std::move(starter), std::move(connection));
+}
+
+}  // namespace attncheck::adapters

@@ -1,0 +1,141 @@
+"""compare and run, which work in this process on the caller's own memory."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import socket
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from attncheck._arrays import Arrays, JaxArrays, TorchArrays, is_array, is_jax, is_torch, to_numpy
+from attncheck._gate import Selection
+from attncheck._options import CompareOptions, Impl, Params, RunOptions, to_words
+from attncheck._program import environment, find_program
+from attncheck._report import Report, make_report
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Result = TypeVar("Result")
+DLPACK_CPU = 1
+
+
+def compare(
+    variant: str,
+    inputs: Mapping[str, Any],
+    outputs: Any = None,
+    params: Params | None = None,
+    *,
+    impl: Impl | Iterable[Impl] = (),
+    **options: Unpack[CompareOptions],
+) -> Report:
+    """Judges `outputs` (a dict, or just `out`) and any `impl` against the reference.
+
+    The keywords are the options of `attncheck compare`. Bad input raises ValueError.
+    """
+    words = to_words(options, CompareOptions.__annotations__)
+    given = _lend_inputs(inputs)
+    results = None if outputs is None else _lend({"out": outputs} if is_array(outputs) else outputs)
+    text, json_text = _in_background(
+        variant, params, impl, words, lambda job: job.compare(given, results)
+    )
+    return make_report(text, json_text)
+
+
+def run(
+    variant: str,
+    inputs: Mapping[str, Any],
+    params: Params | None = None,
+    impl: Impl = "simd",
+    **options: Unpack[RunOptions],
+) -> dict[str, Any]:
+    """Computes the outputs, as arrays like the first input. With impl="reference" they are f64.
+
+    Bad input raises ValueError, and an implementation that fails raises RuntimeError.
+    """
+    words = to_words(options, RunOptions.__annotations__)
+    given = _lend_inputs(inputs)
+    outputs = _in_background(variant, params, impl, words, lambda job: job.run(given))
+    model = inputs["q"] if "q" in inputs else inputs["x"]
+    return {name: _array_like(model, *output) for name, output in outputs.items()}
+
+
+def _in_background(
+    variant: str,
+    params: Params | None,
+    impl: Impl | Iterable[Impl],
+    words: dict[str, list[str]],
+    work: Callable[[Any], Result],
+) -> Result:
+    """Leaves this thread free for Ctrl-C, and for calls to a function."""
+    program = find_program()
+    native = importlib.import_module("attncheck._native")
+    selection = Selection(impl)
+    words |= to_words({"param": params}, ["param"])
+    words |= {"variant": [variant], "impl": selection.names}
+    ours, theirs = socket.socketpair()
+    ours.setblocking(True)
+    theirs.setblocking(True)
+    caller = None if selection.function is None else theirs.fileno()
+
+    def work_and_hang_up(job: Any) -> Result:
+        with theirs:
+            return work(job)
+
+    with ours:
+        job = native.Job(words, program, environment()["ATTNCHECK_PYTHON"], caller)
+        pool = ThreadPoolExecutor(1)
+        try:
+            future = pool.submit(work_and_hang_up, job)
+            selection.serve(ours)
+            return future.result()
+        finally:
+            job.cancel()
+            pool.shutdown(wait=False)
+
+
+def _lend_inputs(inputs: Mapping[str, Any]) -> dict[str, tuple[Any, bool]]:
+    """A layer's weights may be there by their own names, or together as a function gets them."""
+    if isinstance(inputs, Mapping) and isinstance(inputs.get("weights"), Mapping):
+        inputs = {**inputs, **inputs["weights"], "weights": None}
+    return _lend(inputs)
+
+
+def _lend(arrays: Mapping[str, Any]) -> dict[str, tuple[Any, bool]]:
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"expected a dict of arrays by name, found a {type(arrays).__name__}")
+    return {name: _on_host(name, array) for name, array in arrays.items() if array is not None}
+
+
+def _on_host(name: str, array: Any) -> tuple[Any, bool]:
+    """Something that DLPack can lend, and whether its 16-bit integers stand for bf16."""
+    if not is_array(array):
+        raise TypeError(f"'{name}' is a {type(array).__name__}, not an array")
+    if is_torch(array):
+        return array.detach().to("cpu").resolve_neg(), False
+    is_numpy = "numpy" in sys.modules and isinstance(array, sys.modules["numpy"].ndarray)
+    lends = not is_numpy and not is_jax(array) and hasattr(array, "__dlpack_device__")
+    if lends and array.__dlpack_device__()[0] == DLPACK_CPU:
+        return array, False
+    host = to_numpy(array)
+    # NumPy's DLPack does not know the types of ml_dtypes.
+    return (host.view("uint16"), True) if host.dtype.name == "bfloat16" else (host, False)
+
+
+def _array_like(model: Any, dtype: str, shape: list[int], memory: memoryview) -> Any:
+    if is_torch(model):
+        arrays: Arrays = TorchArrays("cpu")
+    else:
+        arrays = JaxArrays("cpu") if is_jax(model) else Arrays("cpu")
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    array = arrays.view(arrays.upload(memory), dtype, shape, strides)
+    if is_torch(model):
+        return array.to(model.device)
+    if is_jax(model):
+        return sys.modules["jax"].device_put(array, next(iter(model.devices())))
+    if hasattr(model, "__array_namespace__") and not isinstance(model, type(array)):
+        return model.__array_namespace__().asarray(array)
+    return array

@@ -1,0 +1,134 @@
+"""check and replay. The program runs the gate, and this process is the worker for a function."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from attncheck._channel import Channel
+from attncheck._options import CheckOptions, File, Impl, ReplayOptions, to_words
+from attncheck._program import environment, find_program
+from attncheck._report import Report, make_report
+from attncheck._worker import serve
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# After Ctrl-C, for the cases in progress and the report.
+SECONDS_TO_STOP = 5
+
+
+def check(impl: Impl | Iterable[Impl] = (), **options: Unpack[CheckOptions]) -> Report:
+    """Runs the gate on a function, or on implementations by their names for --impl.
+
+    The keywords are the options of `attncheck check`. Bad usage raises ValueError.
+    """
+    return _run_command(["check"], impl, to_words(options, CheckOptions.__annotations__))
+
+
+def replay(
+    file: File, impl: Impl | Iterable[Impl] = (), **options: Unpack[ReplayOptions]
+) -> Report:
+    """Reruns a saved counterexample."""
+    command = ["replay", str(Path(file).absolute())]
+    return _run_command(command, impl, to_words(options, ReplayOptions.__annotations__))
+
+
+class Selection:
+    """Implementations by name. The first may be a function, which this process then serves."""
+
+    def __init__(self, impl: Impl | Iterable[Impl]) -> None:
+        chosen = [impl] if isinstance(impl, str) or callable(impl) else list(impl)
+        self.names = [item for item in chosen if isinstance(item, str)]
+        functions = [item for item in chosen if not isinstance(item, str)]
+        if len(functions) > 1 or not all(map(callable, functions)):
+            raise TypeError("expected names of implementations, and at most one function")
+        self.function = functions[0] if functions else None
+        self._replay_function = ""
+        if self.function is not None:
+            own_name = getattr(self.function, "__name__", type(self.function).__name__)
+            file = _defining_file(self.function, own_name)
+            self.names.insert(0, f"py:{file}:{own_name}" if file else f"py:{own_name}")
+            if not file:
+                self._replay_function = own_name if own_name.isidentifier() else "function"
+
+    def serve(self, connection: socket.socket) -> None:
+        if (function := self.function) is not None:
+            name = self._replay_function
+            serve(Channel(connection), lambda: function, in_caller=True, replay_function=name)
+
+
+def _defining_file(function: Callable[..., Any], name: str) -> str | None:
+    """Where py:FILE:FUNCTION would find this very function, if anywhere."""
+    module = inspect.getmodule(function)
+    # Loading a script again would run whatever else it does.
+    if module is None or module.__name__ == "__main__" or vars(module).get(name) is not function:
+        return None
+    if not module.__file__ or (module.__package__ and "_pytest" not in repr(module.__loader__)):
+        return module.__name__
+    path = Path(module.__file__)
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _run_command(
+    command: list[str], impl: Impl | Iterable[Impl], words: dict[str, list[str]]
+) -> Report:
+    selection = Selection(impl)
+    program = find_program()
+    ours, theirs = socket.socketpair()
+    ours.setblocking(True)
+    theirs.setblocking(True)
+    # Unlike a temporary file, a pipe cannot be left behind.
+    read_end, write_end = os.pipe()
+    pipe_name = f"/dev/fd/{write_end}"
+    words = {"impl": selection.names, "report": [pipe_name]} | words
+    with ThreadPoolExecutor(2) as readers, ours, os.fdopen(read_end, "rb") as pipe:
+        with theirs, os.fdopen(write_end, "wb"), os.fdopen(os.dup(2), "wb") as last_resort:
+            passed = [theirs.fileno(), last_resort.fileno()]
+            if selection.function is not None:
+                words["caller"] = [str(descriptor) for descriptor in passed]
+            arguments = [
+                word for name in words for value in words[name] for word in (f"--{name}", value)
+            ]
+            process = subprocess.Popen(
+                [program, *command, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[*passed, write_end],
+                env=environment(),
+                encoding="utf-8",
+                errors="replace",
+            )
+        piped = readers.submit(pipe.read)
+        streams = readers.submit(process.communicate)
+        try:
+            selection.serve(ours)
+            text, complaints = streams.result()
+        except BaseException:
+            process.terminate()
+            if wait([streams], SECONDS_TO_STOP).not_done:
+                process.kill()
+            raise
+        json_text = piped.result()
+
+    if not text:
+        raise _error_of(process.returncode, complaints)
+    print(complaints, end="", file=sys.stderr)
+    if words["report"] != [pipe_name]:
+        json_text = Path(words["report"][0]).read_bytes()
+    return make_report(text.replace(f"report: {pipe_name}\n", ""), json_text)
+
+
+def _error_of(status: int, complaints: str) -> Exception:
+    message = complaints.strip().removeprefix("attncheck: ")
+    if status < 0:
+        return RuntimeError(f"the attncheck program was ended by signal {-status}. {message}")
+    return ValueError(message.removesuffix("\nRun with --help for more information."))

@@ -1,0 +1,137 @@
+"""Answers the program's calls with a Python function, in a process of its own or in the caller's."""
+
+import contextlib
+import functools
+import importlib
+import signal
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from attncheck._arrays import LIBRARIES, Arrays
+from attncheck._channel import PROTOCOL, Channel, Header, inherited_channel
+from attncheck._kernel import Kernel, describe_exception
+
+
+class TimedOut(BaseException):
+    """Not an Exception, so that a kernel's own handlers let it through."""
+
+
+def serve(
+    channel: Channel,
+    load: Callable[[], Callable[..., Any]],
+    *,
+    in_caller: bool = False,
+    replay_function: str = "",
+) -> None:
+    """Returns when the program has finished with the kernel."""
+    with contextlib.suppress(ConnectionError):
+        setup, _ = channel.receive()
+        device = setup["device"] or "cpu"
+        try:
+            # The function's file first: it may set variables that its library reads on import.
+            kernel = Kernel(
+                load(), _open_arrays(setup["arrays"] or "torch", device), setup["poison"]
+            )
+        except ValueError as error:
+            channel.send({"protocol": PROTOCOL, "error": str(error)})
+            return
+        greeting = {"protocol": PROTOCOL, "device": device, "replay": replay_function}
+        channel.send(greeting | kernel.declaration())
+        while True:
+            request, memory = channel.receive()
+            answer = _answer_in_time if in_caller else Kernel.answer
+            channel.send(*answer(kernel, request, memory))
+
+
+def _open_arrays(library: str, device: str) -> Arrays:
+    try:
+        return LIBRARIES[library](device)
+    except ImportError as error:
+        raise ValueError(
+            f"it is to get {library} arrays, but {sys.executable} says: {error}. Choose others "
+            "with --arrays, or another Python with ATTNCHECK_PYTHON"
+        ) from None
+    except (RuntimeError, AssertionError, IndexError) as error:
+        raise ValueError(f"{library} cannot use the device '{device}': {error}") from None
+
+
+def _answer_in_time(
+    kernel: Kernel, request: Header, memory: memoryview
+) -> tuple[Header, list[memoryview]]:
+    try:
+        with _alarm_after(request["timeout"]):
+            return kernel.answer(request, memory)
+    except TimedOut:
+        return {"status": "timed out"}, []
+
+
+@contextlib.contextmanager
+def _alarm_after(seconds: float) -> Iterator[None]:
+    """Leaves an alarm that would ring sooner, such as pytest-timeout's, as it is."""
+    outer, interval = signal.getitimer(signal.ITIMER_REAL)
+    if threading.current_thread() is not threading.main_thread() or 0 < outer < seconds:
+        yield
+        return
+
+    def ring(_number: int, _frame: object) -> None:
+        raise TimedOut
+
+    start = time.monotonic()
+    previous = signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+        if outer > 0:
+            left = max(outer - (time.monotonic() - start), sys.float_info.epsilon)
+            signal.setitimer(signal.ITIMER_REAL, left, interval)
+
+
+def _run_file(path: Path) -> types.ModuleType:
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_kernel"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = str(path)
+    sys.path.insert(0, str(path.parent))
+    # Importing it would leave a __pycache__ beside it, which a quick edit may not invalidate.
+    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    return module
+
+
+def _load_function(target: str) -> Callable[..., Any]:
+    source, _, name = target.rpartition(":")
+    if not source or not name:
+        raise ValueError("expected py:FILE:FUNCTION or py:MODULE:FUNCTION")
+    path = Path(source).expanduser()
+    is_file = path.suffix == ".py" or "/" in source
+    if is_file and not path.is_file():
+        raise ValueError(f"there is no file {source}")
+    sys.argv = [source]
+    try:
+        module = _run_file(path.absolute()) if is_file else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        hint = ""
+        if isinstance(error, ModuleNotFoundError):
+            hint = f"\nThis is {sys.executable}. ATTNCHECK_PYTHON chooses another Python"
+        raise ValueError(f"it did not load: {describe_exception(error)[1]}{hint}") from None
+    try:
+        function: object = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        own = [
+            n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        ]
+        raise ValueError(f"{source} has no '{name}'. It has: {', '.join(own)}") from None
+    if not callable(function) or isinstance(function, type):
+        raise ValueError(f"'{name}' is a {type(function).__name__}, not a function")
+    return function
+
+
+def main() -> None:
+    target = sys.argv[1]
+    serve(inherited_channel(), lambda: _load_function(target))

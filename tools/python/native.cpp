@@ -1,0 +1,199 @@
+// attncheck._native: compare and run on arrays that DLPack lends. _cases.py is its only user.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/error.h"
+#include "core/parallel.h"
+#include "reports/json.h"
+#include "reports/views.h"
+#include "tools/cli/cases.h"
+#include "tools/cli/inputs.h"
+#include "tools/cli/session.h"
+
+namespace attncheck::cli {
+namespace {
+
+namespace nb = nanobind;
+
+// An object with __dlpack__, and whether its 16-bit integers stand for bf16.
+using Loans = std::map<std::string, std::pair<nb::object, bool>>;
+using Words = std::map<std::string, Names>;
+
+std::optional<DType> type_of(nb::dlpack::dtype type) {
+  using Code = nb::dlpack::dtype_code;
+  static const std::map<std::pair<Code, int>, DType> kTypes = {
+      {{Code::Float, 64}, DType::f64},  {{Code::Float, 32}, DType::f32},
+      {{Code::Float, 16}, DType::f16},  {{Code::Bfloat, 16}, DType::bf16},
+      {{Code::Int, 64}, DType::i64},    {{Code::Int, 32}, DType::i32},
+      {{Code::Int, 16}, DType::i16},    {{Code::Int, 8}, DType::i8},
+      {{Code::UInt, 64}, DType::u64},   {{Code::UInt, 32}, DType::u32},
+      {{Code::UInt, 16}, DType::u16},   {{Code::UInt, 8}, DType::u8},
+      {{Code::Bool, 8}, DType::boolean}};
+  const auto found = kTypes.find({static_cast<Code>(type.code), type.bits});
+  return found == kTypes.end() || type.lanes != 1 ? std::nullopt : std::optional(found->second);
+}
+
+TensorMap borrow(const Loans& loans) {
+  TensorMap tensors;
+  for (const auto& [name, loan] : loans) {
+    const auto array = std::make_shared<nb::ndarray<nb::ro, nb::device::cpu>>();
+    const bool lent = nb::try_cast(loan.first, *array, /*convert=*/false);
+    const auto dtype = !lent ? std::nullopt : loan.second ? DType::bf16 : type_of(array->dtype());
+    if (!dtype) {
+      refuse("tensor '{}': expected a dense array of f64, f32, f16, bf16, integers or booleans",
+             name);
+    }
+    const Shape shape(array->shape_ptr(), array->shape_ptr() + array->ndim());
+    element_count(shape);
+    // Nothing writes to inputs or to saved results.
+    auto* data = static_cast<std::byte*>(const_cast<void*>(array->data()));
+    tensors[name] = Tensor(*dtype, shape,
+                           {array->stride_ptr(), array->stride_ptr() + array->ndim()}, data, array);
+  }
+  return tensors;
+}
+
+nb::tuple lend(const Tensor& tensor) {
+  const auto* packed = new Tensor(tensor.contiguous());
+  const nb::capsule owner(packed, [](void* held) noexcept { delete static_cast<Tensor*>(held); });
+  const nb::ndarray<nb::memview, uint8_t> bytes(packed->data(),
+                                                {static_cast<size_t>(packed->byte_count())}, owner);
+  return nb::make_tuple(name_of(tensor.dtype()), tensor.shape(), bytes);
+}
+
+Options options_in(Words words) {
+  const auto last = [&](const char* name) { return words[name].empty() ? "" : words[name].back(); };
+  Options options;
+  for (const auto& [name, values] : words) {
+    for (const std::string& value : values) {
+      options.arguments.insert(options.arguments.end(), {"--" + name, value});
+    }
+  }
+  options.implementations = words["impl"];
+  options.variants = words["variant"];
+  options.dtypes = words["dtype"];
+  options.params = words["param"];
+  options.layout = words["layout"];
+  options.precision = last("precision");
+  options.rows = last("rows");
+  options.heads = last("heads");
+  options.device = last("device");
+  options.arrays = last("arrays");
+  options.report = last("report");
+  options.junit = last("junit");
+  options.markdown = last("markdown");
+  options.html = last("html");
+  if (!last("timeout").empty()) {
+    options.timeout = std::strtod(last("timeout").c_str(), nullptr);
+  }
+  if (!last("threads").empty()) {
+    const int64_t threads = parse_count(last("threads")).value_or(0);
+    if (threads < 1 || threads > kMaxThreads) {
+      refuse("threads: expected 1 to {}, found {}", kMaxThreads, last("threads"));
+    }
+    options.threads = threads;
+  }
+  return options;
+}
+
+// One call, made on a thread of its own, so that its OpenMP settings touch no other library's.
+class Job {
+ public:
+  Job(const Words& words, const std::string& program, const std::string& python,
+      std::optional<int> caller)
+      : options_(options_in(words)) {
+    options_.program = program;
+    options_.python = python;
+    options_.cancelled = &cancelled_;
+    if (caller) {
+      options_.caller = {*caller};
+    }
+  }
+
+  void cancel() { cancelled_ = true; }
+
+  // The report as text and as JSON.
+  std::pair<std::string, std::string> compare(const Loans& inputs,
+                                              const std::optional<Loans>& outputs) {
+    const TensorMap given = borrow(inputs);
+    const TensorMap result = borrow(outputs.value_or(Loans()));
+    const nb::gil_scoped_release unlocked;
+    begin("compare");
+    const ResultsFor results = [&](const Problem& problem) {
+      return std::vector<SavedResult>{
+          {"outputs", convert_layout(options_, problem, result), contract_for_results(options_)}};
+    };
+    Session session(options_);
+    compare_problems(options_, problems(given), outputs ? results : nullptr, session.report());
+    session.stop_clock();
+    session.write_views();
+    return {as_utf8(to_terminal_text(session.report())), to_json_text(session.report())};
+  }
+
+  nb::dict run(const Loans& inputs) {
+    const TensorMap given = borrow(inputs);
+    Execution execution;
+    {
+      const nb::gil_scoped_release unlocked;
+      begin("run");
+      execution = run_problem(options_, problems(given));
+    }
+    if (!execution.done() || execution.bad_write) {
+      throw std::runtime_error(as_utf8(options_.implementations[0] + " failed: " +
+                                       execution.bad_write.value_or(execution.result.message)));
+    }
+    nb::dict outputs;
+    for (const auto& [name, tensor] : execution.outputs) {
+      outputs[name.c_str()] = lend(tensor);
+    }
+    return outputs;
+  }
+
+ private:
+  void begin(const std::string& command) {
+    options_.command = command;
+    options_.arguments.insert(options_.arguments.begin(), command);
+    cancel_loops_when(&cancelled_);
+    if (options_.threads) {
+      set_thread_count(*options_.threads);
+    }
+  }
+
+  std::vector<Problem> problems(const TensorMap& inputs) const {
+    return problems_of(options_,
+                       {options_.variants[0], Params::from_assignments(options_.params), inputs});
+  }
+
+  Options options_;
+  std::atomic<bool> cancelled_ = false;
+};
+
+}  // namespace
+}  // namespace attncheck::cli
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the macro's own signature.
+NB_MODULE(_native, module) {
+  namespace nb = nanobind;
+  using attncheck::cli::Job;
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*unused*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const attncheck::InputError& error) {
+      PyErr_SetString(PyExc_ValueError, attncheck::as_utf8(error.what()).c_str());
+    }
+  });
+  // A traceback that outlives the interpreter's modules may hold a Job.
+  nb::set_leak_warnings(false);
+  nb::class_<Job>(module, "Job")
+      .def(nb::init<const attncheck::cli::Words&, const std::string&, const std::string&,
+                    std::optional<int>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("cancel", &Job::cancel)
+      .def("compare", &Job::compare, nb::arg(), nb::arg().none())
+      .def("run", &Job::run);
+}
