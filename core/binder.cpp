@@ -185,7 +185,23 @@ void Binder::require_divides(const std::string& divisor, const std::string& mult
   }
 }
 
+void Binder::declare_gradients() {
+  if (!offered(kGradOut)) {
+    return;
+  }
+  for (const TensorSpec& spec : problem_.input_specs) {
+    // The offsets are constants of the design, and no optimizer moves them.
+    if (is_float(spec.dtype) && !spec.name.ends_with("level_offsets")) {
+      TensorSpec& gradient = problem_.output_specs.emplace_back(spec);
+      gradient.name = gradient_of(spec.name);
+      gradient.optional = false;
+    }
+  }
+  input(kGradOut, Names(problem_.output_specs[0].axes));
+}
+
 Problem Binder::finish() {
+  declare_gradients();
   for (const auto& entry : unchecked_.inputs) {
     const std::string& name = entry.first;
     const auto is_prefix = [&](const std::string& prefix) { return name.starts_with(prefix); };

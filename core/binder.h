@@ -34,11 +34,12 @@ class Binder {
   void forget(const std::string& name) { problem_.dims.erase(name); }
   void require_divides(const std::string& divisor, const std::string& multiple) const;
 
-  // Refuses tensors that were not declared.
+  // Adds the gradients if the case asks for them, and refuses tensors that were not declared.
   Problem finish();
 
  private:
   bool offered(const std::string& name);
+  void declare_gradients();
   std::string describe(const Names& axes) const;
   const Tensor& accept(const std::string& name, const Names& axes, TensorRole role,
                        bool broadcasts);

@@ -5,13 +5,18 @@ namespace {
 
 class TableImplementation final : public Implementation {
  public:
-  TableImplementation(Traits traits, KernelTable kernels)
-      : Implementation(std::move(traits)), kernels_(std::move(kernels)) {}
+  TableImplementation(Traits traits, KernelTable kernels, KernelTable with_gradients)
+      : Implementation(std::move(traits)),
+        kernels_(std::move(kernels)),
+        with_gradients_(std::move(with_gradients)) {}
 
   RunResult run(const Problem& problem, const TensorMap& outputs) const override {
-    const auto kernel = kernels_.find(problem.variant->name);
-    if (kernel == kernels_.end()) {
-      return {RunResult::Status::unsupported, "it does not implement " + problem.variant->name};
+    const KernelTable& table = problem.has_gradients() ? with_gradients_ : kernels_;
+    const auto kernel = table.find(problem.variant->name);
+    if (kernel == table.end()) {
+      const std::string what = problem.has_gradients() ? "the gradients of " : "";
+      return {RunResult::Status::unsupported,
+              "it does not implement " + what + problem.variant->name};
     }
     try {
       kernel->second(problem, outputs);
@@ -25,16 +30,23 @@ class TableImplementation final : public Implementation {
 
  private:
   KernelTable kernels_;
+  KernelTable with_gradients_;
 };
 
 }  // namespace
 
-ImplementationPtr make_implementation(Traits traits, KernelTable kernels) {
+ImplementationPtr make_implementation(Traits traits, KernelTable kernels,
+                                      KernelTable with_gradients) {
   traits.variants.clear();
   for (const auto& [variant, kernel] : kernels) {
     traits.variants.push_back(variant);
   }
-  return std::make_shared<TableImplementation>(std::move(traits), std::move(kernels));
+  traits.differentiates.clear();
+  for (const auto& [variant, kernel] : with_gradients) {
+    traits.differentiates.push_back(variant);
+  }
+  return std::make_shared<TableImplementation>(std::move(traits), std::move(kernels),
+                                               std::move(with_gradients));
 }
 
 }  // namespace attncheck

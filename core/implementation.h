@@ -36,6 +36,8 @@ struct Traits {
   std::optional<std::string> unavailable;  // why it cannot run on this machine
   // The optional tensors and parameters that it takes, if not all. Generators leave out the rest.
   std::optional<Names> arguments;
+  // The variants whose gradients it gives. The gate sends it cases with `grad_out` for these.
+  Names differentiates;
   Names replay_options;         // that `replay` needs beside its name
   std::string replay_function;  // its name in Python, if no command line can load it
 };
@@ -67,8 +69,10 @@ class Unsupported : public std::runtime_error {
 using Kernel = std::function<void(const Problem& problem, const TensorMap& outputs)>;
 using KernelTable = std::map<std::string, Kernel, std::less<>>;
 
-// An implementation in this process, from one kernel per variant. Sets `traits.variants`.
-// An exception from a kernel becomes a failed run.
-ImplementationPtr make_implementation(Traits traits, KernelTable kernels);
+// An implementation in this process, from one kernel per variant. Sets `traits.variants` and
+// `traits.differentiates`. For a problem with gradients, the kernel in `with_gradients` runs in its
+// place, and fills every output. An exception from a kernel becomes a failed run.
+ImplementationPtr make_implementation(Traits traits, KernelTable kernels,
+                                      KernelTable with_gradients = {});
 
 }  // namespace attncheck

@@ -1,6 +1,7 @@
 #include "core/layout.h"
 
 #include "core/error.h"
+#include "core/problem.h"
 
 namespace attncheck {
 
@@ -32,6 +33,10 @@ void Layout::require_known(const Names& tensors) const {
 
 Tensor Layout::convert(std::string_view name, const Tensor& tensor, bool variant_has_heads) const {
   static const Names kPerHead = {"q", "k", "v", "x", "out"};
+  // A gradient lies as its tensor does, unless it is named itself.
+  if (!sequence_first_by_name_.contains(name)) {
+    name = is_gradient(name) ? differentiated_by(name) : name == kGradOut ? "out" : name;
+  }
   const auto named = sequence_first_by_name_.find(name);
   const bool swap = named != sequence_first_by_name_.end()
                         ? named->second

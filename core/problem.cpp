@@ -63,12 +63,25 @@ Origin Problem::origin(std::string_view dim_name) const {
   return found == origins.end() ? Origin{0, dim(dim_name)} : found->second;
 }
 
+int64_t Problem::first_along(std::string_view axis) const {
+  const auto found = origins.find(axis);
+  return found == origins.end() ? 0 : found->second.first;
+}
+
 const TensorSpec& Problem::input_spec(std::string_view name) const {
   return spec_named(input_specs, name);
 }
 
 const TensorSpec& Problem::output_spec(std::string_view name) const {
   return spec_named(output_specs, name);
+}
+
+Problem Problem::forward() const {
+  Problem result = *this;
+  result.inputs.erase(kGradOut);
+  std::erase_if(result.input_specs, [](const TensorSpec& spec) { return spec.name == kGradOut; });
+  std::erase_if(result.output_specs, [](const TensorSpec& spec) { return is_gradient(spec.name); });
+  return result;
 }
 
 Case Problem::to_case() const {

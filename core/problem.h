@@ -12,6 +12,23 @@
 
 namespace attncheck {
 
+// A case that holds this input also asks for the gradient of each floating input.
+inline constexpr const char* kGradOut = "grad_out";
+inline constexpr std::string_view kGradientPrefix = "grad.";
+
+inline std::string gradient_of(std::string_view input) {
+  return std::string(kGradientPrefix).append(input);
+}
+
+inline bool is_gradient(std::string_view output) {
+  return output.starts_with(kGradientPrefix);
+}
+
+// The input that an output is the gradient of.
+inline std::string_view differentiated_by(std::string_view gradient) {
+  return gradient.substr(kGradientPrefix.size());
+}
+
 enum class TensorRole {
   activation,  // floating, in the storage type
   weight,      // the same, and one of a layer's `weights`
@@ -30,6 +47,8 @@ struct TensorSpec {
   bool optional = false;
 
   std::optional<int> axis_of(std::string_view dim) const;
+  // The size of the last axis. A scalar is a row of one.
+  int64_t row_width() const { return shape.empty() ? 1 : shape.back(); }
 };
 
 // Where a dimension that was cut down lies in the whole case.
@@ -45,7 +64,7 @@ struct Problem {
   Params params;               // all of them, with defaults such as `scale` worked out
   TensorMap inputs;            // may be strided; masks and biases keep their broadcast shape
   std::vector<TensorSpec> input_specs;
-  std::vector<TensorSpec> output_specs;  // `out` is first
+  std::vector<TensorSpec> output_specs;  // `out` is first, and gradients are last
   Names absent;                          // the optional tensors that the case lacks
   std::map<std::string, int64_t, std::less<>> dims;
   // Set only for the oracle, when it judges part of a case. Kernels always get whole cases.
@@ -56,8 +75,14 @@ struct Problem {
   const Tensor* find(std::string_view name) const;
   int64_t dim(std::string_view name) const;
   Origin origin(std::string_view dim_name) const;
+  // origin(axis).first, also for an axis that is named by its size.
+  int64_t first_along(std::string_view axis) const;
   const TensorSpec& input_spec(std::string_view name) const;
   const TensorSpec& output_spec(std::string_view name) const;
+
+  bool has_gradients() const { return find(kGradOut) != nullptr; }
+  // Without `grad_out` and the gradients.
+  Problem forward() const;
 
   Case to_case() const;
   TensorMap allocate_outputs() const;
