@@ -118,8 +118,8 @@ DType dtype_of(const std::string& descr, Opaque opaque) {
   const std::string code = descr.substr(std::min(descr.find_first_not_of("<>|="), descr.size()));
   if (code.starts_with('O')) {
     refuse(
-        "this holds pickled Python objects, as when np.save is given a dict. Save named arrays "
-        "with np.savez(FILE, q=q, k=k, v=v)");
+        "this holds pickled Python objects, as when NumPy is given a dict or None. Save only "
+        "arrays, by name: np.savez(FILE, q=q, k=k, v=v)");
   }
   const auto known = std::find(kTypeCodes.begin(), kTypeCodes.end(), code);
   if (known == kTypeCodes.end()) {

@@ -11,8 +11,8 @@
 namespace attncheck {
 namespace {
 
-// Of the members that are read. In f32, q, k, v and out of 64 heads of 128 at 131,072 tokens
-// come to 16 GiB.
+// Of the compressed members, and of those that are read. In f32, q, k, v and out of 64 heads of
+// 128 at 131,072 tokens come to 16 GiB.
 constexpr uint64_t kMaxExpandedBytes = uint64_t{20} << 30;
 // Deflate cannot do better, so a member that claims more is damaged.
 constexpr uint64_t kBestCompression = 1032;
@@ -92,6 +92,7 @@ StoredTensors open_npz(const std::filesystem::path& path) {
               std::filesystem::file_size(path)});
   StoredTensors stored;
   const int64_t count = zip_get_num_entries(archive->zip.get(), 0);
+  uint64_t room = kMaxExpandedBytes;
   for (int64_t index = 0; index < count; ++index) {
     zip_stat_t member;
     if (zip_stat_index(archive->zip.get(), index, 0, &member) != 0) {
@@ -105,6 +106,11 @@ StoredTensors open_npz(const std::filesystem::path& path) {
     if (!name.ends_with(".npy") || name.starts_with("__MACOSX/")) {
       continue;
     }
+    const uint64_t unpacked = member.comp_method == ZIP_CM_STORE ? 0 : member.size;
+    if (unpacked > room) {
+      refuse("its compressed arrays expand past the limit of {} bytes", kMaxExpandedBytes);
+    }
+    room -= unpacked;
     const auto load = [archive, member](Opaque opaque) { return archive->load(member, opaque); };
     if (!stored.loaders.emplace(name.substr(0, name.rfind('.')), load).second) {
       refuse("the archive holds '{}' twice", name);

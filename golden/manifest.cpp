@@ -74,8 +74,8 @@ std::string to_manifest_text(const std::vector<Entry>& entries) {
                      join(lines, ",\n"));
 }
 
-std::vector<Entry> read_manifest(const std::filesystem::path& folder) try {
-  const Params manifest = Params::parse(Bytes::map(folder / kManifestName).text());
+std::vector<Entry> parse_manifest(std::string_view text) {
+  const Params manifest = Params::parse(text);
   if (!manifest.has("format") || manifest.json().at("format") != kManifestFormat) {
     refuse("manifest format: this release reads format {}, found {}", kManifestFormat,
            manifest.has("format") ? manifest.text("format") : "none");
@@ -92,6 +92,10 @@ std::vector<Entry> read_manifest(const std::filesystem::path& folder) try {
     }
   }
   return entries;
+}
+
+std::vector<Entry> read_manifest(const std::filesystem::path& folder) try {
+  return parse_manifest(Bytes::map(folder / kManifestName).text());
 } catch (const InputError& error) {
   refuse("{}: {}", (folder / kManifestName).string(), error.what());
 }

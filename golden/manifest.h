@@ -28,6 +28,7 @@ std::string sha256_of(std::string_view bytes);
 
 // One vector a line.
 std::string to_manifest_text(const std::vector<Entry>& entries);
+std::vector<Entry> parse_manifest(std::string_view text);
 
 // Its errors name the file. No entry can point outside the folder.
 std::vector<Entry> read_manifest(const std::filesystem::path& folder);

@@ -143,7 +143,7 @@ Baseline compare_runs(const SavedReport& before, const Report& now) {
   if (earlier.bench && now.bench) {
     compare_timings(*earlier.bench, *now.bench, changes);
   }
-  std::ranges::stable_partition(changes, &Change::worse);
+  std::ranges::stable_sort(changes, {}, [](const Change& change) { return !change.worse; });
   return baseline;
 }
 

@@ -25,6 +25,11 @@ if(ATTNCHECK_PYTHON_PACKAGE)
   add_subdirectory(python)
 endif()
 
+# Only tools/fuzz builds it. Taking the manifest's source spares it the build of the reference.
+add_executable(fuzz_readers EXCLUDE_FROM_ALL fuzz_readers.cpp ../golden/manifest.cpp)
+target_link_libraries(fuzz_readers PRIVATE attncheck_reports OpenSSL::Crypto)
+target_link_options(fuzz_readers PRIVATE -fsanitize=fuzzer)
+
 if(ATTNCHECK_TESTS)
   add_test(NAME DefaultGate COMMAND attncheck check)
   add_test(NAME Selftest COMMAND attncheck selftest)

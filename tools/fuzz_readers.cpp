@@ -4,22 +4,25 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 #include <string>
 
 #include "core/error.h"
 #include "core/npy.h"
 #include "core/npz.h"
-#include "core/safetensors.h"
+#include "core/problem.h"
+#include "golden/manifest.h"
+#include "reports/baseline.h"
+#include "reports/json.h"
+#include "reports/merge.h"
+#include "reports/views.h"
 
+namespace attncheck {
 namespace {
 
-using attncheck::Bytes;
-using attncheck::Opaque;
-using attncheck::StoredTensors;
-
-// libzip takes a path.
+// For the readers that take a path.
 std::string as_file(const Bytes& bytes) {
-  static const int descriptor = memfd_create("npz", 0);
+  static const int descriptor = memfd_create("input", 0);
   const auto size = static_cast<ssize_t>(bytes.size);
   if (ftruncate(descriptor, size) != 0 || pwrite(descriptor, bytes.data, size, 0) != size) {
     std::abort();
@@ -27,25 +30,56 @@ std::string as_file(const Bytes& bytes) {
   return "/proc/self/fd/" + std::to_string(descriptor);
 }
 
-StoredTensors open_with(std::string_view reader, const Bytes& bytes) {
-  if (reader == "npy") {
-    return {{{"", [=](Opaque opaque) { return attncheck::parse_npy(bytes, opaque); }}}};
+TensorFile load_all(const StoredTensors& stored) {
+  TensorFile file{.metadata = stored.metadata};
+  for (const auto& [name, load] : stored.loaders) {
+    file.tensors[name] = load(Opaque::as_bf16);
+    file.tensors[name].values();
   }
-  return reader == "npz" ? attncheck::open_npz(as_file(bytes))
-                         : attncheck::parse_safetensors(bytes);
+  return file;
 }
 
+void fuzz_npy(const Bytes& bytes) {
+  parse_npy(bytes, Opaque::as_bf16).values();
+}
+
+void fuzz_npz(const Bytes& bytes) {
+  load_all(open_npz(as_file(bytes)));
+}
+
+void fuzz_safetensors(const Bytes& bytes) {
+  validate(case_from(load_all(parse_safetensors(bytes))));
+}
+
+void fuzz_manifest(const Bytes& bytes) {
+  golden::to_manifest_text(golden::parse_manifest(bytes.text()));
+}
+
+void fuzz_report(const Bytes& bytes) {
+  const SavedReport saved{"file", read_report(as_file(bytes))};
+  for (const auto view :
+       {to_json_text, to_terminal_text, to_junit_text, to_markdown_text, to_html_text}) {
+    view(saved.report);
+  }
+  compare_runs(saved, merge_reports({saved, saved}).report);
+}
+
+const std::map<std::string, void (*)(const Bytes&)> kReaders = {{"npy", fuzz_npy},
+                                                                {"npz", fuzz_npz},
+                                                                {"safetensors", fuzz_safetensors},
+                                                                {"manifest", fuzz_manifest},
+                                                                {"report", fuzz_report}};
+
 }  // namespace
+}  // namespace attncheck
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  static const char* const reader = std::getenv("FUZZ_READER");
+  static const auto reader = attncheck::kReaders.at(std::getenv("FUZZ_READER"));
   // On the heap, where the sanitizer sees a read past the end.
-  const Bytes bytes = Bytes::allocate(size);
+  const auto bytes = attncheck::Bytes::allocate(size);
   std::copy_n(reinterpret_cast<const std::byte*>(data), size, bytes.data);
   try {
-    for (const auto& [name, load] : open_with(reader, bytes).loaders) {
-      load(Opaque::as_bf16).values();
-    }
+    reader(bytes);
   } catch (const attncheck::InputError&) {
     // A refusal is a right answer. Any other exception is a find.
   }

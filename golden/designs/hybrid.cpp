@@ -58,6 +58,12 @@ Family hybrid_family() {
        {"past", "the past ignored, or positions that restart after it", "P=4 L=3"},
        {"decode", "the wrong corner for a single token", "P=35 L=1"},
        {"rope-base", "a base that is always 10000", "rope_base=100 L=9"},
+       {"small-inputs", "a guard or an epsilon of the wrong size", "", {{"x", normal(0x1p-9)}}},
+       {"large-inputs",
+        "a softmax or a router that fails when it saturates",
+        "",
+        {{"x", normal(2.5)}}},
+       {"constants", "roundings that add up on equal inputs", "L=20", {{"x", all(0.7)}}},
        {"offset-inputs", "inputs that are far from centred", "", {{"x", normal(0.5, 1.5)}}}}};
 }
 

@@ -119,6 +119,7 @@ std::vector<Design> mask_designs() {
   const Pattern hiding = except(normal(), -INFINITY, [](const Place& at) {
     return at[-2] == 1 || (at[-1] + at[-2]) % 3 == 0;
   });
+  const Pattern future_at_lowest = [](const Place& at) { return at[-1] > at[-2] ? -65504 : 0; };
   const Pattern nan_at_key_2 = except(normal(), NAN, [](const Place& at) { return at[-2] == 2; });
   const Pattern without_key_2 = [](const Place& at) { return at[-1] == 2 ? 0 : 1; };
   return {{"mask",
@@ -147,6 +148,10 @@ std::vector<Design> mask_designs() {
            "Hq=4 Hkv=2 Lk=5 D=8",
            {{"bias", normal(2), {"Hq", "Lq", "Lk"}}}},
           {"bias-hides", "-inf in the bias", "", {readout, {"bias", hiding}}},
+          {"additive-mask",
+           "an overflow from the most negative f16 in the bias",
+           "",
+           {readout, {"bias", future_at_lowest, {"Lq", "Lk"}}}},
           {"alibi",
            "the wrong slope, or a signed distance",
            "Hq=4 Hkv=2 D=8",

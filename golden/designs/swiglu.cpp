@@ -31,6 +31,8 @@ Family swiglu_family() {
           draw_swiglu,
           {{"random", "the gate and up projections swapped", "B=2"},
            {"odd-width", "hidden channels past the last full vector dropped", "F=39"},
+           {"large-inputs", "a gate that is right only near 0", "", {{"x", normal(2.5)}}},
+           {"constants", "roundings that add up on equal inputs", "", {{"x", all(0.7)}}},
            {"high-gates",
             "a sigmoid that overflows",
             "",
