@@ -22,8 +22,10 @@ attncheck_library(core
     schemas/axial.cpp
     schemas/axial_contract.cpp
     schemas/fractal.cpp
+    schemas/gated_delta.cpp
     schemas/hybrid.cpp
     schemas/linear.cpp
+    schemas/packing.cpp
     schemas/rmsnorm.cpp
     schemas/rope.cpp
     schemas/softmax.cpp

@@ -113,7 +113,8 @@ const Tensor& Binder::input(const std::string& name, const Names& axes, TensorRo
   auto dims = problem_.dims;
   bool fits = shape.size() == axes.size();
   for (size_t i = 0; fits && i < axes.size(); ++i) {
-    if (shape[i] == 0 && !may_be_empty(axes[i])) {
+    const bool known_empty = dims.contains(axes[i]) && dims.at(axes[i]) == 0;
+    if (shape[i] == 0 && !may_be_empty(axes[i]) && !known_empty) {
       refuse("tensor '{}': expected shape {} with {} at least 1, found {}", name, describe(axes),
              axes[i], to_string(shape));
     }

@@ -16,6 +16,7 @@ class Binder {
   // Replaces the parameters by a copy in which a default has been worked out.
   void resolve(Params params) { problem_.params = std::move(params); }
 
+  bool has(const std::string& name) const { return unchecked_.inputs.contains(name); }
   // A required tensor before it is checked, for a schema whose axes depend on its rank.
   const Tensor& peek(const std::string& name) const;
 

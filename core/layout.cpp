@@ -32,7 +32,7 @@ void Layout::require_known(const Names& tensors) const {
 }
 
 Tensor Layout::convert(std::string_view name, const Tensor& tensor, bool variant_has_heads) const {
-  static const Names kPerHead = {"q", "k", "v", "x", "out"};
+  static const Names kPerHead = {"q", "k", "v", "x", "out", "log_decay", "beta"};
   // A gradient lies as its tensor does, unless it is named itself.
   if (!sequence_first_by_name_.contains(name)) {
     name = is_gradient(name) ? differentiated_by(name) : name == kGradOut ? "out" : name;

@@ -14,9 +14,11 @@ bool Variant::has_param(std::string_view param) const {
 
 const std::vector<Variant>& all_variants() {
   static const std::vector<Variant> variants = {
-      schemas::softmax(),        schemas::linear(),  schemas::rope(),
-      schemas::axial_contract(), schemas::rmsnorm(), schemas::swiglu(),
-      schemas::fractal(),        schemas::hybrid(),  schemas::transformer_layer(),
+      schemas::softmax(),        schemas::linear(),
+      schemas::gated_delta(),    schemas::rope(),
+      schemas::axial_contract(), schemas::rmsnorm(),
+      schemas::swiglu(),         schemas::fractal(),
+      schemas::hybrid(),         schemas::transformer_layer(),
       schemas::axial(),
   };
   return variants;

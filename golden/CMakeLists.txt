@@ -11,6 +11,7 @@ attncheck_library(golden
     designs/axial_contract.cpp
     designs/design.cpp
     designs/fractal.cpp
+    designs/gated_delta.cpp
     designs/hybrid.cpp
     designs/linear.cpp
     designs/patterns.cpp

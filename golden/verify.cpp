@@ -22,7 +22,7 @@ bool is_selected(const StoredVector& vector, const VerifyOptions& options) {
   return selection.has_variant(problem.variant->name) &&
          (selection.dtypes.empty() || std::ranges::count(selection.dtypes, problem.storage) > 0) &&
          (options.ids.empty() || contains(options.ids, vector.entry.id)) &&
-         selection.dims.allows_all(problem.dims) &&
+         selection.dims.allows_case(problem) &&
          selection.params_for(*problem.variant).conflicts(problem.params).empty();
 }
 

@@ -9,6 +9,7 @@ attncheck_library(optimized
     eigen/axial.cpp
     eigen/feed_forward.cpp
     eigen/fractal.cpp
+    eigen/gated_delta.cpp
     eigen/hybrid.cpp
     eigen/linear.cpp
     eigen/matrix.cpp
@@ -18,6 +19,7 @@ attncheck_library(optimized
     loop/axial_contract.cpp
     loop/feed_forward.cpp
     loop/fractal.cpp
+    loop/gated_delta.cpp
     loop/hybrid.cpp
     loop/linear.cpp
     loop/rope.cpp

@@ -11,6 +11,7 @@ attncheck_library(properties
     checks/execution.cpp
     checks/general.cpp
     checks/masked_lattice.cpp
+    checks/packing.cpp
     checks/properties.cpp
     checks/rotation.cpp
     checks/softmax_splits.cpp
@@ -34,8 +35,10 @@ attncheck_library(properties
     variants/axial.cpp
     variants/axial_contract.cpp
     variants/fractal.cpp
+    variants/gated_delta.cpp
     variants/hybrid.cpp
     variants/linear.cpp
+    variants/packing.cpp
     variants/parts.cpp
     variants/rmsnorm.cpp
     variants/rope.cpp

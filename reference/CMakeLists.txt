@@ -7,9 +7,11 @@ attncheck_library(reference
     expectation.cpp
     lattice.cpp
     perturber.cpp
+    sequences.cpp
     table.cpp
     budgets/axial_contract.cpp
     budgets/error_model.cpp
+    budgets/gated_delta.cpp
     budgets/linear.cpp
     budgets/rope.cpp
     budgets/softmax.cpp

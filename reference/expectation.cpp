@@ -28,6 +28,32 @@ void require_judgeable(const Problem& problem) {
 Expectation::Expectation(Problem problem, double digits50_work)
     : problem_(std::move(problem)), digits50_work_(digits50_work) {
   require_judgeable(problem_);
+  if (is_packed(problem_)) {
+    sequences_ = sequences_of(problem_);
+    for (const Sequence& sequence : sequences_) {
+      parts_.emplace_back(sequence.problem, wants_digits50() ? INFINITY : 0);
+    }
+  }
+}
+
+void Expectation::evaluate_by_sequence() {
+  std::vector<TensorMap> outputs;
+  oracle_ = "50 digits";
+  for (Expectation& part : parts_) {
+    outputs.push_back(part.outputs());
+    // An empty sequence costs nothing, so it always gets 50 digits.
+    oracle_ = part.wants_digits50() ? oracle_ : part.oracle();
+  }
+  outputs_ = join_outputs(problem_, sequences_, outputs);
+}
+
+Allowances Expectation::allowances_by_sequence(const Contract& contract) {
+  std::vector<const Allowances*> allowances;
+  allowances.reserve(parts_.size());
+  for (Expectation& part : parts_) {
+    allowances.push_back(&part.allowances(contract));
+  }
+  return join_allowances(problem_, sequences_, allowances);
 }
 
 bool Expectation::wants_digits50() const {
@@ -54,6 +80,9 @@ void Expectation::evaluate(TensorMap tiled) {
 }
 
 const TensorMap& Expectation::outputs() {
+  if (oracle_.empty() && is_packed(problem_)) {
+    evaluate_by_sequence();
+  }
   const bool closed_form = entry_for(problem_.variant->name).closed_form != nullptr;
   if (oracle_.empty() && closed_form && !wants_digits50() && problem_.storage != DType::f64) {
     allowances(Contract::strict());
@@ -68,6 +97,9 @@ const Allowances& Expectation::allowances(const Contract& contract) {
     if (known == precision) {
       return result;
     }
+  }
+  if (is_packed(problem_)) {
+    return allowances_.emplace_back(precision, allowances_by_sequence(contract)).second;
   }
   const auto closed_form = entry_for(problem_.variant->name).closed_form;
   if (closed_form == nullptr) {
@@ -85,7 +117,8 @@ const std::string& Expectation::oracle() {
 }
 
 std::string Expectation::budget_kind() const {
-  return entry_for(problem_.variant->name).closed_form != nullptr ? "closed form" : "ensemble";
+  const Entry& entry = entry_for(problem_.variant->name);
+  return entry.closed_form != nullptr ? entry.kind : "ensemble";
 }
 
 ImplementationPtr reference_implementation() {

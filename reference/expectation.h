@@ -8,6 +8,7 @@
 #include "core/implementation.h"
 #include "core/problem.h"
 #include "reference/allowance.h"
+#include "reference/sequences.h"
 
 namespace attncheck::reference {
 
@@ -32,18 +33,23 @@ class Expectation {
 
   // "50 digits", "long double", "f64" or "tiled f64"
   const std::string& oracle();
-  // "closed form" or "ensemble"
+  // "closed form", "propagated variance" or "ensemble"
   std::string budget_kind() const;
 
  private:
   void evaluate(TensorMap tiled);
   bool wants_digits50() const;
+  void evaluate_by_sequence();
+  Allowances allowances_by_sequence(const Contract& contract);
 
   Problem problem_;
   double digits50_work_;
   std::string oracle_;
   TensorMap outputs_;
   std::list<std::pair<Precision, Allowances>> allowances_;
+  // Of a packed problem.
+  std::vector<Sequence> sequences_;
+  std::vector<Expectation> parts_;
 };
 
 // The oracle as an implementation, which rounds to the outputs that it is handed.

@@ -26,6 +26,12 @@ double linear_work(const Problem& problem) {
   return elements(problem, "q") * (3 * size_of(problem, "Dv") + kFunction);
 }
 
+double gated_delta_work(const Problem& problem) {
+  const double gates = problem.find("log_decay") ? elements(problem, "log_decay") : 0;
+  const double passes = elements(problem, "q") + 4 * elements(problem, "k");
+  return passes * size_of(problem, "Dv") + gates * kFunction;
+}
+
 double rope_work(const Problem& problem) {
   return elements(problem, "x") * kFunction;
 }
@@ -54,6 +60,7 @@ const Entry& entry_for(std::string_view variant) {
   static const std::map<std::string_view, Entry> kEntries = {
       {"softmax", {softmax_work, softmax_budget}},
       {"linear", {linear_work, linear_budget}},
+      {"gated_delta", {gated_delta_work, gated_delta_budget, "propagated variance"}},
       {"rope", {rope_work, rope_budget}},
       {"axial_contract", {axial_contract_work, axial_contract_budget}},
       {"rmsnorm", {layer_work}},

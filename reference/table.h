@@ -12,6 +12,8 @@ struct Entry {
   double (*work)(const Problem&);
   // Null for a layer, whose budget comes from the ensemble.
   ClosedForm (*closed_form)(const Problem&, const Precision&) = nullptr;
+  // What reports call that budget.
+  const char* kind = "closed form";
 };
 
 const Entry& entry_for(std::string_view variant);

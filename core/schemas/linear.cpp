@@ -9,11 +9,12 @@ void declare_linear(Binder& binder) {
   binder.input("q", {"B", "H", "L", "D"});
   binder.input("k", {"B", "H", "L", "D"});
   binder.input("v", {"B", "H", "L", "Dv"});
-  binder.optional("state_s", {"B", "H", "D", "Dv"}, TensorRole::wide);
-  binder.optional("state_z", {"B", "H", "D"}, TensorRole::wide);
+  const std::string states = declare_sequences(binder);
+  binder.optional("state_s", {states, "H", "D", "Dv"}, TensorRole::wide);
+  binder.optional("state_z", {states, "H", "D"}, TensorRole::wide);
   binder.output("out", {"B", "H", "L", "Dv"});
-  binder.output("final_s", {"B", "H", "D", "Dv"}, TensorRole::wide);
-  binder.output("final_z", {"B", "H", "D"}, TensorRole::wide);
+  binder.output("final_s", {states, "H", "D", "Dv"}, TensorRole::wide);
+  binder.output("final_z", {states, "H", "D"}, TensorRole::wide);
 
   const Params& params = binder.params();
   if (params.real("epsilon") != kDefaultEpsilon && params.word("normalize") != "epsilon") {
@@ -35,9 +36,10 @@ Variant linear() {
                      {"normalize", Kind::word, R"("guard")", {"guard", "epsilon", "none"}},
                      {"epsilon", Kind::non_negative, fmt::format("{}", kDefaultEpsilon)}},
           .declare = declare_linear,
-          .dims = {"B", "H", "L", "D", "Dv"},
+          .dims = {"B", "N", "H", "L", "D", "Dv"},
           .claims = {{"causality", causal},
                      {"state-carry", causal},
+                     {"packing"},
                      {"weights-sum", Params::parse(R"({"normalize": "guard"})")},
                      {"linearity"},
                      {"hidden-nan", causal},

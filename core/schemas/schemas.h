@@ -13,6 +13,7 @@ using Kind = ParamSpec::Kind;
 
 Variant softmax();
 Variant linear();
+Variant gated_delta();
 Variant rope();
 Variant axial_contract();
 Variant rmsnorm();
@@ -21,6 +22,12 @@ Variant fractal();
 Variant hybrid();
 Variant transformer_layer();
 Variant axial();
+
+// Checks the optional offsets of packed sequences along the dimension `length`, and binds N.
+std::optional<std::vector<double>> declare_offsets(Binder& binder, const std::string& name,
+                                                   const std::string& length);
+// Declares cu_seqlens along L. Returns the dimension that counts the states: N if packed, else B.
+std::string declare_sequences(Binder& binder);
 
 // These three expect the dimension C to be bound.
 void declare_swiglu_weights(Binder& binder, const std::string& prefix);

@@ -6,19 +6,50 @@
 namespace attncheck::schemas {
 namespace {
 
-std::vector<double> declare_key_counts(Binder& binder) {
+// How many queries meet how many keys, in each batch item or packed sequence.
+using Extents = std::vector<std::pair<double, double>>;
+
+Extents declare_key_counts(Binder& binder) {
+  const auto queries = static_cast<double>(binder.dim("Lq"));
   const auto keys = static_cast<double>(binder.dim("Lk"));
   const Tensor* kv_len = binder.optional("kv_len", {"B"}, TensorRole::index);
   if (kv_len == nullptr) {
-    return {keys};
+    return {{queries, keys}};
   }
-  std::vector<double> counts = kv_len->values();
-  for (const double count : counts) {
+  Extents extents;
+  for (const double count : kv_len->values()) {
     if (count > keys) {
       refuse("tensor 'kv_len': expected values from 0 to Lk={}, found {}", keys, count);
     }
+    extents.emplace_back(queries, count);
   }
-  return counts;
+  return extents;
+}
+
+std::optional<Extents> declare_packed_counts(Binder& binder) {
+  const auto queries = declare_offsets(binder, "cu_seqlens", "Lq");
+  const auto keys = declare_offsets(binder, "cu_seqlens_k", "Lk");
+  if (!queries && keys) {
+    refuse("tensor 'cu_seqlens_k' needs 'cu_seqlens', which gives the sequences' queries");
+  }
+  if (!queries) {
+    return std::nullopt;
+  }
+  if (!keys && binder.dim("Lq") != binder.dim("Lk")) {
+    refuse("tensor 'cu_seqlens_k' is needed beside 'cu_seqlens', because Lq={} and Lk={} differ",
+           binder.dim("Lq"), binder.dim("Lk"));
+  }
+  for (const char* name : {"mask", "bias", "kv_len"}) {
+    if (binder.has(name)) {
+      refuse("tensor '{}' cannot go with 'cu_seqlens': packed sequences take none", name);
+    }
+  }
+  const std::vector<double>& key_offsets = keys ? *keys : *queries;
+  Extents extents;
+  for (size_t i = 1; i < key_offsets.size(); ++i) {
+    extents.emplace_back((*queries)[i] - (*queries)[i - 1], key_offsets[i] - key_offsets[i - 1]);
+  }
+  return extents;
 }
 
 void declare_bias(Binder& binder, const Names& axes) {
@@ -32,20 +63,20 @@ void declare_bias(Binder& binder, const Names& axes) {
   }
 }
 
-void resolve_align(Binder& binder, const std::vector<double>& key_counts, bool has_alibi) {
+void resolve_align(Binder& binder, const Extents& extents, bool has_alibi) {
   const Params& params = binder.params();
   if (params.is_set("align")) {
     return;
   }
   const bool uses_positions = params.flag("causal") || params.is_set("window_left") ||
                               params.is_set("window_right") || has_alibi;
-  for (const double count : key_counts) {
-    if (uses_positions && count != static_cast<double>(binder.dim("Lq"))) {
+  for (const auto& [queries, keys] : extents) {
+    if (uses_positions && queries != keys) {
       refuse(
           "parameter 'align' is needed, because positions matter here and there are {} queries "
           "for {} keys. With align=top_left, query i stands at key i (PyTorch). With "
           "align=bottom_right, the last query stands at the last key (FlashAttention)",
-          binder.dim("Lq"), count);
+          queries, keys);
     }
   }
   // Here both corners give the same answer.
@@ -60,12 +91,13 @@ void declare_softmax(Binder& binder) {
   binder.output("out", {"B", "Hq", "Lq", "Dv"});
   binder.output("lse", {"B", "Hq", "Lq"}, TensorRole::wide);
 
+  const std::optional<Extents> packed = declare_packed_counts(binder);
   const Names scores = {"B", "Hq", "Lq", "Lk"};
   binder.optional_broadcast("mask", scores, TensorRole::mask);
   declare_bias(binder, scores);
   binder.optional("sinks", {"Hq"}, TensorRole::wide);
   const bool has_alibi = binder.optional("alibi_slopes", {"Hq"}, TensorRole::wide) != nullptr;
-  resolve_align(binder, declare_key_counts(binder), has_alibi);
+  resolve_align(binder, packed ? *packed : declare_key_counts(binder), has_alibi);
   if (!binder.params().is_set("scale")) {
     binder.resolve(binder.params().with_real("scale", 1 / std::sqrt(binder.dim("D"))));
   }
@@ -85,9 +117,10 @@ Variant softmax() {
                      {"lse_base", Kind::word, R"("e")", {"e", "2"}},
                      {"lse_empty", Kind::word, R"("-inf")", {"-inf", "inf"}}},
           .declare = declare_softmax,
-          .dims = {"B", "Hq", "Hkv", "Lq", "Lk", "D", "Dv"},
+          .dims = {"B", "N", "Hq", "Hkv", "Lq", "Lk", "D", "Dv"},
           .claims = {{"causality", Params::parse(R"({"causal": true})")},
                      {"state-carry"},
+                     {"packing"},
                      {"hidden-keys"},
                      {"weights-sum"},
                      {"linearity"},

@@ -1,13 +1,27 @@
 #include "golden/designs/design.h"
 
+#include "golden/designs/sketch.h"
+
 namespace attncheck::golden {
 
 const std::vector<Family>& all_families() {
-  static const std::vector<Family> kFamilies = {
-      softmax_family(),           linear_family(), rope_family(),    axial_contract_family(),
-      rmsnorm_family(),           swiglu_family(), fractal_family(), hybrid_family(),
-      transformer_layer_family(), axial_family()};
+  static const std::vector<Family> kFamilies = {softmax_family(),        linear_family(),
+                                                gated_delta_family(),    rope_family(),
+                                                axial_contract_family(), rmsnorm_family(),
+                                                swiglu_family(),         fractal_family(),
+                                                hybrid_family(),         transformer_layer_family(),
+                                                axial_family()};
   return kFamilies;
+}
+
+std::string draw_sequences(Sketch& sketch) {
+  if (!sketch.has_size_for("N")) {
+    return "B";
+  }
+  sketch.define("N+1", sketch.settle("N", 1) + 1);
+  sketch.add_optional("cu_seqlens", {"N+1"}, TensorRole::index);
+  sketch.add_optional("cu_seqlens_k", {"N+1"}, TensorRole::index);
+  return "N";
 }
 
 }  // namespace attncheck::golden

@@ -40,6 +40,7 @@ const std::vector<Family>& all_families();
 
 Family softmax_family();
 Family linear_family();
+Family gated_delta_family();
 Family rope_family();
 Family axial_contract_family();
 Family rmsnorm_family();
@@ -48,6 +49,10 @@ Family fractal_family();
 Family hybrid_family();
 Family transformer_layer_family();
 Family axial_family();
+
+// Adds the offsets that a design with a size for N chooses. Returns the dimension that counts the
+// states: N if it is packed, else B.
+std::string draw_sequences(Sketch& sketch);
 
 // Parts of layers that other layers contain.
 void draw_heads(Sketch& sketch, int64_t heads, bool even_size);

@@ -13,8 +13,9 @@ void draw_linear(Sketch& sketch) {
   sketch.add("q", {"B", "H", "L", "D"});
   sketch.add("k", {"B", "H", "L", "D"});
   sketch.add("v", {"B", "H", "L", "Dv"});
-  sketch.add_optional("state_s", {"B", "H", "D", "Dv"}, TensorRole::wide);
-  sketch.add_optional("state_z", {"B", "H", "D"}, TensorRole::wide);
+  const std::string states = draw_sequences(sketch);
+  sketch.add_optional("state_s", {states, "H", "D", "Dv"}, TensorRole::wide);
+  sketch.add_optional("state_z", {states, "H", "D"}, TensorRole::wide);
 }
 
 }  // namespace
@@ -68,6 +69,14 @@ Family linear_family() {
         "roundings that add up on equal inputs",
         "L=200",
         {{"q", all(0.3)}, {"k", all(0.7)}, {"v", all(1.1)}}},
+       {"packed",
+        "a state that crosses into the next sequence",
+        "L=8 N=2",
+        {{"cu_seqlens", cycle({0, 3, 8})}}},
+       {"packed-states",
+        "the wrong state for a sequence, or none for an empty one",
+        "L=8 N=3 H=2",
+        {state[0], state[1], {"cu_seqlens", cycle({0, 3, 3, 8})}}},
        {"future-nan",
         "a future token multiplied by 0",
         "causal=true",

@@ -120,7 +120,7 @@ Problem Sketch::finish() const {
   Case resolved = case_;
   resolved.params = validate(case_).params;
   Problem problem = validate(resolved);
-  if (!rules_.allows_all(problem.dims)) {
+  if (!rules_.allows_case(problem)) {
     refuse("{} is outside --dim", problem.describe_dims());
   }
   for (const Choice& choice : design_.choices) {

@@ -19,6 +19,7 @@ void draw_softmax(Sketch& sketch) {
   sketch.add_optional("kv_len", {"B"}, TensorRole::index);
   sketch.add_optional("sinks", {"Hq"}, TensorRole::wide);
   sketch.add_optional("alibi_slopes", {"Hq"}, TensorRole::wide);
+  draw_sequences(sketch);
 }
 
 // Under the default scale, a key's score is `score` for every query. The factor 16 in q keeps
@@ -238,11 +239,29 @@ std::vector<Design> score_designs() {
        scores(saturating, one_hot())}};
 }
 
+std::vector<Design> packed_designs() {
+  const Choice readout = {"v", one_hot()};
+  return {{"packed",
+           "keys seen across sequences, or a grid as long as the first one",
+           "Lk=24 N=3",
+           {{"cu_seqlens", cycle({0, 3, 3, 24})}, readout}},
+          {"packed-causal",
+           "positions counted from the start of the pack",
+           "Lk=8 N=2 causal=true window_left=2",
+           {{"cu_seqlens", cycle({0, 3, 8})}, readout}},
+          {"packed-own-keys",
+           "cu_seqlens_k ignored, or a sequence's corner taken from the totals",
+           "Lk=9 N=4 causal=true align=bottom_right",
+           {{"cu_seqlens", cycle({0, 1, 3, 7, 9})},
+            {"cu_seqlens_k", cycle({0, 4, 4, 6, 9})},
+            readout}}};
+}
+
 }  // namespace
 
 Family softmax_family() {
   Family family{"softmax", "align=top_left", draw_softmax, basic_designs()};
-  for (const auto& more : {geometry_designs(), mask_designs(), score_designs()}) {
+  for (const auto& more : {geometry_designs(), mask_designs(), score_designs(), packed_designs()}) {
     family.designs.insert(family.designs.end(), more.begin(), more.end());
   }
   return family;

@@ -1,5 +1,6 @@
 #include "optimized/cuda/adapter.h"
 
+#include "optimized/common/packing.h"
 #include "optimized/cuda/forward.h"
 
 namespace attncheck::cuda {
@@ -52,7 +53,12 @@ class DeviceImplementation final : public Implementation {
       return {Status::unsupported, "the CUDA kernels take f32, f16 and bf16, not f64"};
     }
     try {
-      return {.seconds = run_on(*open_device_(), problem, outputs)};
+      const std::unique_ptr<Device> device = open_device_();
+      double seconds = 0;
+      by_sequence([&](const Problem& sequence, const TensorMap& results) {
+        seconds += run_on(*device, sequence, results);
+      })(problem, outputs);
+      return {.seconds = seconds};
     } catch (const Unsupported& skip) {
       return {Status::unsupported, skip.what()};
     } catch (const std::exception& error) {

@@ -10,6 +10,7 @@ namespace {
 const std::map<std::string, void (*)(const Call&)> kVariants = {
     {"softmax", softmax},
     {"linear", linear},
+    {"gated_delta", gated_delta},
     {"rope", rope},
     {"axial_contract", axial_contract},
     {"rmsnorm", rmsnorm},

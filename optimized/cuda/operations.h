@@ -123,6 +123,26 @@ struct LinearOutputs {
   Linear linear;
 };
 
+// Every array is contiguous. It is four launches.
+struct GatedDelta {
+  Array q, k, v, log_decay, beta, state_s, out, final_s;
+  int64_t heads = 0;    // key heads, in the whole batch
+  int64_t group = 1;    // query heads per key head
+  int64_t readers = 1;  // those, and with beta the key head itself
+  int64_t length = 0;
+  int64_t chunks = 0;
+  int64_t depth = 1;
+  int64_t value_depth = 1;
+  int64_t gates = 1;  // decays per token: 1 or `depth`
+  float scale = 1;
+
+  // Room in f32.
+  Array decays, from_start, to_end;  // [heads,L,gates]: a token's own, and products in its chunk
+  Array weights;                     // [heads,readers,L,64]: for the keys of the same chunk
+  Array updates;                     // like v, and v itself without beta
+  Array states;                      // [heads,chunks+1,D,Dv]
+};
+
 // Which index of a stored matrix is the one that a product sums over.
 enum class Sum { over_columns, over_rows };
 
@@ -220,7 +240,8 @@ struct MixLevels {
   int64_t count = 0;
 };
 
-using Operation = std::variant<Attention, MergeSplits, LinearStates, LinearOutputs, Product, Gate,
-                               Pool, Norm, Rope, Copy, SiluProduct, Blend, MixLevels>;
+using Operation =
+    std::variant<Attention, MergeSplits, LinearStates, LinearOutputs, GatedDelta, Product, Gate,
+                 Pool, Norm, Rope, Copy, SiluProduct, Blend, MixLevels>;
 
 }  // namespace attncheck::cuda

@@ -37,6 +37,7 @@ struct Call {
 
 void softmax(const Call& call);
 void linear(const Call& call);
+void gated_delta(const Call& call);
 void rope(const Call& call);
 void axial_contract(const Call& call);
 void rmsnorm(const Call& call);

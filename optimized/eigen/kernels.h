@@ -2,11 +2,13 @@
 #pragma once
 
 #include "core/implementation.h"
+#include "optimized/common/packing.h"
 
 namespace attncheck::eigen {
 
 Kernel softmax_kernel();
 Kernel linear_kernel();
+Kernel gated_delta_kernel();
 Kernel rope_kernel();
 Kernel axial_contract_kernel();
 Kernel rmsnorm_kernel();
@@ -17,8 +19,9 @@ Kernel transformer_layer_kernel();
 Kernel axial_kernel();
 
 inline KernelTable kernels() {
-  return {{"softmax", softmax_kernel()},
-          {"linear", linear_kernel()},
+  return {{"softmax", by_sequence(softmax_kernel())},
+          {"linear", by_sequence(linear_kernel())},
+          {"gated_delta", by_sequence(gated_delta_kernel())},
           {"rope", rope_kernel()},
           {"axial_contract", axial_contract_kernel()},
           {"rmsnorm", rmsnorm_kernel()},

@@ -6,6 +6,7 @@ attncheck_library(simd
     axial_contract.cpp
     feed_forward.cpp
     fractal.cpp
+    gated_delta.cpp
     hybrid.cpp
     kernels.cpp
     key_sight.cpp

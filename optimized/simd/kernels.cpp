@@ -1,12 +1,14 @@
 #include "optimized/simd/kernels.h"
 
 #include "optimized/common/operands.h"
+#include "optimized/common/packing.h"
 
 namespace attncheck::simd {
 
 KernelTable kernels() {
   KernelTable table = {{"softmax", run_softmax},
                        {"linear", run_linear},
+                       {"gated_delta", run_gated_delta},
                        {"rope", run_rope},
                        {"axial_contract", run_axial_contract},
                        {"rmsnorm", run_rmsnorm},
@@ -16,7 +18,7 @@ KernelTable kernels() {
                        {"transformer_layer", run_transformer_layer},
                        {"axial", run_axial}};
   for (auto& [variant, kernel] : table) {
-    kernel = by_storage(kernel, [](const Problem&, const TensorMap&) {
+    kernel = by_storage(by_sequence(kernel), [](const Problem&, const TensorMap&) {
       throw Unsupported("it computes in f32, so it does not take f64");
     });
   }

@@ -7,6 +7,7 @@ namespace attncheck::simd {
 
 void run_softmax(const Problem& problem, const TensorMap& outputs);
 void run_linear(const Problem& problem, const TensorMap& outputs);
+void run_gated_delta(const Problem& problem, const TensorMap& outputs);
 void run_rope(const Problem& problem, const TensorMap& outputs);
 void run_axial_contract(const Problem& problem, const TensorMap& outputs);
 void run_rmsnorm(const Problem& problem, const TensorMap& outputs);

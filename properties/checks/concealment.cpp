@@ -12,7 +12,7 @@
 namespace attncheck {
 namespace {
 
-using Replace = std::function<double(double old_value, uint64_t noise)>;
+using Replace = std::function<double(const std::string& input, double old_value, uint64_t noise)>;
 
 Problem altered(const Problem& problem, const Concealment& concealment, const Names& only,
                 const Replace& replace) {
@@ -26,7 +26,7 @@ Problem altered(const Problem& problem, const Concealment& concealment, const Na
     const std::vector<float> inside = region.broadcast_to(original.shape()).values<float>();
     const uint64_t seed = mix(0, name);
     for (size_t i = 0; i < values.size(); ++i) {
-      values[i] = inside[i] != 0 ? replace(values[i], mix(seed, i)) : values[i];
+      values[i] = inside[i] != 0 ? replace(name, values[i], mix(seed, i)) : values[i];
     }
     result.inputs[name] = Tensor::from_values(original.dtype(), original.shape(), values);
   }
@@ -34,11 +34,14 @@ Problem altered(const Problem& problem, const Concealment& concealment, const Na
 }
 
 // Clearly different, and still moderate.
-double other_value(double old_value, uint64_t noise) {
-  return 2 * signed_unit(noise) - old_value;
+Replace other_values(const Suite& suite) {
+  return [&suite](const std::string& input, double old_value, uint64_t noise) {
+    return contains(suite.bounded, input) ? old_value * std::abs(signed_unit(noise))
+                                          : 2 * signed_unit(noise) - old_value;
+  };
 }
 
-double not_finite(double /*old_value*/, uint64_t noise) {
+double not_finite(const std::string& /*input*/, double /*old_value*/, uint64_t noise) {
   constexpr double kValues[] = {NAN, NAN, INFINITY, -INFINITY};
   return kValues[noise % 4];
 }
@@ -48,7 +51,7 @@ using Protected = std::map<std::string, std::vector<bool>>;
 
 Protected protected_outputs(const Problem& problem, const Concealment& concealment,
                             std::string_view property) {
-  Problem poisoned = altered(problem, concealment, {}, [](double, uint64_t) { return NAN; });
+  Problem poisoned = altered(problem, concealment, {}, [](auto&&...) { return NAN; });
   const Params claimed = claim_of(*problem.variant, property).value_or(Params());
   for (const std::string& name : claimed.names()) {
     if (poisoned.params.has(name)) {
@@ -77,6 +80,7 @@ std::vector<Variation> variations(const Subject& subject, const Concealment& con
     return {{altered(problem, concealment, {}, not_finite),
              "with NaN and Inf in " + concealment.what, false}};
   }
+  const Replace other_value = other_values(subject.suite);
   std::vector<Variation> result = {{altered(problem, concealment, {}, other_value),
                                     "after changing " + concealment.what,
                                     demand == Demand::all_exact}};

@@ -2,6 +2,7 @@
 
 #include "properties/checks/concealment.h"
 #include "properties/checks/general.h"
+#include "properties/checks/packing.h"
 #include "properties/checks/state_carry.h"
 #include "properties/variants/suite.h"
 
@@ -54,6 +55,8 @@ const std::vector<Property>& all_properties() {
       {"causality", "future tokens change nothing", Scope::where_claimed, Size::large, causality},
       {"state-carry", "any split of a sequence gives what one call gives", Scope::where_claimed,
        Size::large, state_carry},
+      {"packing", "packed sequences give what separate calls give", Scope::where_claimed,
+       Size::medium, packing},
       {"masked-lattice", "absent cells, padding and the order of axes change nothing",
        Scope::where_claimed},
       {"hidden-keys", "hidden keys change nothing", Scope::where_claimed, Size::medium,

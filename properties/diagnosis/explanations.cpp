@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/layout.h"
 #include "properties/diagnosis/diagnosis.h"
 #include "properties/variants/suite.h"
 
@@ -130,10 +131,8 @@ class Investigation {
     TensorMap outputs = witness_.outputs;
     const Tensor out = outputs.at("out");
     Case reading = problem_.to_case();
-    for (const TensorSpec& spec : problem_.input_specs) {
-      if (spec.role == TensorRole::activation && !spec.broadcasts) {
-        reading.inputs[spec.name] = problem_.input(spec.name).swap_axes(1, 2);
-      }
+    for (auto& [name, tensor] : reading.inputs) {
+      tensor = Layout::parse({"bshd"}).convert(name, tensor, /*variant_has_heads=*/true);
     }
     add("the layout with sequence and heads exchanged: try --layout bshd", reading,
         {{"out", out.swap_axes(1, 2)}});

@@ -5,12 +5,16 @@ attncheck_library(faults
     controls.cpp
     core_table.cpp
     fractal.cpp
+    gated_delta.cpp
+    gated_delta_table.cpp
     hybrid.cpp
     kernels.cpp
     lattice.cpp
     layer_table.cpp
     linear.cpp
     matrix.cpp
+    packing.cpp
+    packing_table.cpp
     rope.cpp
     rowwise.cpp
     softmax.cpp

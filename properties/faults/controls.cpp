@@ -15,12 +15,12 @@ ImplementationPtr control(const char* name, const char* summary, const char* con
 }
 
 std::vector<ImplementationPtr> make_controls() {
-  const Names all = {"softmax", "linear",  "rope",   "axial_contract",    "rmsnorm",
-                     "swiglu",  "fractal", "hybrid", "transformer_layer", "axial"};
+  const Names all = variant_names();
   const Names layers = {"swiglu", "fractal", "hybrid", "transformer_layer", "axial"};
-  const Names products = {"softmax", "linear", "axial_contract",    "swiglu",
+  const Names products = {"softmax", "linear", "gated_delta",       "axial_contract", "swiglu",
                           "fractal", "hybrid", "transformer_layer", "axial"};
   const Names softmax = {"softmax"};
+  const Names delta = {"gated_delta"};
   return {
       control("plain", "f32 throughout, with each output rounded once", "strict", all, {}),
       control("exp2", "exponentials in base 2", "strict", softmax, {.exp2 = true}),
@@ -50,13 +50,24 @@ std::vector<ImplementationPtr> make_controls() {
                .approximate_tanh = true}),
       control("truncating-accumulators", "sums are truncated after every 16 products", "strict",
               products, {.truncating_sums = true}),
-      control("flush-to-zero", "f32 and bf16 subnormals become 0", "strict", {"softmax", "linear"},
-              {.flush_to_zero = true}),
+      control("flush-to-zero", "f32 and bf16 subnormals become 0", "strict",
+              {"softmax", "linear", "gated_delta"}, {.flush_to_zero = true}),
       control("tf32-operands", "f32 operands are cut to 10 fraction bits", "tf32", products,
               {.rounds_operands = true, .tf32 = true}),
       control("rounded-chunks",
               "features, weights within a chunk and the state operand are rounded", "fused",
-              {"linear", "fractal"}, {.rounds_operands = true, .rounds_summands = true}),
+              {"linear", "gated_delta", "fractal"},
+              {.rounds_operands = true, .rounds_summands = true}),
+      control("short-chunks", "chunks of 16 tokens, with the operands of each product rounded",
+              "strict", delta, {.tile_keys = 16, .rounds_operands = true}),
+      control("long-chunks", "chunks of 128 tokens, with every rounding of the fused contract",
+              "fused", delta,
+              {.tile_keys = 128,
+               .rounds_operands = true,
+               .rounds_query = true,
+               .rounds_summands = true}),
+      control("eager-recurrence", "a token at a time, with the state in the storage type", "eager",
+              delta, {.tile_keys = 1, .rounds_operands = true, .rounds_intermediates = true}),
       control("f32-rope-tables", "frequencies and angles are computed in f32", "strict",
               {"rope", "hybrid", "transformer_layer"}, {.f32_angles = true}),
       control("rounded-operands", "every operand of a matrix product is rounded", "strict", layers,

@@ -94,6 +94,35 @@ enum class Fault {
   state_in_storage_type,
   future_times_zero,
 
+  // gated_delta
+  decay_ratio_overflows,
+  decay_masked_after_exp,
+  decay_after_update,
+  decay_of_first_channel,
+  decay_clamped,
+  short_chunk_does_not_decay,
+  decay_sums_in_storage_type,
+  decay_factors_in_storage_type,
+  correction_before_decay,
+  overlaps_undecayed,
+  beta_on_values_only,
+  beta_clamped,
+  divides_by_beta,
+  keys_normalized,
+  inverse_by_squaring,
+  inverse_series_cut,
+  inverse_block_diagonal,
+
+  // packed sequences
+  keys_start_at_tile,
+  key_offsets_ignored,
+  packed_corner_top_left,
+  first_sequence_taken_as_longest,
+  empty_sequence_ends_pack,
+  empty_sequence_loses_state,
+  state_crosses_sequences,
+  sequences_share_first_state,
+
   // rope
   other_pairing,
   offset_ignored,

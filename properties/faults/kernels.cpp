@@ -3,9 +3,10 @@
 namespace attncheck::faults {
 
 ImplementationPtr with_quirks(Traits traits, const Quirks& quirks) {
-  static const std::map<std::string, decltype(&run_softmax)> kKernels = {
+  static const std::map<std::string, Runner> kKernels = {
       {"softmax", run_softmax},
       {"linear", run_linear},
+      {"gated_delta", run_gated_delta},
       {"rope", run_rope},
       {"axial_contract", run_axial_contract},
       {"rmsnorm", run_rmsnorm},
@@ -24,7 +25,11 @@ ImplementationPtr with_quirks(Traits traits, const Quirks& quirks) {
       }
       Quirks typed = quirks;
       typed.storage = problem.storage;
-      run(problem, outputs, typed);
+      if (problem.find("cu_seqlens") != nullptr) {
+        run_packed(run, problem, outputs, typed);
+      } else {
+        run(problem, outputs, typed);
+      }
     };
   }
   return make_implementation(std::move(traits), std::move(table));

@@ -14,7 +14,7 @@ struct Quirks {
   Fault fault = Fault::none;
 
   // The order of a softmax's work.
-  int64_t tile_keys = 64;
+  int64_t tile_keys = 64;  // also the chunk of gated_delta
   int64_t split_keys = 0;  // 0 leaves the keys whole
   bool reversed_tiles = false;
   bool exp2 = false;

@@ -32,6 +32,8 @@ struct Group {
 
 std::vector<Group> softmax_faults();
 std::vector<Group> core_faults();  // of the other cores
+std::vector<Group> gated_delta_faults();
+std::vector<Group> packing_faults();
 std::vector<Group> layer_faults();
 
 }  // namespace attncheck::faults

@@ -48,6 +48,14 @@ TEST(Generators, ReachEveryPairOfFeatures) {
         }
       }
     }
+    // The schema refuses these together.
+    for (const std::string offsets : {"cu_seqlens", "cu_seqlens_k"}) {
+      for (const std::string limit : {"mask", "bias", "kv_len"}) {
+        if (features.contains(offsets) && features.contains(limit)) {
+          pairs.insert({{offsets, limit}, {limit, offsets}});
+        }
+      }
+    }
     EXPECT_EQ(pairs.size(), features.size() * features.size()) << variant;
     for (const ParamSpec& spec : find_variant(variant).params) {
       EXPECT_TRUE(features.contains(spec.name) || spec.name.starts_with("mixer"))

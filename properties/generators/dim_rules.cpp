@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include "core/error.h"
+#include "reference/sequences.h"
 
 namespace attncheck {
 
@@ -91,6 +92,17 @@ bool DimRules::allows_all(const Dims& dims) const {
   return std::ranges::all_of(rules_, [&](const auto& rule) {
     return !dims.contains(rule.first) || own_rule_allows(rule.first, dims.at(rule.first), dims);
   });
+}
+
+bool DimRules::allows_case(const Problem& problem) const {
+  if (!allows_all(problem.dims)) {
+    return false;
+  }
+  const auto is_allowed = [&](const reference::Sequence& sequence) {
+    return allows_all(sequence.problem.dims);
+  };
+  return rules_.empty() || !reference::is_packed(problem) ||
+         std::ranges::all_of(reference::sequences_of(problem), is_allowed);
 }
 
 std::vector<int64_t> DimRules::landmarks(std::string_view dim) const {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/names.h"
+#include "core/problem.h"
 
 namespace attncheck {
 
@@ -29,6 +29,8 @@ class DimRules {
   // Whether `dim` may have this size, given those that are settled so far.
   bool allows(const std::string& dim, int64_t size, const Dims& settled) const;
   bool allows_all(const Dims& dims) const;
+  // The problem, and each sequence that is packed in it.
+  bool allows_case(const Problem& problem) const;
 
   // Sizes that the rule names outright, and the ends of its ranges.
   std::vector<int64_t> landmarks(std::string_view dim) const;

@@ -28,7 +28,7 @@ bool Limits::accepts(std::string_view argument) const {
 }
 
 std::optional<std::string> Limits::objection(const Problem& problem) const {
-  if (!dims.allows_all(problem.dims)) {
+  if (!dims.allows_case(problem)) {
     return problem.describe_dims() + " is outside --dim " + join(dims.items(), " --dim ");
   }
   if (const Names differing = params.conflicts(problem.given); !differing.empty()) {

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "properties/variants/packing.h"
 #include "properties/variants/parts.h"
 
 namespace attncheck::suites {
@@ -67,7 +68,8 @@ std::pair<Fill, Fill> queries_and_keys(Draft& draft, double terms) {
 void draw_linear(Draft& draft) {
   choose_linear_params(draft);
   const bool is_long = draft.size() >= Size::large;
-  const int64_t b = draft.batch();
+  const bool packed = draw_packing(draft);
+  const int64_t b = draw_batch(draft, packed);
   const int64_t h = draft.dim("H", is_long ? Shape{1} : Shape{1, 2, 3});
   // Signed features cancel in the denominator, more with each channel.
   Shape sizes = is_long || draft.is("signed features") ? Shape{2, 4, 8} : head_sizes(draft.size());
@@ -96,11 +98,12 @@ void draw_linear(Draft& draft) {
     v = draft.is("constants") ? constant(1.1) : gaussian(1, 4);
   }
   draft.add("v", {b, h, length, dv}, v);
+  const int64_t states = packed ? add_offsets(draft, {{"cu_seqlens", {"L"}, length}}) : b;
   if (draft.uses("state_s", 0.35)) {
-    draft.add_wide("state_s", {b, h, d, dv}, gaussian(2));
+    draft.add_wide("state_s", {states, h, d, dv}, gaussian(2));
   }
   if (draft.uses("state_z", 0.35)) {
-    draft.add_wide("state_z", {b, h, d}, [](const Element& e) { return 1 + 4 * e.uniform(); });
+    draft.add_wide("state_z", {states, h, d}, [](const Element& e) { return 1 + 4 * e.uniform(); });
   }
 }
 
@@ -116,6 +119,9 @@ Conventions linear_conventions(const Problem& problem) {
 }
 
 std::optional<std::string> hidden_by(const Problem& problem, const Shape& row, int64_t key) {
+  if (const auto own = own_sequence(problem, row[2]); own && !own->holds_key(key)) {
+    return "cu_seqlens";
+  }
   return problem.params.flag("causal") && key > row[2] ? std::optional<std::string>("causal=true")
                                                        : std::nullopt;
 }
@@ -127,7 +133,7 @@ Suite linear() {
   const std::string guarded =
       R"({"state_s": false, "state_z": false, "normalize": false, "offset": false, "scale": false})";
   return {
-      .default_cases = 300,
+      .default_cases = 324,
       .draw = draw_linear,
       .probes = {{"random", Size::very_large, "{}", kGraded},
                  {"random", Size::small, R"({"state_s": true, "state_z": true})", kGraded},
@@ -143,6 +149,7 @@ Suite linear() {
                  {"near the guard", Size::tiny, guarded},
                  {"random", Size::small,
                   R"({"normalize": "epsilon", "epsilon": true, "scale": true})", kGraded},
+                 {"packed", Size::medium, R"({"cu_seqlens": true, "state_s": true})", kGraded},
                  {"offset values", Size::very_large},
                  {"constants", Size::very_large}},
       .sequence = "L",

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "properties/checks/state_carry.h"
+#include "properties/variants/packing.h"
 #include "properties/variants/parts.h"
 #include "properties/variants/softmax_diagnosis.h"
 
@@ -23,10 +24,10 @@ struct Sizes {
   int64_t lk = 0;
 };
 
-Sizes draw_sizes(Draft& draft) {
+Sizes draw_sizes(Draft& draft, bool packed) {
   const bool is_long = draft.size() >= Size::large;
   const bool readout = draft.probe().ends_with("readout");
-  Sizes n{draft.batch()};
+  Sizes n{draw_batch(draft, packed)};
   n.hkv = draft.dim("Hkv", is_long ? Shape{1} : Shape{1, 1, 2, 2, 3});
   n.hq =
       draft.dim("Hq", is_long ? Shape{n.hkv} : Shape{n.hkv, n.hkv, 2 * n.hkv, 2 * n.hkv, 3 * n.hkv},
@@ -181,7 +182,15 @@ Fill values_for(Draft& draft, const Sizes& n) {
   return gaussian();
 }
 
-void add_optional_tensors(Draft& draft, const Sizes& n) {
+void add_sequences(Draft& draft, const Sizes& n) {
+  if (n.lq != n.lk || draft.uses("cu_seqlens_k", 0.6)) {
+    add_offsets(draft, {{"cu_seqlens", {"Lq"}, n.lq}, {"cu_seqlens_k", {"Lk"}, n.lk}});
+  } else {
+    add_offsets(draft, {{"cu_seqlens", {"Lq", "Lk"}, n.lq}});
+  }
+}
+
+void add_key_limits(Draft& draft, const Sizes& n) {
   const Shape scores = {n.b, n.hq, n.lq, n.lk};
   const double rarity = draft.is("long square") ? 0 : 1;
   if (draft.uses("mask", 0.25 * rarity)) {
@@ -203,6 +212,9 @@ void add_optional_tensors(Draft& draft, const Sizes& n) {
       return static_cast<double>(std::clamp<int64_t>(counts[e.below(std::ssize(counts))], 0, n.lk));
     });
   }
+}
+
+void add_head_terms(Draft& draft, const Sizes& n) {
   if (draft.uses("sinks", 0.2)) {
     draft.add_wide("sinks", {n.hq}, gaussian(2, 1));
   }
@@ -216,10 +228,16 @@ void add_optional_tensors(Draft& draft, const Sizes& n) {
 
 void draw_softmax(Draft& draft) {
   choose_softmax_params(draft);
-  const Sizes n = draw_sizes(draft);
+  const bool packed = draw_packing(draft);
+  const Sizes n = draw_sizes(draft, packed);
   add_queries_and_keys(draft, n);
   draft.add("v", {n.b, n.hkv, n.lk, n.dv}, values_for(draft, n));
-  add_optional_tensors(draft, n);
+  if (packed) {
+    add_sequences(draft, n);
+  } else {
+    add_key_limits(draft, n);
+  }
+  add_head_terms(draft, n);
 }
 
 }  // namespace
@@ -235,7 +253,7 @@ Suite softmax() {
   const std::string long_window =
       R"({"window_left": true, "lengths differ": false, "mask": false, "kv_len": false})";
   return {
-      .default_cases = 564,
+      .default_cases = 600,
       .draw = draw_softmax,
       .probes = {{"random", Size::huge, "{}", kGraded},
                  {"random", Size::small, "{}", kGraded},
@@ -249,6 +267,11 @@ Suite softmax() {
                  {"corner readout", Size::medium, R"({"causal": true, "lengths differ": true})"},
                  {"window readout", Size::large, R"({"window_left": true})"},
                  {"window readout", Size::medium, R"({"window_right": true, "causal": false})"},
+                 {"packed readout", Size::medium,
+                  R"({"cu_seqlens": true, "causal": true, "align": "bottom_right"})"},
+                 {"packed", Size::small,
+                  R"({"cu_seqlens": true, "cu_seqlens_k": true, "lengths differ": false})",
+                  kGraded},
                  {"exact readout", Size::medium, R"({"bias": true})"},
                  {"peaked scores", Size::medium, "{}", kGraded},
                  {"exact scores", Size::medium, R"({"bias": true})"},

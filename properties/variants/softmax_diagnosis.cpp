@@ -6,12 +6,19 @@
 #include <bit>
 #include <set>
 
+#include "properties/variants/packing.h"
+
 namespace attncheck {
 namespace {
 
 int64_t key_count(const Problem& problem, int64_t b) {
   const Tensor* kv_len = problem.find("kv_len");
   return kv_len ? static_cast<int64_t>(kv_len->at({b})) : problem.dim("Lk");
+}
+
+suites::OwnSequence extent_around(const Problem& problem, int64_t b, int64_t query) {
+  const suites::OwnSequence whole = {{0, problem.dim("Lq")}, {0, key_count(problem, b)}};
+  return suites::own_sequence(problem, query).value_or(whole);
 }
 
 // Changing a parameter may make positions matter, which needs a corner.
@@ -109,17 +116,18 @@ void add_key_changes(const Problem& problem, Conventions& found) {
 
 int64_t query_position(const Problem& problem, int64_t b, int64_t query) {
   const bool from_end = problem.params.word("align") == "bottom_right";
-  return query + (from_end ? key_count(problem, b) - problem.dim("Lq") : 0);
+  const auto [queries, keys] = extent_around(problem, b, query);
+  return query + (from_end ? keys.end - queries.end : keys.begin - queries.begin);
 }
 
 Range keys_in_reach(const Problem& problem, int64_t b, int64_t query) {
   const Params& params = problem.params;
-  const int64_t keys = key_count(problem, b);
+  const Range keys = extent_around(problem, b, query).keys;
   const int64_t position = query_position(problem, b, query);
   const auto left = params.optional_integer("window_left");
   const auto right = params.flag("causal") ? 0 : params.optional_integer("window_right");
-  const int64_t begin = left ? std::clamp<int64_t>(position - *left, 0, keys) : 0;
-  return {begin, right ? std::clamp(position + *right + 1, begin, keys) : keys};
+  const int64_t begin = left ? std::clamp(position - *left, keys.begin, keys.end) : keys.begin;
+  return {begin, right ? std::clamp(position + *right + 1, begin, keys.end) : keys.end};
 }
 
 Conventions softmax_conventions(const Problem& problem) {
@@ -128,6 +136,10 @@ Conventions softmax_conventions(const Problem& problem) {
   add_head_mapping(problem, found);
   add_scores(problem, found);
   add_key_changes(problem, found);
+  if (problem.find("cu_seqlens") != nullptr) {
+    found.push_back({"one long sequence: it ignores cu_seqlens",
+                     without_inputs(problem, {"cu_seqlens", "cu_seqlens_k"})});
+  }
   return found;
 }
 
@@ -142,6 +154,9 @@ std::optional<std::string> softmax_hidden_by(const Problem& problem, const Shape
   };
   if (key >= key_count(problem, b)) {
     return fmt::format("kv_len={}", key_count(problem, b));
+  }
+  if (!extent_around(problem, b, row[2]).holds_key(key)) {
+    return "cu_seqlens";
   }
   if (key < reach.begin) {
     return "window_left=" + problem.params.text("window_left");

@@ -6,6 +6,7 @@ const Suite& suite_for(std::string_view variant) {
   static const std::map<std::string_view, Suite> kSuites = {
       {"softmax", suites::softmax()},
       {"linear", suites::linear()},
+      {"gated_delta", suites::gated_delta()},
       {"rope", suites::rope()},
       {"axial_contract", suites::axial_contract()},
       {"rmsnorm", suites::rmsnorm()},

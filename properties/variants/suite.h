@@ -41,6 +41,7 @@ struct Suite {
   std::string sequence = {};  // the dimension along which it is causal
   Names key_dims = {};        // the dimensions that count keys
   Names values = {};          // the inputs that no weight depends on
+  Names bounded = {};         // the inputs that make the answer diverge if they grow or change sign
   Names independent_dims = {"B"};
   std::vector<std::pair<std::string, std::string>> carried =
       {};  // an output, and the input it feeds
@@ -70,6 +71,7 @@ namespace suites {
 
 Suite softmax();
 Suite linear();
+Suite gated_delta();
 Suite rope();
 Suite axial_contract();
 Suite rmsnorm();

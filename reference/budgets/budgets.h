@@ -15,6 +15,7 @@ struct ClosedForm {
 
 ClosedForm softmax_budget(const Problem& problem, const Precision& precision);
 ClosedForm linear_budget(const Problem& problem, const Precision& precision);
+ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision);
 ClosedForm rope_budget(const Problem& problem, const Precision& precision);
 ClosedForm axial_contract_budget(const Problem& problem, const Precision& precision);
 

@@ -4,7 +4,9 @@
 #include <map>
 
 #include "reference/formulas/axial.h"
+#include "reference/formulas/gated_delta.h"
 #include "reference/formulas/transformer_layer.h"
+#include "reference/sequences.h"
 
 namespace attncheck::reference {
 
@@ -14,6 +16,7 @@ TensorMap evaluate_formula(const Problem& problem, const Arithmetic<T>& m) {
   static const std::map<std::string, Formula> kFormulas = {
       {"softmax", softmax<T>},
       {"linear", linear<T>},
+      {"gated_delta", gated_delta<T>},
       {"rope", rope<T>},
       {"axial_contract", axial_contract<T>},
       {"rmsnorm", rmsnorm<T>},
@@ -23,6 +26,15 @@ TensorMap evaluate_formula(const Problem& problem, const Arithmetic<T>& m) {
       {"transformer_layer", transformer_layer<T>},
       {"axial", axial<T>},
   };
+  if (is_packed(problem)) {
+    const std::vector<Sequence> sequences = sequences_of(problem);
+    std::vector<TensorMap> parts;
+    parts.reserve(sequences.size());
+    for (const Sequence& sequence : sequences) {
+      parts.push_back(evaluate_formula(sequence.problem, m));
+    }
+    return join_outputs(problem, sequences, parts);
+  }
   TensorMap outputs;
   bool empty = true;
   for (const TensorSpec& spec : problem.output_specs) {

@@ -189,7 +189,7 @@ std::optional<std::string> UserKernel::objection(const Problem& problem) const {
   if (auto misfit = declaration_.misfit(problem)) {
     return misfit;
   }
-  if (!dims_.allows_all(problem.dims)) {
+  if (!dims_.allows_case(problem)) {
     return problem.describe_dims() + " is outside " + join(dims_.items(), " ");
   }
   const auto need = declaration_.unmet_need(problem);

@@ -25,15 +25,30 @@ double visible_pairs(const SoftmaxOptions& options, double queries, double keys)
 double softmax(const Problem& problem) {
   const SoftmaxOptions options = SoftmaxOptions::from(problem.params);
   double pairs = 0;
-  for (const double keys :
-       values_or<double>(problem.find("kv_len"), problem.dim("B"), problem.dim("Lk"))) {
-    pairs += visible_pairs(options, problem.dim("Lq"), keys);
+  if (const Tensor* offsets = problem.find("cu_seqlens")) {
+    const std::vector<double> q = offsets->values();
+    const std::vector<double> k =
+        problem.find("cu_seqlens_k") ? problem.input("cu_seqlens_k").values() : q;
+    for (size_t i = 1; i < q.size(); ++i) {
+      pairs += visible_pairs(options, q[i] - q[i - 1], k[i] - k[i - 1]);
+    }
+  } else {
+    for (const double keys :
+         values_or<double>(problem.find("kv_len"), problem.dim("B"), problem.dim("Lk"))) {
+      pairs += visible_pairs(options, problem.dim("Lq"), keys);
+    }
   }
   return pairs * problem.dim("Hq") * (problem.dim("D") + problem.dim("Dv"));
 }
 
 double linear(const Problem& problem) {
   return 2.0 * problem.input("q").size() * problem.dim("Dv");
+}
+
+// The recurrence's count: a write and, with beta, a read for each key, and a read for each query.
+double gated_delta(const Problem& problem) {
+  const double per_key = problem.find("beta") != nullptr ? 2 : 1;
+  return (problem.input("q").size() + per_key * problem.input("k").size()) * problem.dim("Dv");
 }
 
 double fractal_sequence(const Scope& weights, const Params& params, double length) {
@@ -109,6 +124,7 @@ double operation_count(const Problem& problem) {
   static const std::map<std::string, double (*)(const Problem&)> kCounters = {
       {"softmax", softmax},
       {"linear", linear},
+      {"gated_delta", gated_delta},
       {"axial_contract", axial_contract},
       {"swiglu", swiglu},
       {"fractal", fractal},

@@ -60,6 +60,19 @@ Workload causal(std::string name, const std::string& variant, DType dtype, const
   return core(std::move(name), variant, R"({"causal": true})", dtype, shape, shape);
 }
 
+// Keys of about unit length, and gates as a trained model has them.
+Case gated_delta_core() {
+  const Shape tokens = {1, 8, 4096};
+  const Shape shape = {1, 8, 4096, 64};
+  CaseBuilder builder("gated_delta", "{}");
+  builder.gaussian("q", shape);
+  builder.weight("k", shape);
+  builder.gaussian("v", shape);
+  builder.gaussian("log_decay", tokens, 0.01, -0.05);
+  builder.gaussian("beta", tokens, 0.1, 0.5);
+  return builder.built();
+}
+
 constexpr int64_t kLayerLength = 2048;
 constexpr int64_t kLayerChannels = 512;
 
@@ -118,6 +131,7 @@ const std::vector<Workload>& all_workloads() {
       causal("softmax-long", "softmax", DType::f32, {1, 2, 8192, 128}),
       core("softmax-decode", "softmax", "{}", DType::f32, {1, 32, 1, 128}, {1, 8, 16384, 128}),
       causal("linear", "linear", DType::f32, {1, 8, 4096, 64}),
+      {"gated-delta", "gated_delta", gated_delta_core},
       {"fractal", "fractal", fractal_layer},
       {"hybrid", "hybrid", hybrid_layer},
       {"axial-per-line", "axial", [] { return axial_block(true); }},

@@ -1,6 +1,7 @@
 // Picks the kernel for each operation, and holds those that use no tensor cores.
 #include "optimized/cuda/kernels/attention_plain.h"
 #include "optimized/cuda/kernels/elementwise.h"
+#include "optimized/cuda/kernels/gated_delta.h"
 #include "optimized/cuda/kernels/linear.h"
 #include "optimized/cuda/kernels/product.h"
 #include "optimized/cuda/kernels/rows.h"
@@ -56,6 +57,13 @@ struct Dispatch {
     if (!launch_on_tensor_cores(queue, p)) {
       launch<ChunkOutputs<DType::f32>>(queue, p.linear);
     }
+  }
+
+  void operator()(const GatedDelta& p) const {
+    launch_each<DecayProducts>(queue, p);
+    launch<ChunkWeights>(queue, p);
+    launch<DeltaScan>(queue, p);
+    launch<DeltaAnswers>(queue, p);
   }
 
   void operator()(const LinearStates& p) const { launch<StateScan>(queue, p.linear); }

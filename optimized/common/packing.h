@@ -1,0 +1,11 @@
+// Packed sequences, as one call of a kernel for each.
+#pragma once
+
+#include "core/implementation.h"
+
+namespace attncheck {
+
+// A kernel that also takes cu_seqlens. The kernel inside sees only plain problems.
+Kernel by_sequence(Kernel kernel);
+
+}  // namespace attncheck

@@ -1,0 +1,248 @@
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "properties/variants/packing.h"
+#include "properties/variants/parts.h"
+
+namespace attncheck::suites {
+namespace {
+
+// Tokens times the state's size: a few milliseconds.
+constexpr double kDeltaUpdates = 1.5e5;
+// Never so short that it cannot reach a third chunk of 64.
+constexpr double kLeastDeltaRoom = 140;
+
+struct DeltaSizes {
+  int64_t b = 0;
+  int64_t hq = 0;
+  int64_t h = 0;
+  int64_t length = 0;
+  int64_t d = 0;
+  int64_t dv = 0;
+};
+
+// The budget's work grows with D², so the wide heads come in the short cases.
+Shape delta_head_sizes(const Draft& draft) {
+  if (draft.is("awkward heads")) {
+    return awkward_head_sizes();
+  }
+  switch (draft.size()) {
+    case Size::tiny:
+      return {1, 2, 3, 4, 5, 8, 16, 64, 128};
+    case Size::small:
+      return {1, 3, 4, 7, 8, 8, 16, 16, 24, 32, 33, 64};
+    case Size::medium:
+      return {4, 4, 8, 8, 16, 16, 17, 32, 64};
+    default:
+      return {2, 4, 8};
+  }
+}
+
+DeltaSizes draw_delta_sizes(Draft& draft, bool packed) {
+  DeltaSizes n{draw_batch(draft, packed)};
+  const Shape sizes = delta_head_sizes(draft);
+  n.d = draft.dim("D", sizes);
+  n.dv = draft.chance("Dv differs", 0.4) ? draft.dim("Dv", sizes) : draft.same_length("Dv", n.d);
+  const bool costly = draft.size() >= Size::large || std::max(n.d, n.dv) > 32;
+  const bool grouped = draft.is("grouped heads");
+  n.h = draft.dim("H", grouped ? Shape{2, 3} : costly ? Shape{1} : Shape{1, 2});
+  const Shape readers = grouped ? Shape{2 * n.h, 3 * n.h} : Shape{n.h, n.h, n.h, 2 * n.h};
+  n.hq = draft.dim("Hq", readers, [&](int64_t heads) { return heads % n.h == 0; });
+  const auto state = static_cast<double>(std::max<int64_t>(n.b, 1) * n.hq * n.d * (n.d + n.dv));
+  const double room = 2 * kDeltaUpdates * draft.effort() / state;
+  n.length = draft.length("L", draft.size(), std::max(room, kLeastDeltaRoom));
+  return n;
+}
+
+// `tensor` with each row scaled to the length that `length_of` gives it.
+Tensor with_row_lengths(const Tensor& tensor, DType dtype,
+                        const std::function<double(int64_t row)>& length_of) {
+  std::vector<double> values = tensor.values();
+  const int64_t width = tensor.dim(-1);
+  for (int64_t row = 0; row * width < std::ssize(values); ++row) {
+    const std::span<double> part(&values[row * width], static_cast<size_t>(width));
+    const double norm = std::sqrt(std::inner_product(part.begin(), part.end(), part.begin(), 0.0));
+    const double factor = norm > 0 ? length_of(row) / norm : 0;
+    for (double& value : part) {
+      value *= factor;
+    }
+  }
+  return Tensor::from_values(dtype, tensor.shape(), values);
+}
+
+// No longer than 1, as in models: the recurrence diverges where β·|k|² passes 2.
+void add_delta_keys(Draft& draft, const DeltaSizes& n) {
+  Fill direction = draft.is("constants") ? constant(0.7) : gaussian();
+  if (draft.is("aligned keys")) {
+    direction = gaussian(0.25, 1);
+  } else if (draft.is("repeated keys")) {
+    const auto period = static_cast<int64_t>(draft.one_of("period", {1, 1, 2, 5}));
+    direction = [=, seed = draft.seed_for("repeated keys")](const Element& e) {
+      return signed_unit(mix(mix(seed, e[-2] % period), e[-1]));
+    };
+  }
+  const Tensor k = draft.add("k", {n.b, n.h, n.length, n.d}, draft.dtype(), direction);
+  const bool uneven = draft.is("random") && draft.chance("short keys", 0.5);
+  const uint64_t seed = draft.seed_for("key lengths");
+  k.copy_from(with_row_lengths(k, k.dtype(), [&](int64_t row) {
+    return uneven ? 0.7 + 0.3 * signed_unit(mix(seed, row % n.length)) : 1;
+  }));
+}
+
+Fill delta_values(const Draft& draft, const DeltaSizes& n) {
+  if (draft.is("readout")) {
+    return one_hot(n.dv);
+  }
+  if (draft.is("loud and quiet values")) {
+    // What a strong decay leaves of a loud value stands out of the quiet one after it.
+    return [](const Element& e) { return e.normal() * (e[-2] % 2 == 0 ? 32 : 0x1p-5); };
+  }
+  if (draft.is("constants")) {
+    return constant(1.1);
+  }
+  return draft.is("offset values") ? gaussian(1, 4) : gaussian();
+}
+
+Fill log_decays(Draft& draft, bool per_channel) {
+  if (draft.is("no decay") || draft.is("faint decay") || draft.is("constants")) {
+    // The faint one is a factor that 16 bits cannot tell from its neighbours.
+    return constant(draft.is("no decay") ? 0 : -0.0012);
+  }
+  if (draft.is("resets")) {
+    // Small steps after a large one, which a running sum holds badly.
+    return [](const Element& e) { return e.below(24) == 0 ? -100 : -0.1 * e.uniform(); };
+  }
+  // At a mean of 3, exp of a chunk's sum leaves f32 in 30 tokens; at 20, in five.
+  const bool strong = draft.is("strong decay") || draft.is("loud and quiet values");
+  const bool lasting = draft.is("repeated keys") || draft.is("aligned keys");
+  const double mean = strong    ? draft.one_of("decay", {20, 3})
+                      : lasting ? 0.004
+                                : draft.one_of("decay", {0.05, 0.05, 0.5, 0.004});
+  return [=](const Element& e) {
+    const double channel = per_channel ? 0.5 * static_cast<double>(1 + e[-1] % 3) : 1;
+    return -2 * mean * channel * e.uniform();
+  };
+}
+
+Fill betas(Draft& draft) {
+  if (draft.is("beta at 0 and 1")) {
+    return [](const Element& e) { return static_cast<double>(e.below(2)); };
+  }
+  if (draft.is("beta past 1")) {
+    // Models that want negative eigenvalues double the sigmoid.
+    return [](const Element& e) { return 1.9 * e.uniform(); };
+  }
+  if (draft.is("constants") || draft.is("repeated keys")) {
+    return constant(draft.one_of("beta level", {1, 0.9, 0.3, 0.02}));
+  }
+  return [](const Element& e) { return e.uniform(); };
+}
+
+void draw_gated_delta(Draft& draft) {
+  draft.choose("scale", {"null", "0.125", "1", "0.3"}, 0.35);
+  const bool packed = draw_packing(draft);
+  const DeltaSizes n = draw_delta_sizes(draft, packed);
+  draft.add("q", {n.b, n.hq, n.length, n.d}, draft.is("constants") ? constant(0.3) : gaussian());
+  add_delta_keys(draft, n);
+  draft.add("v", {n.b, n.h, n.length, n.dv}, delta_values(draft, n));
+  if (draft.uses("log_decay", 0.75)) {
+    const bool per_channel = draft.chance("decay per channel", 0.3);
+    draft.add_wide("log_decay",
+                   per_channel ? Shape{n.b, n.h, n.length, n.d} : Shape{n.b, n.h, n.length},
+                   log_decays(draft, per_channel));
+  }
+  if (draft.uses("beta", 0.75)) {
+    draft.add("beta", {n.b, n.h, n.length}, betas(draft));
+  }
+  const int64_t states = packed ? add_offsets(draft, {{"cu_seqlens", {"L"}, n.length}}) : n.b;
+  if (draft.uses("state_s", 0.4)) {
+    draft.add_wide("state_s", {states, n.h, n.d, n.dv}, gaussian());
+  }
+}
+
+Case with_mapped_input(const Problem& problem, const std::string& name,
+                       const std::function<double(double)>& function) {
+  Case changed = problem.to_case();
+  std::vector<double> values = problem.input(name).values();
+  std::ranges::transform(values, values.begin(), function);
+  changed.inputs[name] = Tensor::from_values(DType::f64, problem.input(name).shape(), values);
+  return changed;
+}
+
+Conventions gated_delta_conventions(const Problem& problem) {
+  Conventions found = {
+      {"scale=1: it does not scale the queries", with_params(problem, {"scale=1"})},
+      {"the default scale 1/√D: it ignores `scale`", with_params(problem, {"scale=null"})}};
+  Case unit = problem.to_case();
+  for (const auto& [name, what] : {std::pair("k", "k"), std::pair("q", "q and k")}) {
+    unit.inputs[name] =
+        with_row_lengths(problem.input(name), problem.storage, [](int64_t) { return 1.0; });
+    found.push_back({std::string(what) + " scaled to unit length first", unit});
+  }
+  if (problem.find("log_decay") != nullptr) {
+    found.push_back(
+        {"log_decay taken as a logarithm to base 2",
+         with_mapped_input(problem, "log_decay", [](double x) { return x * std::numbers::ln2; })});
+  }
+  if (problem.find("beta") != nullptr) {
+    found.push_back(
+        {"beta passed through a sigmoid first",
+         with_mapped_input(problem, "beta", [](double x) { return 1 / (1 + std::exp(-x)); })});
+  }
+  if (problem.find("state_s") != nullptr && problem.dim("D") == problem.dim("Dv")) {
+    Case transposed = problem.to_case();
+    transposed.inputs["state_s"] = problem.input("state_s").swap_axes(-1, -2);
+    found.push_back({"the initial state read as [Dv,D]", transposed});
+  }
+  return found;
+}
+
+std::optional<std::string> delta_hidden_by(const Problem& problem, const Shape& row, int64_t key) {
+  if (const auto own = own_sequence(problem, row[2]); own && !own->holds_key(key)) {
+    return "cu_seqlens";
+  }
+  return key > row[2] ? std::optional<std::string>("causality") : std::nullopt;
+}
+
+}  // namespace
+
+Suite gated_delta() {
+  const std::string decays = R"({"log_decay": true})";
+  const std::string corrects = R"({"beta": true})";
+  return {.default_cases = 348,
+          .draw = draw_gated_delta,
+          .probes = {{"random", Size::very_large, "{}", kGraded},
+                     {"random", Size::medium,
+                      R"({"log_decay": true, "beta": true, "state_s": true, "short keys": true})",
+                      kGraded},
+                     {"decay per channel", Size::medium,
+                      R"({"log_decay": true, "decay per channel": true})", kGraded},
+                     {"readout", Size::large, R"({"state_s": false})"},
+                     {"strong decay", Size::medium,
+                      R"({"log_decay": true, "decay per channel": false})", false, Size::small},
+                     {"loud and quiet values", Size::small, decays},
+                     {"resets", Size::medium, decays, false, Size::small},
+                     {"no decay", Size::large, decays, kGraded},
+                     {"faint decay", Size::large, R"({"log_decay": true, "beta": false})", kGraded,
+                      Size::medium},
+                     {"beta at 0 and 1", Size::medium, corrects},
+                     {"beta past 1", Size::medium, corrects, kGraded},
+                     {"repeated keys", Size::large, corrects, false, Size::small},
+                     {"aligned keys", Size::medium, corrects, false, Size::medium},
+                     {"grouped heads", Size::small, "{}", kGraded},
+                     {"awkward heads", Size::tiny, "{}", kGraded},
+                     {"packed", Size::medium, R"({"cu_seqlens": true, "state_s": true})", kGraded},
+                     {"packed", Size::medium, R"({"cu_seqlens": true, "state_s": false})", kGraded},
+                     {"offset values", Size::large},
+                     {"constants", Size::very_large}},
+          .sequence = "L",
+          .values = {"v"},
+          .bounded = {"k", "log_decay", "beta"},
+          .independent_dims = {"B", "Hq", "H"},
+          .carried = {{"final_s", "state_s"}},
+          .conventions = gated_delta_conventions,
+          .hidden_by = delta_hidden_by};
+}
+
+}  // namespace attncheck::suites

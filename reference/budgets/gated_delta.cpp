@@ -1,0 +1,447 @@
+// The delta rule corrects its own errors, which no bound in absolute values can see: such a bound
+// grows exponentially. So this carries the errors' covariance through the recurrence instead.
+//
+// The columns of the state never mix and obey the same dynamics. Each is divided by its largest
+// input, and then they share one covariance, fed at each token by the noisiest of them.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/parallel.h"
+#include "reference/budgets/budgets.h"
+#include "reference/budgets/error_model.h"
+#include "reference/head_groups.h"
+
+namespace attncheck::reference {
+namespace {
+
+using Numbers = std::vector<double>;
+
+// Sums of bounded errors have thinner tails than a Gaussian, which passes 8σ once in 10^15.
+constexpr double kDeltaSigmas = 8;
+
+// A chunk ends at each token with probability 1/64, which stands for chunks of 16 to 128 tokens.
+constexpr double kMeanChunk = 64;
+// The longest run of log-decays that a kernel may sum before it takes differences.
+constexpr int64_t kLongestDecaySum = 128;
+// What a kernel may put in place of a log-decay of -inf. Its exp is 0 in f32.
+constexpr double kStandInForInfinity = 200;
+
+// An update passes four roundings in the WY form: β·v or β·k, the inverse, their product, and
+// itself. They act on different terms of its size, about two on each.
+constexpr double kRoundingsPerUpdate = 2;
+
+// Σ x·y
+double inner(const Numbers& x, const Numbers& y) {
+  return std::inner_product(x.begin(), x.end(), y.begin(), 0.0);
+}
+
+// A symmetric [D, D] matrix of second moments over the channels of the state.
+class Moments {
+ public:
+  explicit Moments(int64_t d) : d_(d), cells_(d * d), image_(d) {}
+
+  double diagonal(int64_t c) const { return cells_[c * d_ + c]; }
+  void add_to_diagonal(int64_t c, double variance) { cells_[c * d_ + c] += variance; }
+
+  // xᵀ·M·x
+  double along(const Numbers& x) {
+    std::ranges::fill(image_, 0);
+    for (int64_t c = 0; c < d_; ++c) {
+      add_multiple(x[c], &cells_[c * d_], image_.data());
+    }
+    return std::max(inner(x, image_), 0.0);
+  }
+
+  // M ← diag(factors)·M·diag(factors)
+  void decay(const Numbers& factors) {
+    for (int64_t c = 0; c < d_; ++c) {
+      double* row = &cells_[c * d_];
+      const double own = factors[c];
+      for (int64_t other = 0; other < d_; ++other) {
+        row[other] *= own * factors[other];
+      }
+    }
+  }
+
+  // M ← M + variance·k·kᵀ
+  void add(const Numbers& k, double variance) {
+    for (int64_t c = 0; c < d_; ++c) {
+      add_multiple(variance * k[c], k.data(), &cells_[c * d_]);
+    }
+  }
+
+  // M ← (I − β·k·kᵀ)·M·(I − β·k·kᵀ) + variance·k·kᵀ. Returns kᵀ·M·k from before.
+  double correct_and_add(const Numbers& k, double beta, double variance) {
+    const double seen = along(k);
+    const double half = (square(beta) * seen + variance) / 2;
+    for (int64_t c = 0; c < d_; ++c) {
+      image_[c] = half * k[c] - beta * image_[c];
+    }
+    for (int64_t c = 0; c < d_; ++c) {
+      double* row = &cells_[c * d_];
+      const double own_k = k[c];
+      const double own_image = image_[c];
+      for (int64_t other = 0; other < d_; ++other) {
+        row[other] += own_k * image_[other] + own_image * k[other];
+      }
+    }
+    return seen;
+  }
+
+  // Takes `share` out of M, and adds it to `to` if there is one.
+  void release(double share, Moments* to) {
+    for (size_t i = 0; to != nullptr && i < cells_.size(); ++i) {
+      to->cells_[i] += share * cells_[i];
+    }
+    for (double& cell : cells_) {
+      cell *= 1 - share;
+    }
+  }
+
+ private:
+  void add_multiple(double factor, const double* from, double* to) const {
+    for (int64_t i = 0; i < d_; ++i) {
+      to[i] += factor * from[i];
+    }
+  }
+
+  int64_t d_;
+  Numbers cells_;
+  Numbers image_;
+};
+
+// A [D, Dv] matrix that the recurrence acts on.
+class Columns {
+ public:
+  Columns(int64_t d, int64_t dv) : cells(d * dv), sums(dv), squares(dv), dv_(dv) {}
+
+  double* row(int64_t c) { return &cells[c * dv_]; }
+
+  // Sets `sums` to x·S, and `squares` to the sum of the squares of its terms.
+  void read(const Numbers& x) {
+    std::ranges::fill(sums, 0);
+    std::ranges::fill(squares, 0);
+    for (int64_t c = 0; c < std::ssize(x); ++c) {
+      const double* from = row(c);
+      const double factor = x[c];
+      for (int64_t e = 0; e < dv_; ++e) {
+        const double term = factor * from[e];
+        sums[e] += term;
+        squares[e] += term * term;
+      }
+    }
+  }
+
+  // What errors relative to each term of the last reading are relative to, squared.
+  double typical(int64_t e) const { return std::max(square(sums[e]), squares[e]); }
+
+  void add_outer(const Numbers& k, const Numbers& u) {
+    for (int64_t c = 0; c < std::ssize(k); ++c) {
+      double* to = row(c);
+      const double factor = k[c];
+      for (int64_t e = 0; e < dv_; ++e) {
+        to[e] += factor * u[e];
+      }
+    }
+  }
+
+  Numbers cells;
+  Numbers sums;
+  Numbers squares;
+
+ private:
+  int64_t dv_;
+};
+
+// Variances of relative errors, by where they arise.
+struct DeltaNoise {
+  DeltaNoise(const Problem& problem, const ErrorModel& model) {
+    const double terms =
+        static_cast<double>(problem.dim("D")) + std::min<double>(problem.dim("L"), kMeanChunk);
+    const double step = rounding_variance(model.unit(Role::intermediate));
+    const double plain = summation_variance(terms + kFew, model.u) + step;
+    operand = rounding_variance(model.unit(Role::operand)) + plain;
+    summand = rounding_variance(model.unit(Role::summand)) + plain;
+    query = rounding_variance(model.unit(Role::query));
+    per_step = model.a + model.unit(Role::state) + model.unit(Role::intermediate);
+  }
+
+  double operand;
+  double summand;
+  double query;
+  double per_step;  // not a variance: the largest relative error of the state in one step
+};
+
+class DeltaHead {
+ public:
+  DeltaHead(const Problem& problem, const ErrorModel& model, int64_t b, int64_t h)
+      : problem_(problem), model_(model), noise_(problem, model), b_(b), h_(h) {
+    for (int64_t reader = readers_.begin; reader < readers_.end; ++reader) {
+      queries_.push_back(finite_values("q", reader));
+    }
+    const Numbers initial = finite_values("state_s", h);
+    std::ranges::copy(initial, state_.cells.begin());
+    normalize_columns();
+  }
+
+  void run(Allowances& allowances) {
+    for (int64_t t = 0; t < length_; ++t) {
+      key_.assign(k_.begin() + t * d_, k_.begin() + (t + 1) * d_);
+      decay(t);
+      absorb(t);
+      for (int64_t i = 0; i < readers_.size(); ++i) {
+        const int64_t row = (b_ * problem_.dim("Hq") + readers_.begin + i) * length_ + t;
+        answer(&queries_[i][t * d_], t, row * dv_, allowances.outputs.at("out"));
+      }
+    }
+    write_state(allowances.outputs.at("final_s"));
+  }
+
+  RangeWatch range;
+
+ private:
+  // What reads NaN or Inf is judged by class, and must not spoil the budget of the rest.
+  Numbers finite_values(const char* name, int64_t head, double for_infinity = 0) const {
+    const Tensor* tensor = problem_.find(name);
+    Numbers values = tensor ? tensor->select(0, b_).select(0, head).values() : Numbers();
+    for (double& value : values) {
+      value = std::isfinite(value) ? value : value < 0 ? -for_infinity : 0;
+    }
+    return values;
+  }
+
+  void normalize_columns() {
+    for (const Numbers* values : {&v_, &state_.cells}) {
+      for (size_t i = 0; i < values->size(); ++i) {
+        units_[i % dv_] = std::max(units_[i % dv_], std::abs((*values)[i]));
+      }
+    }
+    for (Numbers* values : {&v_, &state_.cells}) {
+      for (size_t i = 0; i < values->size(); ++i) {
+        (*values)[i] = units_[i % dv_] > 0 ? (*values)[i] / units_[i % dv_] : 0;
+      }
+    }
+  }
+
+  // Also adds the errors of the state itself in this step.
+  void decay(int64_t t) {
+    const int64_t gates = std::ssize(log_decay_) / length_;
+    for (int64_t c = 0; c < gates; ++c) {
+      const int64_t oldest = t - kLongestDecaySum;
+      decay_sums_[c] += std::abs(log_decay_[t * gates + c]);
+      decay_sums_[c] -= oldest >= 0 ? std::abs(log_decay_[oldest * gates + c]) : 0;
+      factors_[c] = std::exp(log_decay_[t * gates + c]);
+    }
+    if (gates == 1) {
+      std::ranges::fill(factors_, factors_[0]);
+    }
+    if (gates > 0) {
+      for (Moments* moments : {&open_, &settled_, &energy_}) {
+        moments->decay(factors_);
+      }
+    }
+    for (int64_t c = 0; c < d_; ++c) {
+      const double sum = std::abs(decay_sums_[gates == 1 ? 0 : c]);
+      const double unit = noise_.per_step + model_.u * sum;
+      const double factor = factors_[c];
+      double* state = state_.row(c);
+      double* drift = drift_.row(c);
+      for (int64_t e = 0; e < dv_; ++e) {
+        state[e] *= factor;
+        drift[e] = drift[e] * factor + unit * state[e];
+      }
+      double largest = 0;
+      for (int64_t e = 0; e < dv_; ++e) {
+        largest = std::max(largest, std::abs(state[e]));
+      }
+      settled_.add_to_diagonal(c, rounding_variance(unit * largest));
+      largest_state_ = std::max(largest_state_, largest);
+    }
+  }
+
+  // Sets `update_` to u. Returns the square of what its roundings are relative to.
+  double form_update(int64_t t) {
+    if (corrects_) {
+      state_.read(key_);
+    }
+    const double beta = corrects_ ? beta_[t] : 1;
+    double largest = 0;
+    for (int64_t e = 0; e < dv_; ++e) {
+      const double v = v_[t * dv_ + e];
+      update_[e] = corrects_ ? beta * (v - state_.sums[e]) : v;
+      const double size = square(beta) * (square(v) + (corrects_ ? state_.typical(e) : 0));
+      largest = std::max(largest, size);
+      mean_sizes_ += size / static_cast<double>(dv_);
+    }
+    largest_sizes_ += largest;
+    largest_state_ = std::max(largest_state_, std::sqrt(largest));
+    largest_key_ = std::max(largest_key_, std::sqrt(inner(key_, key_)));
+    return largest;
+  }
+
+  void absorb(int64_t t) {
+    const double size = form_update(t);
+    state_.add_outer(key_, update_);
+    // Without beta, the roundings of a chunk's weights never reach the state.
+    open_.release(1 / kMeanChunk, corrects_ ? &settled_ : nullptr);
+    double fresh = noise_.operand * size;
+    if (corrects_) {
+      const double beta = beta_[t];
+      // The inverse's entries weigh the chunk's earlier values, and those of β·k·kᵀ its updates.
+      energy_.release(1 / kMeanChunk, nullptr);
+      const double earlier = square(beta) * energy_.correct_and_add(key_, beta, size);
+      const double echo = square(beta) * open_.along(key_) / kRoundingsPerUpdate;
+      fresh = noise_.operand * (kRoundingsPerUpdate * size + earlier);
+      settled_.correct_and_add(key_, beta, fresh + echo);
+      drift_.read(key_);
+      std::ranges::transform(drift_.sums, update_.begin(), [&](double x) { return -beta * x; });
+      drift_.add_outer(key_, update_);
+    }
+    open_.add(key_, fresh);
+    // The key, times its decay, is rounded channel by channel.
+    for (int64_t c = 0; c < d_; ++c) {
+      open_.add_to_diagonal(c, noise_.operand * size * square(key_[c]));
+      if (!corrects_) {
+        settled_.add_to_diagonal(c, noise_.summand * size * square(key_[c]));
+      }
+    }
+  }
+
+  // An underflow in an operand or in a decayed key, against the largest thing that it multiplies.
+  double underflow(Role role, int64_t tokens, int64_t e) const {
+    const double tiny = std::max(model_.format(role).tiny, model_.format(Role::state).tiny);
+    return tiny * std::sqrt(static_cast<double>(d_ + tokens)) * (1 + largest_key_) *
+           (1 + largest_state_ * units_[e]);
+  }
+
+  // `shared` is a variance from the common covariance, and `own` one of this element alone.
+  void write(Allowance& to, int64_t position, double shared, double own, double floor) const {
+    const double unit = units_[position % dv_];
+    // The mean column's share of the noisiest one's. The floor allows for uneven sequences.
+    const double mean_share =
+        largest_sizes_ > 0 ? std::max(mean_sizes_ / largest_sizes_, 0.125) : 1;
+    const double budget = kDeltaSigmas * unit * std::sqrt(shared + own) + floor;
+    to.budget[position] = std::isnan(budget) ? kAnyNumber : budget;
+    to.sigma[position] = square(unit) * (mean_share * shared + own) + square(floor / 16);
+  }
+
+  void answer(const double* q, int64_t t, int64_t first, Allowance& out) {
+    double largest_q = 0;
+    for (int64_t c = 0; c < d_; ++c) {
+      query_[c] = scale_ * q[c];
+      largest_q = std::max(largest_q, std::abs(query_[c]));
+    }
+    const double shared = open_.along(query_) + settled_.along(query_);
+    const double reach = std::max(1.0, std::abs(scale_)) + std::sqrt(inner(query_, query_));
+    state_.read(query_);
+    drift_.read(query_);
+    double* magnitude = &out.magnitude[first];
+    for (int64_t c = 0; c < d_; ++c) {
+      const double* state = state_.row(c);
+      const double factor = query_[c];
+      for (int64_t e = 0; e < dv_; ++e) {
+        magnitude[e] += std::abs(factor * state[e]);
+      }
+    }
+    for (int64_t e = 0; e < dv_; ++e) {
+      // The decayed query, and the state or a chunk's weights, are operands.
+      const double own = (2 * noise_.operand + noise_.query) * state_.typical(e) +
+                         drift_variance(drift_.typical(e));
+      write(out, first + e, shared, own, reach * underflow(Role::operand, t, e));
+      magnitude[e] *= units_[e];
+      range.note(Role::intermediate, std::abs(state_.sums[e]) * units_[e]);
+    }
+    range.note(Role::query, largest_q);
+    range.note(Role::operand, reach * largest_key_ / std::min(1.0, std::abs(scale_)));
+  }
+
+  // Roundings that lean one way throughout use about a third of their largest size.
+  static double drift_variance(double squared_drift) { return squared_drift / 9; }
+
+  void write_state(Allowance& final_s) {
+    const double relative = corrects_ ? 2 * noise_.operand : noise_.summand;
+    for (int64_t c = 0; c < d_; ++c) {
+      const double shared =
+          std::max(settled_.diagonal(c) + (corrects_ ? open_.diagonal(c) : 0), 0.0);
+      for (int64_t e = 0; e < dv_; ++e) {
+        const int64_t position = ((b_ * problem_.dim("H") + h_) * d_ + c) * dv_ + e;
+        const double value = state_.row(c)[e];
+        const double own = relative * square(value) + drift_variance(square(drift_.row(c)[e]));
+        write(final_s, position, shared, own,
+              underflow(corrects_ ? Role::operand : Role::summand, length_, e));
+        final_s.magnitude[position] = std::abs(value) * units_[e];
+      }
+    }
+    const double largest = largest_state_ * std::ranges::max(units_);
+    for (const Role role : {Role::operand, Role::state, Role::accumulator}) {
+      range.note(role, largest);
+    }
+    range.note(Role::operand, corrects_ ? square(largest_key_) : largest_key_);
+  }
+
+  const Problem& problem_;
+  const ErrorModel& model_;
+  DeltaNoise noise_;
+  int64_t b_;
+  int64_t h_;
+  int64_t length_ = problem_.dim("L");
+  int64_t d_ = problem_.dim("D");
+  int64_t dv_ = problem_.dim("Dv");
+  double scale_ = problem_.params.real("scale");
+  bool corrects_ = problem_.find("beta") != nullptr;
+  Range readers_ = query_heads_of(problem_, h_);
+
+  std::vector<Numbers> queries_;
+  Numbers k_ = finite_values("k", h_);
+  Numbers v_ = finite_values("v", h_);
+  Numbers beta_ = finite_values("beta", h_);
+  Numbers log_decay_ = finite_values("log_decay", h_, kStandInForInfinity);
+  Numbers units_ = Numbers(dv_);  // what each column is divided by
+
+  Columns state_{d_, dv_};
+  Columns drift_{d_, dv_};  // the state's error if every step errs to the same side
+  // A chunkwise kernel leaves an error open, that is uncorrected, until its chunk ends.
+  Moments open_{d_};
+  Moments settled_{d_};
+  Moments energy_{d_};  // of the chunk's values in the state
+
+  Numbers key_;
+  Numbers query_ = Numbers(d_);
+  Numbers update_ = Numbers(dv_);
+  Numbers factors_ = Numbers(d_, 1);
+  Numbers decay_sums_ = Numbers(d_);
+  double mean_sizes_ = 0;
+  double largest_sizes_ = 0;
+  double largest_state_ = 0;  // or update
+  double largest_key_ = 0;    // in norm
+};
+
+}  // namespace
+
+ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision) {
+  const ErrorModel model(problem, precision);
+  const int64_t heads = problem.dim("B") * problem.dim("H");
+  Allowances allowances;
+  for (const TensorSpec& spec : problem.output_specs) {
+    Allowance& allowance = allowances.outputs[spec.name] = allowance_for(spec);
+    allowance.longest_sum = static_cast<double>(problem.dim("L") + problem.dim("D"));
+    // All rows of a head read one state, and share its errors.
+    allowance.independent_rows =
+        static_cast<double>(heads * std::min(problem.dim("D"), problem.dim("Dv")));
+  }
+  std::vector<RangeWatch> ranges(heads);
+  parallel_for(heads, [&](int64_t i) {
+    DeltaHead head(problem, model, i / problem.dim("H"), i % problem.dim("H"));
+    head.run(allowances);
+    ranges[i] = head.range;
+  });
+  RangeWatch range;
+  for (const RangeWatch& part : ranges) {
+    range.merge(part);
+  }
+  allowances.out_of_range = range.overflow(precision);
+  return {std::move(allowances)};
+}
+
+}  // namespace attncheck::reference
