@@ -2,11 +2,15 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-PROGRAM = Path(os.environ.get("ATTNCHECK_PROGRAM", Path(__file__).parent / "build" / "attncheck"))
+ROOT = Path(__file__).parent
+PROGRAM = Path(os.environ.get("ATTNCHECK_PROGRAM", ROOT / "build" / "attncheck"))
+# PyTorch's idle threads would spin on the cores that the gate needs. It reads this on import.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def pytest_addoption(parser):
@@ -24,10 +28,36 @@ def attncheck_program():
     return PROGRAM.absolute()
 
 
+@pytest.fixture(autouse=True)
+def _own_folder_and_python(tmp_path, monkeypatch):
+    """Counterexamples stay out of the checkout, and kernels find this environment's packages."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ATTNCHECK_PYTHON", sys.executable)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "build" / "python"))
+
+
 @pytest.fixture
 def attncheck_cli(attncheck_program, tmp_path):
     def run(*arguments):
         command = [attncheck_program, *arguments]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def installed_prefix(attncheck_program, tmp_path_factory):
+    prefix = tmp_path_factory.mktemp("prefix")
+    subprocess.run(["cmake", "--install", attncheck_program.parent, "--prefix", prefix], check=True)
+    return prefix
+
+
+@pytest.fixture(scope="session")
+def compile_library(installed_prefix):
+    def run(source, library):
+        strict = ["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+        options = ["-O2", "-shared", "-fPIC", "-I", installed_prefix / "include", *strict]
+        subprocess.run(["cc", *options, source, "-o", library, "-lm"], check=True)
+        return library
 
     return run

@@ -11,6 +11,8 @@
 namespace attncheck::adapters {
 namespace {
 
+constexpr const char* kEveryGradient = "grad.*";
+
 std::optional<std::string> unknown_argument(const Names& named, const Problem& problem) {
   const Names known = keywords_of(problem);
   for (const std::string& name : named) {
@@ -26,10 +28,21 @@ std::optional<std::string> unknown_argument(const Names& named, const Problem& p
 
 void require_among(std::string_view kind, const Names& names, const Names& known) {
   for (const std::string& name : names) {
-    if (!contains(known, split(name, '.')[0])) {
+    if (!contains(known, name) && !contains(known, split(name, '.')[0])) {
       refuse_unknown(kind, name, known);
     }
   }
+}
+
+// With the gradients that a case of its variant might ask for.
+Names outputs_of(const Problem& example) {
+  Names names;
+  std::ranges::transform(example.output_specs, std::back_inserter(names), &TensorSpec::name);
+  for (const TensorSpec& spec : example.input_specs) {
+    names.push_back(gradient_of(spec.name));
+  }
+  std::ranges::transform(example.absent, std::back_inserter(names), gradient_of);
+  return names;
 }
 
 std::optional<Params> resolved_with(const Problem& problem, const Params& given) try {
@@ -62,7 +75,8 @@ bool is_indifferent(const Problem& problem, const ParamSpec& spec, const Params&
 
 Names keywords_of(const Problem& problem) {
   Names names;
-  for (const TensorSpec& spec : problem.input_specs) {
+  const Problem forward = problem.forward();
+  for (const TensorSpec& spec : forward.input_specs) {
     const bool is_weight = spec.role == TensorRole::weight;
     if (is_weight && !contains(names, "weights")) {
       names.emplace_back("weights");
@@ -73,11 +87,20 @@ Names keywords_of(const Problem& problem) {
   for (const ParamSpec& spec : problem.variant->params) {
     names.push_back(spec.name);
   }
-  for (const TensorSpec& spec : problem.output_specs) {
+  for (const TensorSpec& spec : forward.output_specs) {
     names.push_back(spec.name);
   }
+  names.emplace_back(kGradOut);
   std::erase_if(names, [](const std::string& name) { return name.find('.') != std::string::npos; });
   return names;
+}
+
+bool Declaration::writes(const std::string& output) const {
+  return contains(outputs, output) || (is_gradient(output) && contains(outputs, kEveryGradient));
+}
+
+bool Declaration::gives_gradients() const {
+  return by_signature ? contains(*arguments, kGradOut) : std::ranges::any_of(outputs, is_gradient);
 }
 
 std::optional<std::string> Declaration::misfit(const Problem& example) const {
@@ -93,8 +116,8 @@ std::optional<std::string> Declaration::misfit(const Problem& example) const {
   }
   for (const TensorSpec& spec : example.input_specs) {
     const bool is_weight = spec.role == TensorRole::weight;
-    const bool taken =
-        contains(*arguments, spec.name) || (is_weight && contains(*arguments, "weights"));
+    const bool taken = spec.name == kGradOut || contains(*arguments, spec.name) ||
+                       (is_weight && contains(*arguments, "weights"));
     if (by_signature && !taken && (is_weight || !spec.optional)) {
       return fmt::format("{} needs the argument '{}', which it does not name", variant,
                          is_weight ? "weights" : spec.name);
@@ -142,6 +165,7 @@ void Declaration::require_known_names(const std::vector<Problem>& examples) cons
   Names known_params;
   Names known_dims;
   Names keywords;
+  Names known_outputs = {kEveryGradient};
   bool all_have_examples = true;
   for (const std::string& name : variants) {
     const Variant& variant = find_variant(name);
@@ -152,13 +176,14 @@ void Declaration::require_known_names(const std::vector<Problem>& examples) cons
       all_have_examples = false;
     } else {
       std::ranges::copy(keywords_of(*example), std::back_inserter(keywords));
+      std::ranges::copy(outputs_of(*example), std::back_inserter(known_outputs));
     }
   }
   require_among("parameter", params.names(), known_params);
   DimRules::parse(dims).require_known(known_dims);
   if (all_have_examples) {
     require_among("argument", arguments.value_or(Names()), keywords);
-    require_among("output", outputs, keywords);
+    require_among("output", outputs, known_outputs);
   }
 }
 

@@ -19,13 +19,18 @@ struct Declaration {
   std::optional<Names> arguments;  // the optional tensors and parameters that it takes, if not all
   bool by_signature = false;       // `arguments` names the required tensors too
   Names needs;                     // arguments of a function that have no default
-  Names outputs;                   // those that it wants memory for
+  Names outputs;                   // those that it wants memory for; "grad.*" is every gradient
   Params params;
   Names dims;
   Names layout;
   std::string precision;
   std::string device;
   bool strided = false;
+  bool autograd = false;  // its worker can differentiate it
+
+  bool writes(const std::string& output) const;
+  // By itself, without autograd.
+  bool gives_gradients() const;
 
   // Why the kernel can take no case of this one's variant, if so.
   std::optional<std::string> misfit(const Problem& example) const;

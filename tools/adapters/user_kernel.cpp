@@ -103,6 +103,14 @@ Traits traits_of(const std::string& name, const Declaration& own, const KernelOp
       .device = own.device,
       .arguments = own.arguments,
       .replay_function = replay_function};
+  if (options.gradients && own.arguments && !own.autograd && !own.gives_gradients()) {
+    refuse("--gradients: {} gives none. {}", name,
+           own.by_signature ? "NumPy has no autograd, so take grad_out and return grad.NAME"
+                            : "List them in its `outputs`, as grad.NAME or grad.*");
+  }
+  if (options.gradients || own.gives_gradients()) {
+    traits.differentiates = traits.variants;
+  }
   if (own.by_signature && !options.arrays.empty()) {
     traits.replay_options = {"--arrays", options.arrays};
   }
@@ -219,7 +227,7 @@ RunResult UserKernel::run(const Problem& problem, const TensorMap& outputs) cons
 }
 
 RunResult UserKernel::deliver(const Problem& problem, const TensorMap& returned,
-                              const TensorMap& outputs) {
+                              const TensorMap& outputs) const {
   Names known;
   std::ranges::transform(problem.output_specs, std::back_inserter(known), &TensorSpec::name);
   for (const auto& [name, tensor] : returned) {
@@ -241,6 +249,11 @@ RunResult UserKernel::deliver(const Problem& problem, const TensorMap& returned,
     } else {
       outputs.at(spec.name).copy_from(returned.at(spec.name));
     }
+  }
+  const auto is_given = [](const auto& output) { return is_gradient(output.first); };
+  if (problem.has_gradients() && !traits().differentiates.empty() &&
+      std::ranges::none_of(returned, is_given)) {
+    return failure("name", "the case holds grad_out, but its result has no grad.NAME");
   }
   return result;
 }

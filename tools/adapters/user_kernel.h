@@ -27,6 +27,7 @@ struct KernelOptions {
   // fits none. Without examples it may be handed any variant.
   std::vector<Problem> examples;
   bool guess_variant = false;  // none was named, so a function has to fit one best
+  bool gradients = false;      // check them, though the kernel does not say that it gives them
   bool timed = false;          // leave out the checks that would slow it down
   std::optional<int> caller;   // the socket of a process that is already waiting to be the worker
   int last_resort = 2;  // where to say that the caller has crashed, and cannot show the report
@@ -50,8 +51,8 @@ class UserKernel : public Implementation {
                          const TensorMap& outputs) const = 0;
 
   // Copies what the kernel returned into `outputs`, or says what is wrong with it.
-  static RunResult deliver(const Problem& problem, const TensorMap& returned,
-                           const TensorMap& outputs);
+  RunResult deliver(const Problem& problem, const TensorMap& returned,
+                    const TensorMap& outputs) const;
 
   static RunResult failure(const std::string& kind, const std::string& message,
                            const std::string& printed = "");

@@ -32,6 +32,10 @@ Launch launch_for(const std::string& name, const KernelOptions& options) {
   Launch launch = name.starts_with("py:") ? python_launch("_worker", options.python)
                                           : Launch{{options.program, kLibraryFlag}};
   launch.command.push_back(target);
+  if (!options.timed && std::getenv("OMP_WAIT_POLICY") == nullptr) {
+    // Between calls, the kernel's threads would spin on the cores that the oracle needs.
+    launch.environment.emplace_back("OMP_WAIT_POLICY=passive");
+  }
   return launch;
 }
 
@@ -106,7 +110,8 @@ Declaration declaration_in(const std::string& name, const Json& greeting,
                        .layout = list("layout"),
                        .precision = greeting.value("precision", ""),
                        .device = greeting.at("device"),
-                       .strided = greeting.at("strided")};
+                       .strided = greeting.at("strided"),
+                       .autograd = greeting.value("autograd", false)};
   for (const std::string& dtype : list("dtypes")) {
     declared.dtypes.push_back(parse_float_type(dtype));
   }
@@ -136,6 +141,11 @@ Json request_for(const Problem& problem, const Arena& arena, double timeout) {
   Json request = {{"variant", problem.variant->name}, {"params", params_for_worker(problem)},
                   {"absent", problem.absent},         {"timeout", timeout},
                   {"inputs", Json::array()},          {"outputs", Json::array()}};
+  for (const TensorSpec& spec : problem.output_specs) {
+    if (is_gradient(spec.name)) {
+      request["differentiated"].push_back(differentiated_by(spec.name));
+    }
+  }
   for (const Slot& slot : arena.slots()) {
     request[slot.is_output ? "outputs" : "inputs"].push_back(
         {{"name", slot.name},
@@ -183,7 +193,7 @@ class Worker final : public UserKernel {
       arena.add(spec.name, /*is_output=*/false, inputs.at(spec.name));
     }
     for (const auto& [name, tensor] : outputs) {
-      if (contains(declaration().outputs, name)) {
+      if (declaration().writes(name)) {
         const Shape& shape = tensor.shape();
         arena.add(name, /*is_output=*/true,
                   {tensor.dtype(), shape, row_major_strides(shape), nullptr, nullptr});

@@ -57,6 +57,7 @@ ImplementationPtr open_users_kernel(const std::string& name, const Options& opti
                                  .params = Params::from_assignments(options.params),
                                  .dims = options.dims,
                                  .guess_variant = options.variants.empty(),
+                                 .gradients = options.gradients,
                                  .timed = options.command == "bench",
                                  .interrupted = options.cancelled};
   if (options.command == "check") {

@@ -167,7 +167,10 @@ class Grammar {
         "attncheck check\n"
         "attncheck check --impl eigen --variant softmax --dtype bf16 --dim D=64,128\n"
         "attncheck check --variant hybrid --param linear_scope=all --property causality\n"
-        "attncheck check --cases 2000 --shard 1/4 --report shard1.json");
+        "attncheck check --impl py:kernel.py:attention --variant softmax --gradients\n"
+        "attncheck check --cases 2000 --shard 1/4 --report shard1.json")
+        .add_flag("--gradients", options_.gradients,
+                  "Check your kernel's backward pass too: PyTorch's and JAX's by autograd");
     add("replay", "Rerun a saved counterexample", replay_command,
         {"--impl", "--precision", "--threads", "--report"},
         "attncheck replay failures/softmax-3f2a91c0.safetensors --impl loop")

@@ -38,6 +38,7 @@ struct Options {
   std::optional<double> timeout;
   std::string device;
   std::string arrays;
+  bool gradients = false;
   std::string report;
   std::string junit;
   std::string markdown;

@@ -52,6 +52,7 @@ std::map<std::string, Names> selection_of(const Options& options) {
       {"dim", options.dims},
       {"require", options.required},
       {"layout", options.layout},
+      {"gradients", options.gradients ? Names{"true"} : Names()},
       {"cases", options.cases ? Names{std::to_string(*options.cases)} : Names()}};
   std::erase_if(selection, [](const auto& option) { return option.second.empty(); });
   for (auto& [option, values] : selection) {

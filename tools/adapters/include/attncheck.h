@@ -61,7 +61,7 @@ typedef struct attncheck_kernel {
   const char* variants;  /* "softmax"; required */
   const char* dtypes;    /* "f16 bf16"; null for all four */
   const char* arguments; /* the optional tensors and parameters that it reads: "causal scale" */
-  const char* outputs;   /* those beside `out` that it writes: "lse" */
+  const char* outputs;   /* those beside `out` that it writes: "lse grad.q", or "grad.*" */
   const char* params;    /* its conventions, as for --param: "align=top_left" */
   const char* dims;      /* as for --dim: "D=64,128 Dv=D" */
   const char* layout;    /* as for --layout: "bshd" */

@@ -2,9 +2,11 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from attncheck._autograd import Tensors, with_jax_gradients, with_torch_gradients
 
 # The program's names of types, and those that the three libraries share.
 LONG_NAMES = {
@@ -40,6 +42,7 @@ class Arrays:
     """NumPy's arrays, and what the other libraries override."""
 
     strided = True
+    with_gradients: Callable[..., Tensors] | None = None
 
     def __init__(self, device: str) -> None:
         if device != "cpu":
@@ -69,6 +72,8 @@ class Arrays:
 
 
 class TorchArrays(Arrays):
+    with_gradients = staticmethod(with_torch_gradients)
+
     def __init__(self, device: str) -> None:
         self._torch = importlib.import_module("torch")
         self._device = self._torch.device(device)
@@ -98,6 +103,7 @@ class TorchArrays(Arrays):
 
 class JaxArrays(Arrays):
     strided = False
+    with_gradients = staticmethod(with_jax_gradients)
 
     def __init__(self, device: str) -> None:
         super().__init__("cpu")

@@ -30,7 +30,8 @@ def check(impl: Impl | Iterable[Impl] = (), **options: Unpack[CheckOptions]) -> 
 
     The keywords are the options of `attncheck check`. Bad usage raises ValueError.
     """
-    return _run_command(["check"], impl, to_words(options, CheckOptions.__annotations__))
+    command = ["check", "--gradients"] if options.pop("gradients", False) else ["check"]
+    return _run_command(command, impl, to_words(options, CheckOptions.__annotations__))
 
 
 def replay(
@@ -71,9 +72,10 @@ def _defining_file(function: Callable[..., Any], name: str) -> str | None:
     # Loading a script again would run whatever else it does.
     if module is None or module.__name__ == "__main__" or vars(module).get(name) is not function:
         return None
-    if not module.__file__ or (module.__package__ and "_pytest" not in repr(module.__loader__)):
+    file = getattr(module, "__file__", None)
+    if not file or (module.__package__ and "_pytest" not in repr(module.__loader__)):
         return module.__name__
-    path = Path(module.__file__)
+    path = Path(file)
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 

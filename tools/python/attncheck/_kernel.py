@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from attncheck._arrays import Arrays, UnavailableType, is_array, pack
+from attncheck._autograd import Detached, Tensors
 from attncheck._channel import Header, Parcel
 
 M_PERTURB = -6
@@ -39,6 +40,7 @@ class Kernel:
             "needs": [p.name for p in self._parameters.values() if p.default is p.empty],
             "outputs": names,
             "strided": self._arrays.strided,
+            "autograd": self._arrays.with_gradients is not None,
         }
 
     def answer(self, request: Header, memory: memoryview) -> tuple[Header, list[memoryview]]:
@@ -46,7 +48,7 @@ class Kernel:
             return self._call(request, memory)
         except (Unsupported, UnavailableType) as skip:
             return {"status": "unsupported", "message": str(skip) or "it does not say"}, []
-        except BadResult as error:
+        except (BadResult, Detached) as error:
             return {"status": "failed", "kind": "result", "message": str(error)}, []
         except (Exception, SystemExit) as error:
             kind, message = describe_exception(error)
@@ -55,33 +57,46 @@ class Kernel:
 
     def _call(self, request: Header, memory: memoryview) -> tuple[Header, list[memoryview]]:
         block = self._arrays.upload(memory)
-        arguments = self._arguments(request, block)
-        self._arrays.wait(arguments)
+        tensors = {
+            slot["name"]: self._arrays.view(
+                block[slot["begin"] : slot["end"]], slot["dtype"], slot["shape"], slot["strides"]
+            )
+            for slot in request["inputs"] + request["outputs"]
+        }
+        self._arrays.wait(tensors)
         with self._new_memory_as_nan():
             start = time.perf_counter()
-            result = self._function(**arguments)
-            self._arrays.wait(result)
+            outputs = self._outputs(request, tensors)
+            self._arrays.wait(outputs)
             seconds = time.perf_counter() - start
         self._arrays.download(block, memory)
 
         parcel = Parcel(memory)
-        in_place = any(slot["name"] == "out" for slot in request["outputs"])
-        for name, array in _outputs_in(result, in_place).items():
+        for name, array in outputs.items():
             parcel.add(name, pack(array))
         for entry in parcel.entries:
             if entry["dtype"] not in ("f64", "f32", "f16", "bf16"):
                 raise BadResult(f"'{entry['name']}' has dtype {entry['dtype']}")
         return {"status": "done", "seconds": seconds, "returned": parcel.entries}, parcel.parts
 
-    def _arguments(self, request: Header, block: Any) -> dict[str, Any]:
-        offered = dict.fromkeys(request["absent"]) | request["params"]
-        for slot in request["inputs"] + request["outputs"]:
-            part = block[slot["begin"] : slot["end"]]
-            array = self._arrays.view(part, slot["dtype"], slot["shape"], slot["strides"])
-            offered[slot["name"]] = array
-            if slot["weight"]:
-                offered.setdefault("weights", {})[slot["name"]] = array
-        return {name: offered[name] for name in self._parameters if name in offered}
+    def _outputs(self, request: Header, tensors: Tensors) -> Tensors:
+        weights = [slot["name"] for slot in request["inputs"] if slot["weight"]]
+
+        def forward(replaced: Tensors) -> Tensors:
+            offered = dict.fromkeys([*request["absent"], "grad_out"]) | request["params"]
+            offered |= tensors | replaced
+            if weights:
+                offered["weights"] = {name: offered[name] for name in weights}
+            arguments = {name: offered[name] for name in self._parameters if name in offered}
+            return _outputs_in(self._function(**arguments), in_place=arguments.get("out"))
+
+        if "grad_out" not in tensors or "grad_out" in self._parameters:
+            return forward({})
+        if self._arrays.with_gradients is None:
+            raise Unsupported("the case asks for gradients, and NumPy has no autograd")
+        inputs = {name: tensors[name] for name in request["differentiated"]}
+        weights_among = [name for name in weights if name in inputs]
+        return self._arrays.with_gradients(forward, inputs, weights_among, tensors["grad_out"])
 
     @contextlib.contextmanager
     def _new_memory_as_nan(self) -> Iterator[None]:
@@ -119,9 +134,8 @@ def _keyword_parameters(function: Callable[..., Any]) -> dict[str, inspect.Param
     return {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
-def _outputs_in(result: Any, in_place: bool) -> dict[str, Any]:
-    if result is None and in_place:
-        return {}
+def _outputs_in(result: Any, in_place: Any) -> Tensors:
+    result = in_place if result is None else result
     if is_array(result):
         return {"out": result}
     if not isinstance(result, Mapping):

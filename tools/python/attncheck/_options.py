@@ -48,6 +48,7 @@ class CheckOptions(RunOptions, ReplayOptions, total=False):
     params: Params | None
     dim: Dims | None
     dims: Dims | None
+    gradients: bool
     seed: int | None
     cases: int | None
     shard: str | None

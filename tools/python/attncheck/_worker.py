@@ -1,4 +1,4 @@
-"""Answers the program's calls with a Python function, in a process of its own or in the caller's."""
+"""Answers the program's calls with a Python function, in its own process or in the caller's."""
 
 import contextlib
 import functools
