@@ -163,8 +163,11 @@ class Verifier {
       gate.cases += attempts_[i].empty() ? 0 : 1;
       for (size_t who = 0; who < attempts_[i].size(); ++who) {
         cells.push_back(cell_of(i, who));
-        record(i, who, gate.failures);
+        record(i, who);
       }
+    }
+    for (const auto& [whose, failed] : failed_) {
+      gate.failures.push_back(explain_all(failed, whose.first));
     }
     gate.cells = totals_by(cells, {&Cell::variant, &Cell::implementation, &Cell::dtype});
     gate.oracles["50 digits"] = gate.cases;
@@ -184,7 +187,7 @@ class Verifier {
     return cell;
   }
 
-  void record(size_t i, size_t who, std::vector<Failure>& failures) {
+  void record(size_t i, size_t who) {
     const Attempt& attempt = attempts_[i][who];
     const Entry& entry = vectors_[i].entry;
     if (attempt.mark.outcome != Outcome::pass) {
@@ -194,20 +197,26 @@ class Verifier {
     if (attempt.missing) {
       missing_.push_back(fmt::format("{} has no result for {}", names_[who], entry.id));
     }
-    if (attempt.mark.outcome != Outcome::fail) {
-      return;
+    if (attempt.mark.outcome == Outcome::fail) {
+      failed_[{who, vectors_[i].problem.variant->name}].push_back(i);
     }
-    // A variant's first failing vector speaks for its others.
-    const auto same = std::ranges::find_if(failures, [&](const Failure& failure) {
-      return failure.implementation == names_[who] &&
-             failure.variant == vectors_[i].problem.variant->name;
-    });
-    Failure& failure = same == failures.end() ? failures.emplace_back(explain(i, who)) : *same;
-    ++failure.count;
-    const std::string dtype = name_of(vectors_[i].problem.storage);
-    if (!contains(failure.all_dtypes, dtype)) {
-      failure.all_dtypes.push_back(dtype);
+  }
+
+  // The plainest of a variant's failing vectors speaks for them all.
+  Failure explain_all(const std::vector<size_t>& failed, size_t who) const {
+    const auto complexity = [&](size_t i) {
+      const Problem& problem = vectors_[i].problem;
+      return std::pair(features_of(problem).size(), element_count(problem.output_specs[0].shape));
+    };
+    Failure failure = explain(std::ranges::min(failed, {}, complexity), who);
+    failure.count = std::ssize(failed);
+    for (const size_t i : failed) {
+      const std::string dtype = name_of(vectors_[i].problem.storage);
+      if (!contains(failure.all_dtypes, dtype)) {
+        failure.all_dtypes.push_back(dtype);
+      }
     }
+    return failure;
   }
 
   Failure explain(size_t i, size_t who) const {
@@ -226,7 +235,7 @@ class Verifier {
                     .message = attempt.mark.message,
                     .smallest = describe_case(vector.problem),
                     .file = vector.file.string(),
-                    .replay = command_line(arguments)};
+                    .replay = replay_line(arguments)};
     if (attempt.outputs.empty() || interrupted()) {
       return failure;
     }
@@ -248,6 +257,7 @@ class Verifier {
   std::vector<StoredVector> vectors_;
   std::vector<std::vector<Attempt>> attempts_;  // by vector, then as in names_
   Names missing_;
+  std::map<std::pair<size_t, std::string>, std::vector<size_t>> failed_;  // by who and variant
 };
 
 }  // namespace

@@ -17,6 +17,7 @@ constexpr int kLineHeight = 16;
 constexpr int kPictureSide = 264;
 constexpr int kLargestCell = 33;
 constexpr int kMargin = 52;
+constexpr int kLetterWidth = 7;
 
 // Weights get a shade for each factor of 2, and the last shade for all that is smaller.
 constexpr int kWeightShades = 9;
@@ -101,11 +102,13 @@ std::string picture_svg(const Picture& picture) {
   const int top = 2 * kLineHeight + 4;
   const auto right = static_cast<int>(kMargin + columns * width);
   const auto bottom = static_cast<int>(top + rows * height);
-  // Leave the axes' titles room beside a tiny matrix.
-  constexpr int kLeast = 170;
+  const std::string across = axis_title(picture.columns) + " →";
+  const std::string down = "↓ " + axis_title(picture.rows);
+  // Beside a tiny matrix, the axes' titles decide the width.
+  const auto titles = static_cast<int>(kLetterWidth * std::max(across.size(), down.size()));
   std::string svg =
       fmt::format(R"(<svg viewBox="0 0 {0} {1}" width="{0}" role="img" aria-label="{2}">)",
-                  std::max(right + kLineHeight, kLeast + kMargin), bottom + kLineHeight + 4,
+                  std::max(right + kLineHeight, kMargin + titles), bottom + kLineHeight + 4,
                   escape_markup(picture.title));
   for (size_t row = 0; row < rows; ++row) {
     for (size_t column = 0; column < picture.values[row].size(); ++column) {
@@ -127,9 +130,8 @@ std::string picture_svg(const Picture& picture) {
     svg += text_at(kMargin + (static_cast<double>(column) + 0.5) * width, top - 5,
                    index_at(picture.columns, column));
   }
-  svg += text_at(kMargin, kLineHeight - 3, axis_title(picture.columns) + " →", R"( class="start")");
-  svg +=
-      text_at(kMargin, bottom + kLineHeight, "↓ " + axis_title(picture.rows), R"( class="start")");
+  svg += text_at(kMargin, kLineHeight - 3, across, R"( class="start")");
+  svg += text_at(kMargin, bottom + kLineHeight, down, R"( class="start")");
   return svg + "</svg>";
 }
 

@@ -18,8 +18,8 @@ std::string element(const std::string& tag, const std::string& text,
 }
 
 std::string class_of(Outcome outcome) {
-  const bool decided =
-      outcome == Outcome::pass || outcome == Outcome::fail || outcome == Outcome::finding;
+  const bool decided = outcome == Outcome::pass || outcome == Outcome::fail ||
+                       outcome == Outcome::finding || outcome == Outcome::skipped;
   return decided ? name_of(outcome) : "inconclusive";
 }
 
@@ -86,6 +86,13 @@ class Page {
     const std::vector<Cell> total = totals_by(cells_, {});
     html += element("p", "attncheck " + report_.command +
                              (total.empty() ? "" : ": " + describe_counts(total[0])));
+    Names parts;
+    for (const Comparison& comparison : report_.comparisons) {
+      if (!comparison.part.empty() && !contains(parts, comparison.part)) {
+        parts.push_back(comparison.part);
+      }
+    }
+    html += parts.empty() ? "" : element("p", "judged only in part: " + join(parts, "; "));
     html += report_.reason.empty() ? "" : element("p", report_.reason);
     std::string list;
     for (size_t i = 0; i < std::min(incidents_.size(), kListed); ++i) {
@@ -102,21 +109,32 @@ class Page {
     return html + (list.empty() ? "" : "<ul>\n" + list + "</ul>") + "</header>\n";
   }
 
+  // A fault is reported once, so it may stand under another property.
+  std::optional<size_t> incident_for(const Cell& cell) const {
+    std::optional<size_t> found;
+    for (size_t i = 0; i < incidents_.size(); ++i) {
+      const Incident& one = incidents_[i];
+      if (one.variant != cell.variant || one.implementation != cell.implementation ||
+          one.outcome != outcome_of(cell)) {
+        continue;
+      }
+      if (one.property == cell.property) {
+        return i;
+      }
+      found = found.value_or(i);
+    }
+    return found;
+  }
+
   std::string grid_cell(const Cell& cell) const {
     const Outcome outcome = outcome_of(cell);
     const std::string kind = class_of(outcome);
     // The sign says it too, for readers who cannot tell the colours apart.
     const std::map<std::string, std::string> signs = {
-        {"pass", "✓"}, {"fail", "✗"}, {"finding", "!"}, {"inconclusive", "?"}};
-    std::string inside = fmt::format(
-        "{}&nbsp;{}", outcome == Outcome::skipped ? "–" : signs.at(kind), cell.count(outcome));
-    const auto incident = std::ranges::find_if(incidents_, [&](const Incident& one) {
-      return one.variant == cell.variant && one.implementation == cell.implementation &&
-             one.property == cell.property;
-    });
-    if (incident != incidents_.end()) {
-      inside =
-          fmt::format(R"(<a href="#incident{}">{}</a>)", incident - incidents_.begin(), inside);
+        {"pass", "✓"}, {"fail", "✗"}, {"finding", "!"}, {"inconclusive", "?"}, {"skipped", "–"}};
+    std::string inside = fmt::format("{}&nbsp;{}", signs.at(kind), cell.count(outcome));
+    if (const auto incident = incident_for(cell)) {
+      inside = fmt::format(R"(<a href="#incident{}">{}</a>)", *incident, inside);
     }
     return fmt::format(R"(<td class="{}" title="{}">{}</td>)", kind,
                        escape_markup(cell.property + ": " + describe_counts(cell)), inside);
@@ -126,12 +144,18 @@ class Page {
     if (cells_.empty() || report_.selftest) {
       return "";
     }
-    const std::vector<Cell> properties = totals_by(cells_, {&Cell::property});
-    const std::vector<Cell> totals =
-        totals_by(cells_, {&Cell::variant, &Cell::implementation, &Cell::property});
+    // With one property, the columns are free to show the types.
+    const bool by_type = totals_by(cells_, {&Cell::property}).size() == 1;
+    const auto across = by_type ? &Cell::dtype : &Cell::property;
+    const std::vector<Cell> columns = totals_by(cells_, {across});
+    std::map<Names, Cell> totals;
+    for (const Cell& cell : totals_by(cells_, {&Cell::variant, &Cell::implementation, across})) {
+      totals[{cell.variant, cell.implementation, cell.*across}] = cell;
+    }
     std::string html = "<tr><th>variant</th><th>implementation</th>";
-    for (const Cell& column : properties) {
-      html += "<th class=\"property\">" + element("span", column.property) + "</th>";
+    for (const Cell& column : columns) {
+      html += fmt::format(R"(<th class="{}">{}</th>)", by_type ? "name" : "property",
+                          element("span", column.*across));
     }
     html += "</tr>\n";
     std::string variant;
@@ -139,18 +163,15 @@ class Page {
       const bool first = std::exchange(variant, row.variant) != row.variant;
       html += (first ? "<tr class=\"first\">" : "<tr>") + element("th", first ? variant : "") +
               element("th", row.implementation, R"( class="name")");
-      for (const Cell& column : properties) {
-        const auto cell = std::ranges::find_if(totals, [&](const Cell& one) {
-          return one.variant == row.variant && one.implementation == row.implementation &&
-                 one.property == column.property;
-        });
-        html += cell == totals.end() ? "<td></td>" : grid_cell(*cell);
+      for (const Cell& column : columns) {
+        const auto cell = totals.find({row.variant, row.implementation, column.*across});
+        html += cell == totals.end() ? "<td></td>" : grid_cell(cell->second);
       }
       html += "</tr>\n";
     }
-    return "<section id=\"grid\"><h2>Variants, implementations and properties</h2>"
-           "<div class=\"scroll\"><table class=\"grid\">\n" +
-           html +
+    return "<section id=\"grid\">" +
+           element("h2", by_type ? "Cases by type: " + cells_[0].property : "Cases by property") +
+           "<div class=\"scroll\"><table class=\"grid\">\n" + html +
            "</table></div><p class=\"legend\">Cases that ✓ passed, ✗ failed, ! broke an optional "
            "promise, ? gave no verdict or – were skipped. An empty cell was not checked.</p>"
            "</section>\n";
@@ -160,11 +181,10 @@ class Page {
     std::string html;
     for (const Cell& total : totals_by(cells_, {&Cell::implementation})) {
       if (!total.shares.empty()) {
-        html +=
-            "<figure>" +
-            element("figcaption", fmt::format("{}: at worst {} of the budget", total.implementation,
-                                              figure(total.worst_share))) +
-            histogram_svg(total.shares) + "</figure>\n";
+        html += "<figure>" +
+                element("figcaption", fmt::format("{} (worst: {})", total.implementation,
+                                                  figure(total.worst_share))) +
+                histogram_svg(total.shares) + "</figure>\n";
       }
     }
     if (html.empty()) {

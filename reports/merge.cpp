@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/variant.h"
 #include "reports/digest.h"
+#include "reports/text.h"
 
 namespace attncheck {
 namespace {
@@ -143,18 +144,6 @@ GateSummary merge_gates(const std::vector<SavedReport>& saved) {
   return whole;
 }
 
-Names without_shard(const Names& arguments) {
-  Names kept;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (arguments[i] == "--shard") {
-      ++i;
-    } else if (!arguments[i].starts_with("--shard=")) {
-      kept.push_back(arguments[i]);
-    }
-  }
-  return kept;
-}
-
 // The first report, with the time and the machines of all.
 Report common_part(const std::vector<SavedReport>& saved) {
   Report whole = saved[0].report;
@@ -227,7 +216,7 @@ Merged merge_reports(std::vector<SavedReport> saved) {
   });
   const Names flaws = find_flaws(saved);
   Report whole = common_part(saved);
-  whole.arguments = without_shard(whole.arguments);
+  whole.arguments = without_options(whole.arguments, {"--shard"});
   whole.gate = merge_gates(saved);
   if (!flaws.empty()) {
     whole.gate->shard = 0;

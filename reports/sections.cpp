@@ -62,11 +62,11 @@ Section comparison_section(const Report& report, const Comparison& comparison) {
     add_result_notes(result, section.notes);
     if (result.judgement.outcome != Outcome::pass) {
       Names lines = result.diagnosis;
-      lines.insert(lines.begin(), result.judgement.reason);
+      lines.push_back(result.judgement.reason);
       section.incidents.push_back(
           {result.judgement.outcome, comparison.variant, result.name, "agreement",
            fmt::format("{} · {} · {}", result.name, comparison.variant, comparison.dtype), lines,
-           command_line(report.arguments), result.pictures});
+           replay_line(report.arguments), result.pictures});
     }
   }
   for (const Distance& distance : comparison.distances) {

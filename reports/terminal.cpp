@@ -29,7 +29,7 @@ std::string table_text(std::vector<Names> rows) {
 std::string incident_text(const Incident& incident, const Report& report) {
   Names lines = incident.lines;
   // The user has just typed the command that shows a comparison again.
-  if (!incident.replay.empty() && incident.replay != command_line(report.arguments)) {
+  if (!incident.replay.empty() && incident.replay != replay_line(report.arguments)) {
     lines.push_back("replay: " + incident.replay);
   }
   return fmt::format("{}  {}\n{}", label(name_of(incident.outcome)), one_line(incident.title),

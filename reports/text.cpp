@@ -65,4 +65,20 @@ std::string command_line(const Names& arguments) {
   return line;
 }
 
+Names without_options(const Names& arguments, const Names& options) {
+  Names kept;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (contains(options, arguments[i])) {
+      ++i;
+    } else if (!contains(options, split(arguments[i], '=')[0])) {
+      kept.push_back(arguments[i]);
+    }
+  }
+  return kept;
+}
+
+std::string replay_line(const Names& arguments) {
+  return command_line(without_options(arguments, {"--report", "--html", "--junit", "--markdown"}));
+}
+
 }  // namespace attncheck

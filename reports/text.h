@@ -23,4 +23,10 @@ std::string shell_word(const std::string& word);
 // "attncheck" and its arguments, ready to paste.
 std::string command_line(const Names& arguments);
 
+// Drops these options, each with its value.
+Names without_options(const Names& arguments, const Names& options);
+
+// The command that shows a result again, and leaves the report's files as they are.
+std::string replay_line(const Names& arguments);
+
 }  // namespace attncheck

@@ -39,8 +39,15 @@ Tensor misread(const Tensor& tensor, bool as_sequence_first) {
 }
 
 bool holds_only(const Tensor& tensor, DType dtype) {
-  return std::ranges::all_of(tensor.values(),
-                             [&](double x) { return std::isnan(x) || round_to(dtype, x) == x; });
+  return !find_element(tensor, [&](double x) { return !std::isnan(x) && round_to(dtype, x) != x; });
+}
+
+int64_t input_bytes(const Problem& problem) {
+  int64_t bytes = 0;
+  for (const auto& [name, tensor] : problem.inputs) {
+    bytes += tensor.byte_count();
+  }
+  return bytes;
 }
 
 class Investigation {
@@ -91,7 +98,7 @@ class Investigation {
       const auto outcome = [&](const Part& part) {
         return judge_part(reading, hypothesis.outputs, part, contract_, witness_.grading).outcome;
       };
-      return outcome(focus_) != Outcome::fail && outcome(witness_.part) == Outcome::pass;
+      return outcome(focus_in(reading)) != Outcome::fail && outcome(witness_.part) == Outcome::pass;
     } catch (const InputError&) {
       return false;
     }
@@ -101,8 +108,14 @@ class Investigation {
   std::optional<std::string> narrower_type() const {
     for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
       if (byte_size(dtype) >= byte_size(problem_.storage) ||
-          !holds_only(witness_.outputs.at("out"), dtype)) {
+          !holds_only(judged_out(witness_.outputs), dtype)) {
         continue;
+      }
+      if (input_bytes(problem_) > kMostCopiedBytes) {
+        return fmt::format(
+            "the case is {0} but the output holds only {1} values: if it was widened on saving, "
+            "pass --dtype {1}",
+            name_of(problem_.storage), name_of(dtype));
       }
       try {
         const Problem narrow = with_types(problem_, {dtype});
@@ -126,6 +139,17 @@ class Investigation {
   }
 
  private:
+  // Under another layout the worst head and row trade places.
+  Part focus_in(const Problem& reading) const {
+    const bool same_axes = reading.output_specs[0].shape == problem_.output_specs[0].shape;
+    return same_axes || !focus_.heads ? focus_ : Part{Range{0, 1}, Range{0, 1}};
+  }
+
+  // A view, since the rest may be most of a big dump.
+  Tensor judged_out(const TensorMap& outputs) const {
+    return result_part(oracle_part(problem_, witness_.part), outputs).at("out");
+  }
+
   template <class Add>
   void add_layouts(const Add& add) const {
     TensorMap outputs = witness_.outputs;
@@ -200,10 +224,11 @@ class Investigation {
     if (got.size() < kLeastForFit || !std::isnormal(factor)) {
       return;
     }
-    std::vector<double> values = witness_.outputs.at("out").values();
+    std::vector<double> values = judged_out(witness_.outputs).values();
     std::ranges::transform(values, values.begin(), [&](double x) { return x / factor; });
     TensorMap outputs = witness_.outputs;
-    outputs["out"] = Tensor::from_values(DType::f64, outputs["out"].shape(), values);
+    outputs["out"] = Tensor::zeros(DType::f64, outputs["out"].shape());
+    judged_out(outputs).assign(values);
     all.push_back({"factor", fmt::format("the output is the right one times {:.4g}", factor),
                    problem_.to_case(), outputs});
   }

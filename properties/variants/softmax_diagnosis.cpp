@@ -75,19 +75,21 @@ void add_scores(const Problem& problem, Conventions& found) {
 }
 
 void add_head_mapping(const Problem& problem, Conventions& found) {
-  if (problem.dim("Hkv") == 1 || problem.dim("Hkv") == problem.dim("Hq")) {
+  const int64_t group = problem.dim("Hq") / problem.dim("Hkv");
+  const int64_t bytes = problem.input("k").byte_count() + problem.input("v").byte_count();
+  if (problem.dim("Hkv") == 1 || group == 1 || bytes > kMostCopiedBytes / group) {
     return;
   }
   Case tiled = problem.to_case();
   for (const char* name : {"k", "v"}) {
-    tiled.inputs[name] =
-        concatenate(std::vector(problem.dim("Hq") / problem.dim("Hkv"), problem.input(name)), 1);
+    tiled.inputs[name] = concatenate(std::vector(group, problem.input(name)), 1);
   }
   found.push_back({"the head mapping h mod Hkv, in place of h / (Hq/Hkv)", tiled});
 }
 
 void add_key_changes(const Problem& problem, Conventions& found) {
-  if (const Tensor* mask = problem.find("mask")) {
+  const Tensor* mask = problem.find("mask");
+  if (mask != nullptr && mask->size() * byte_size(DType::f64) <= kMostCopiedBytes) {
     std::vector<double> flags = mask->values();
     std::ranges::transform(flags, flags.begin(), [](double flag) { return 1 - flag; });
     Case inverted = problem.to_case();
@@ -95,7 +97,7 @@ void add_key_changes(const Problem& problem, Conventions& found) {
     found.push_back({"the mask inverted, so that true hides", inverted});
   }
   const int64_t keys = problem.dim("Lk");
-  if (problem.find("kv_len") != nullptr || problem.find("mask") != nullptr) {
+  if (problem.find("kv_len") != nullptr || mask != nullptr) {
     return;
   }
   std::set<int64_t> counts = {1};

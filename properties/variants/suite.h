@@ -32,6 +32,9 @@ struct Convention {
 
 using Conventions = std::vector<Convention>;
 
+// A reading that would copy more than this is not tried, so that a big dump stays within memory.
+inline constexpr int64_t kMostCopiedBytes = int64_t{512} << 20;
+
 struct Suite {
   int64_t default_cases;  // per storage type
   void (*draw)(Draft&);

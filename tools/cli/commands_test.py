@@ -1,6 +1,7 @@
 """The commands as a user runs them: exit statuses, files and messages."""
 
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -75,9 +76,21 @@ def test_ctrl_c_leaves_an_inconclusive_report(attncheck_program, tmp_path):
     command = [attncheck_program, "check", "--cases", "1000000", "--variant", "rope"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
         status = Path(f"/proc/{process.pid}/status")
-        while not int(status.read_text().split("SigCgt:")[1].split()[0], 16) & 1 << signal.SIGINT - 1:
+        while (
+            not int(status.read_text().split("SigCgt:")[1].split()[0], 16) & 1 << signal.SIGINT - 1
+        ):
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)
         assert process.wait() == 2
     report = json.loads((tmp_path / "attncheck-report.json").read_text())
     assert (report["verdict"], report["reason"]) == ("inconclusive", "interrupted")
+
+
+def test_the_docs_name_every_option(attncheck_cli):
+    page = (VECTORS.parents[1] / "docs" / "commands.md").read_text()
+    commands = re.findall(r"^\| `([a-z ]*[a-z])", page.split("## Exit status")[0], re.MULTILINE)
+    assert {"check", "golden verify", "list"} <= set(commands)
+    for command in commands:
+        help_text = attncheck_cli(*command.split(), "--help").stdout.split("Examples:")[0]
+        for option in set(re.findall(r"--[a-z]+", help_text)) - {"--help"}:
+            assert f"`{option}" in page, f"{command} {option}"

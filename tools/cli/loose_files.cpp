@@ -27,9 +27,14 @@ bool is_output(const std::string& name) {
 // Masks have no other names here: libraries disagree on what true means in an `attn_mask`.
 std::string schema_name(std::string name) {
   static const std::map<std::string, Names> kOtherNames = {
-      {"q", {"query", "queries", "query_states"}}, {"k", {"key", "keys", "key_states"}},
-      {"v", {"value", "values", "value_states"}},  {"x", {"hidden_states"}},
-      {"out", {"o", "output", "attn_output"}},     {"lse", {"softmax_lse", "logsumexp"}}};
+      {"q", {"query", "queries", "query_states"}},
+      {"k", {"key", "keys", "key_states"}},
+      {"v", {"value", "values", "value_states"}},
+      {"x", {"hidden_states"}},
+      {"causal", {"is_causal"}},
+      {"scale", {"sm_scale", "softmax_scale"}},
+      {"out", {"o", "output", "attn_output"}},
+      {"lse", {"softmax_lse", "logsumexp"}}};
   for (char& letter : name) {
     letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   }
@@ -104,10 +109,22 @@ class LooseFile {
 
   void load(const std::string& stored_name, const std::string& name, bool bf16,
             TensorMap& into) const {
+    if (name == "attn_mask" || name == "attention_mask") {
+      refuse(
+          "{}: libraries disagree on what '{}' means. Name it `mask` if true means visible, or "
+          "`bias` if it is added to the scores",
+          path_, name);
+    }
     Tensor tensor = stored_.loaders.at(stored_name)(bf16 ? Opaque::as_bf16 : Opaque::refuse);
     // PyTorch hands bf16 to NumPy only as a view of 16-bit integers.
     const bool holds_bits = tensor.dtype() == DType::u16 || tensor.dtype() == DType::i16;
-    if (bf16 && holds_bits && !contains(kNotFloating, name)) {
+    if (holds_bits && !contains(kNotFloating, name) && tensor.rank() > 0) {
+      if (!bf16) {
+        refuse(
+            "{}: tensor '{}' holds 16-bit integers. If they are the bits of bf16, pass --dtype "
+            "bf16",
+            path_, name);
+      }
       tensor = {DType::bf16, tensor.shape(), tensor.strides(), tensor.data(),
                 std::make_shared<Tensor>(tensor)};
     }

@@ -4,8 +4,10 @@ import gzip
 import io
 import json
 import os
+import re
 import struct
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -125,7 +127,8 @@ def test_bf16_gives_the_same_reference_values(reference, arguments):
         (["--input", "q=absent.npy", *KV], ["absent.npy", "No such file"]),
     ],
 )
-def test_an_unusable_form_is_refused_with_its_cause(compare, arguments, causes):
+def test_an_unusable_form_is_refused_with_its_cause(compare, monkeypatch, arguments, causes):
+    monkeypatch.delenv("ATTNCHECK_PYTHON")
     assert_refused(compare(*arguments, *RESULT), *causes)
 
 
@@ -161,6 +164,32 @@ def test_a_path_may_hold_anything(scores, clean, tmp_path, name):
 def test_one_dump_may_hold_inputs_parameters_and_the_result(scores, clean, tmp_path):
     np.savez(tmp_path / "call.npz", query=Q, key=K, value=V, causal=True, scale=0.5, output=OUT)
     assert scores("--input", "call.npz", "--output", "call.npz") == clean
+
+
+def test_parameters_under_other_libraries_names(scores, clean, tmp_path):
+    np.savez(tmp_path / "call.npz", q=Q, k=K, v=V, is_causal=True, sm_scale=0.5)
+    assert scores("--input", "call.npz", *RESULT) == clean
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"attn_mask": np.tri(5, dtype=bool)}, "`mask` if true means visible"),
+        ({"mask": None}, "None"),
+        ({"q": np.zeros(Q.shape, np.int16)}, "--dtype bf16"),
+        ({"q": Q[0]}, "expected shape [B,Hq,Lq,D], found [2,5,4]"),
+    ],
+)
+def test_an_ambiguous_array_is_refused_with_its_cause(compare, tmp_path, arrays, cause):
+    np.savez(tmp_path / "call.npz", **{"q": Q, "k": K, "v": V, **arrays})
+    assert_refused(compare("--input", "call.npz", *RESULT), cause)
+
+
+def test_a_forgotten_layout_is_named(compare):
+    files = ["--input", INPUTS / "qkv-bshd.safetensors", "--output", INPUTS / "out-bshd.npy"]
+    result = compare(*CAUSAL, *files)
+    assert result.returncode == 1
+    assert "try --layout bshd" in result.stdout
 
 
 def test_a_parameter_in_a_dump_may_not_conflict(compare, tmp_path):
@@ -219,8 +248,9 @@ def test_a_flipped_bit_in_an_archive_is_noticed(compare, tmp_path):
 
 def test_an_archive_that_expands_past_the_limit_is_not_unpacked(compare, tmp_path):
     with zipfile.ZipFile(tmp_path / "bomb.npz", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("q.npy", npy_bytes(Q))
-        archive.getinfo("q.npy").file_size = 2**40
+        for name in ("q.npy", "k.npy", "v.npy"):
+            archive.writestr(name, npy_bytes(Q))
+            archive.getinfo(name).file_size = 8 << 30
     assert_refused(compare("--input", "bomb.npz", *RESULT), "bomb.npz", "past the limit")
 
 
@@ -262,18 +292,39 @@ def test_numpy_and_safetensors_open_the_results(attncheck_cli, compare, tmp_path
         np.testing.assert_allclose(arrays["out"], OUT, atol=0.02)
 
 
-def test_part_of_a_big_dump_needs_little_memory(attncheck_program, tmp_path):
+# Explaining a failure must not copy the dump either. The last two have a big cache of keys that
+# four heads share, and whole numbers look like widened bf16.
+@pytest.mark.parametrize(
+    ("queries", "keys", "error"),
+    [
+        ((1, 256, 4096, 128), (1, 256, 4096, 128), 0),
+        ((1, 256, 4096, 128), (1, 256, 4096, 128), 0.1),
+        ((1, 2048, 64, 128), (1, 512, 4096, 128), 0.1),
+        ((1, 2048, 64, 128), (1, 512, 4096, 128), 1),
+    ],
+)
+def test_part_of_a_big_dump_needs_little_memory(attncheck_program, tmp_path, queries, keys, error):
     # 2 GiB that take no room on disk: all zeros, but for the head that is judged.
-    for name in ("q", "k", "v", "out"):
-        array = np.lib.format.open_memmap(tmp_path / f"{name}.npy", "w+", "f4", (1, 256, 4096, 128))
-        array[0, 200] = np.arange(128) if name in ("v", "out") else 0
+    for name, shape in {"q": queries, "k": keys, "v": keys, "out": queries}.items():
+        array = np.lib.format.open_memmap(tmp_path / f"{name}.npy", "w+", "f4", shape)
+        if name == "v":
+            array[0, 200 * keys[1] // queries[1]] = np.arange(128)
+        if name == "out":
+            array[0, 200] = np.arange(128) + error
         del array
     inputs = ["--input", "q.npy", "--input", "k.npy", "--input", "v.npy", "--output", "out.npy"]
-    part = ["--heads", "200", "--rows", "4000..4063"]
+    part = ["--heads", "200", "--rows", "32..63"]
     command = [attncheck_program, "compare", "--variant", "softmax", *inputs, *part]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
         text = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    assert "judged only rows 4000..4063, heads 200..200" in text
+    assert os.waitstatus_to_exitcode(status) == (1 if error else 0)
+    assert "judged only rows 32..63, heads 200..200" in text
     assert usage.ru_maxrss * 1024 < 2**31 + 2**30
+
+
+def test_the_example_in_the_docs_writes_a_case(attncheck_cli, tmp_path):
+    page = (TESTDATA.parent / "docs" / "files.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True)
+    assert attncheck_cli("compare", "case.safetensors", "--impl", "loop").returncode == 0

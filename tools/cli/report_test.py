@@ -226,6 +226,14 @@ def test_the_replay_command_survives_a_shell(attncheck_cli, attncheck_program, t
     assert not (tmp_path / "oops").exists()
 
 
+def test_replaying_a_comparison_leaves_its_report(attncheck_cli, tmp_path):
+    attncheck_cli("compare", CASE, "--impl", "always-top-left", "--report=r.json", *VIEWS)
+    written = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    details = ElementTree.parse(tmp_path / "r.xml").find(".//failure").text
+    assert attncheck_cli(*shlex.split(details.split("replay: attncheck")[1])).returncode == 1
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == written
+
+
 def test_the_page_is_self_contained_and_in_order(attncheck_cli, tmp_path):
     attncheck_cli(*FAILING, "--html", "r.html")
     page = Page((tmp_path / "r.html").read_text())
