@@ -9,7 +9,7 @@ namespace attncheck::suites {
 namespace {
 
 // Tokens times the state's size: a few milliseconds.
-constexpr double kDeltaUpdates = 1.5e5;
+constexpr double kDeltaUpdates = 1e5;
 // Never so short that it cannot reach a third chunk of 64.
 constexpr double kLeastDeltaRoom = 140;
 
@@ -40,11 +40,14 @@ Shape delta_head_sizes(const Draft& draft) {
 }
 
 DeltaSizes draw_delta_sizes(Draft& draft, bool packed) {
-  DeltaSizes n{draw_batch(draft, packed)};
+  DeltaSizes n;
   const Shape sizes = delta_head_sizes(draft);
   n.d = draft.dim("D", sizes);
   n.dv = draft.chance("Dv differs", 0.4) ? draft.dim("Dv", sizes) : draft.same_length("Dv", n.d);
-  const bool costly = draft.size() >= Size::large || std::max(n.d, n.dv) > 32;
+  const bool wide = std::max(n.d, n.dv) >= 32;
+  const bool costly = wide || draft.size() >= Size::large;
+  const bool needs_batch = packed || draft.recipe().property == "batch-invariance";
+  n.b = wide && !needs_batch ? draft.dim("B", {1}) : draw_batch(draft, packed);
   const bool grouped = draft.is("grouped heads");
   n.h = draft.dim("H", grouped ? Shape{2, 3} : costly ? Shape{1} : Shape{1, 2});
   const Shape readers = grouped ? Shape{2 * n.h, 3 * n.h} : Shape{n.h, n.h, n.h, 2 * n.h};
@@ -134,7 +137,8 @@ Fill betas(Draft& draft) {
     return [](const Element& e) { return 1.9 * e.uniform(); };
   }
   if (draft.is("constants") || draft.is("repeated keys")) {
-    return constant(draft.one_of("beta level", {1, 0.9, 0.3, 0.02}));
+    const double any = std::abs(signed_unit(draft.seed_for("any beta")));
+    return constant(draft.one_of("beta level", {1, any, any, any / 16, 1 + 0.9 * any}));
   }
   return [](const Element& e) { return e.uniform(); };
 }

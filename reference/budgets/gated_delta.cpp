@@ -5,6 +5,7 @@
 // input, and then they share one covariance, fed at each token by the noisiest of them.
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "core/parallel.h"
@@ -22,14 +23,20 @@ constexpr double kDeltaSigmas = 8;
 
 // A chunk ends at each token with probability 1/64, which stands for chunks of 16 to 128 tokens.
 constexpr double kMeanChunk = 64;
-// The longest run of log-decays that a kernel may sum before it takes differences.
-constexpr int64_t kLongestDecaySum = 128;
+// Also the longest run of log-decays that a kernel may sum before it takes differences.
+constexpr int64_t kLongestChunk = 128;
+// What a sum over the longest chunk keeps of itself at each token.
+constexpr double kKeptInChunk = 1 - 1.0 / kLongestChunk;
 // What a kernel may put in place of a log-decay of -inf. Its exp is 0 in f32.
 constexpr double kStandInForInfinity = 200;
 
 // An update passes four roundings in the WY form: β·v or β·k, the inverse, their product, and
 // itself. They act on different terms of its size, about two on each.
 constexpr double kRoundingsPerUpdate = 2;
+
+// A truncation loses a third of a unit on average, and about six operands lie in a row between a
+// value and an output.
+constexpr double kUnitsOfLean = 2;
 
 // Σ x·y
 double inner(const Numbers& x, const Numbers& y) {
@@ -161,16 +168,21 @@ struct DeltaNoise {
         static_cast<double>(problem.dim("D")) + std::min<double>(problem.dim("L"), kMeanChunk);
     const double step = rounding_variance(model.unit(Role::intermediate));
     const double plain = summation_variance(terms + kFew, model.u) + step;
+    operand_unit = model.format(Role::operand).unit;
     operand = rounding_variance(model.unit(Role::operand)) + plain;
     summand = rounding_variance(model.unit(Role::summand)) + plain;
     query = rounding_variance(model.unit(Role::query));
+    lean = model.format(Role::operand).truncates ? square(kUnitsOfLean * model.unit(Role::operand))
+                                                 : 0;
     per_step = model.a + model.unit(Role::state) + model.unit(Role::intermediate);
   }
 
   double operand;
   double summand;
   double query;
-  double per_step;  // not a variance: the largest relative error of the state in one step
+  double lean;          // of a whole result, from operands that are truncated
+  double operand_unit;  // not a variance
+  double per_step;      // not a variance: the largest relative error of the state in one step
 };
 
 class DeltaHead {
@@ -228,7 +240,7 @@ class DeltaHead {
   void decay(int64_t t) {
     const int64_t gates = std::ssize(log_decay_) / length_;
     for (int64_t c = 0; c < gates; ++c) {
-      const int64_t oldest = t - kLongestDecaySum;
+      const int64_t oldest = t - kLongestChunk;
       decay_sums_[c] += std::abs(log_decay_[t * gates + c]);
       decay_sums_[c] -= oldest >= 0 ? std::abs(log_decay_[oldest * gates + c]) : 0;
       factors_[c] = std::exp(log_decay_[t * gates + c]);
@@ -247,9 +259,11 @@ class DeltaHead {
       const double factor = factors_[c];
       double* state = state_.row(c);
       double* drift = drift_.row(c);
+      double* written = written_.row(c);
       for (int64_t e = 0; e < dv_; ++e) {
         state[e] *= factor;
         drift[e] = drift[e] * factor + unit * state[e];
+        written[e] *= kKeptInChunk * factor;
       }
       double largest = 0;
       for (int64_t e = 0; e < dv_; ++e) {
@@ -280,9 +294,32 @@ class DeltaHead {
     return largest;
   }
 
+  // How many recent tokens have this key and beta. They give the chunk's inverse equal entries,
+  // whose roundings add up in step.
+  double count_repeats(int64_t t) {
+    Numbers token = key_;
+    token.push_back(beta_[t]);
+    auto& [last, count] = seen_[token];
+    const double repeats = std::min(count * std::pow(kKeptInChunk, t - last), kMeanChunk);
+    last = t;
+    count = repeats + 1;
+    return repeats;
+  }
+
+  // The inverse also weighs the state, so each chunk passes on a share of the error before it.
+  void note_feedback(double beta, double repeats) {
+    const double strength = std::abs(beta) * inner(key_, key_);
+    // The squared length of a row of entries s·(1 − s)^i, which stop shrinking at s = 2.
+    const double row = strength / std::max(2 - strength, 2.0 / kLongestChunk);
+    feedback_ *= kKeptInChunk * std::ranges::max(factors_);
+    feedback_ += std::min(repeats, 1.0) * noise_.operand_unit * strength * std::sqrt(row);
+    largest_feedback_ = std::max(largest_feedback_, feedback_);
+  }
+
   void absorb(int64_t t) {
     const double size = form_update(t);
     state_.add_outer(key_, update_);
+    written_.add_outer(key_, update_);
     // Without beta, the roundings of a chunk's weights never reach the state.
     open_.release(1 / kMeanChunk, corrects_ ? &settled_ : nullptr);
     double fresh = noise_.operand * size;
@@ -291,8 +328,10 @@ class DeltaHead {
       // The inverse's entries weigh the chunk's earlier values, and those of β·k·kᵀ its updates.
       energy_.release(1 / kMeanChunk, nullptr);
       const double earlier = square(beta) * energy_.correct_and_add(key_, beta, size);
+      const double repeats = count_repeats(t);
+      note_feedback(beta, repeats);
       const double echo = square(beta) * open_.along(key_) / kRoundingsPerUpdate;
-      fresh = noise_.operand * (kRoundingsPerUpdate * size + earlier);
+      fresh = noise_.operand * (kRoundingsPerUpdate * size + (1 + repeats) * earlier);
       settled_.correct_and_add(key_, beta, fresh + echo);
       drift_.read(key_);
       std::ranges::transform(drift_.sums, update_.begin(), [&](double x) { return -beta * x; });
@@ -322,7 +361,7 @@ class DeltaHead {
     const double mean_share =
         largest_sizes_ > 0 ? std::max(mean_sizes_ / largest_sizes_, 0.125) : 1;
     const double budget = kDeltaSigmas * unit * std::sqrt(shared + own) + floor;
-    to.budget[position] = std::isnan(budget) ? kAnyNumber : budget;
+    to.budget[position] = largest_feedback_ < 1 ? budget / (1 - largest_feedback_) : kUnjudged;
     to.sigma[position] = square(unit) * (mean_share * shared + own) + square(floor / 16);
   }
 
@@ -336,6 +375,7 @@ class DeltaHead {
     const double reach = std::max(1.0, std::abs(scale_)) + std::sqrt(inner(query_, query_));
     state_.read(query_);
     drift_.read(query_);
+    written_.read(query_);
     double* magnitude = &out.magnitude[first];
     for (int64_t c = 0; c < d_; ++c) {
       const double* state = state_.row(c);
@@ -345,9 +385,11 @@ class DeltaHead {
       }
     }
     for (int64_t e = 0; e < dv_; ++e) {
-      // The decayed query, and the state or a chunk's weights, are operands.
-      const double own = (2 * noise_.operand + noise_.query) * state_.typical(e) +
-                         drift_variance(drift_.typical(e));
+      // The decayed query, and the state or a chunk's weights, are operands. The state before the
+      // chunk and what the chunk wrote are read apart, and may cancel.
+      const double parts = std::max(state_.typical(e), written_.typical(e));
+      const double own = (2 * noise_.operand + noise_.query) * parts +
+                         noise_.lean * square(state_.sums[e]) + drift_variance(drift_.typical(e));
       write(out, first + e, shared, own, reach * underflow(Role::operand, t, e));
       magnitude[e] *= units_[e];
       range.note(Role::intermediate, std::abs(state_.sums[e]) * units_[e]);
@@ -360,14 +402,15 @@ class DeltaHead {
   static double drift_variance(double squared_drift) { return squared_drift / 9; }
 
   void write_state(Allowance& final_s) {
-    const double relative = corrects_ ? 2 * noise_.operand : noise_.summand;
+    const double relative = (corrects_ ? 2 * noise_.operand : noise_.summand) + noise_.lean;
     for (int64_t c = 0; c < d_; ++c) {
       const double shared =
           std::max(settled_.diagonal(c) + (corrects_ ? open_.diagonal(c) : 0), 0.0);
       for (int64_t e = 0; e < dv_; ++e) {
         const int64_t position = ((b_ * problem_.dim("H") + h_) * d_ + c) * dv_ + e;
         const double value = state_.row(c)[e];
-        const double own = relative * square(value) + drift_variance(square(drift_.row(c)[e]));
+        const double parts = std::max(square(value), square(written_.row(c)[e]));
+        const double own = relative * parts + drift_variance(square(drift_.row(c)[e]));
         write(final_s, position, shared, own,
               underflow(corrects_ ? Role::operand : Role::summand, length_, e));
         final_s.magnitude[position] = std::abs(value) * units_[e];
@@ -400,7 +443,10 @@ class DeltaHead {
   Numbers units_ = Numbers(dv_);  // what each column is divided by
 
   Columns state_{d_, dv_};
-  Columns drift_{d_, dv_};  // the state's error if every step errs to the same side
+  Columns drift_{d_, dv_};    // the state's error if every step errs to the same side
+  Columns written_{d_, dv_};  // the part of the state that the longest chunk wrote
+  // By key and beta: the last token that had them, and the count of repeats after it.
+  std::map<Numbers, std::pair<int64_t, double>> seen_;
   // A chunkwise kernel leaves an error open, that is uncorrected, until its chunk ends.
   Moments open_{d_};
   Moments settled_{d_};
@@ -411,6 +457,8 @@ class DeltaHead {
   Numbers update_ = Numbers(dv_);
   Numbers factors_ = Numbers(d_, 1);
   Numbers decay_sums_ = Numbers(d_);
+  double feedback_ = 0;
+  double largest_feedback_ = 0;  // from 1 on, a chunkwise kernel may diverge
   double mean_sizes_ = 0;
   double largest_sizes_ = 0;
   double largest_state_ = 0;  // or update
