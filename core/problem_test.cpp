@@ -29,6 +29,9 @@ TEST(Schema, NamesTheCauseOfEachMistake) {
   const auto f32 = [](const Shape& shape, double value = 0) {
     return filled(DType::f32, shape, value);
   };
+  const auto offsets = [](const std::vector<double>& values) {
+    return Tensor::from_values(DType::i32, {std::ssize(values)}, values);
+  };
   const Mistake mistakes[] = {
       {"softmax-gqa",
        {},
@@ -47,6 +50,16 @@ TEST(Schema, NamesTheCauseOfEachMistake) {
       {"softmax-gqa", {"window_left=-1"}, {}, "or null"},
       {"softmax-gqa", {"softcap=-1"}, {}, "not negative"},
       {"linear-loop", {"epsilon=0.5"}, {}, "unused"},
+      {"gated-delta-grouped", {}, {{"q", f32({2, 3, 9, 5})}}, "H=2 does not divide Hq=3"},
+      {"gated-delta-grouped", {}, {{"log_decay", f32({2, 2, 9, 3})}}, "[B=2,H=2,L=9,D=5]"},
+      {"gated-delta-grouped", {}, {{"cu_seqlens", offsets({0, 9})}}, "needs B=1"},
+      {"linear-packed", {}, {{"cu_seqlens", offsets({3, 1, 7})}}, "found 3 first"},
+      {"linear-packed", {}, {{"cu_seqlens", offsets({0, 4, 3, 11})}}, "found 3 after 4"},
+      {"linear-packed", {}, {{"cu_seqlens", offsets({0, 3, 4, 10})}}, "end at L=11"},
+      {"linear-packed", {}, {{"cu_seqlens", offsets({0, 11})}}, "'state_s': expected shape [N=1"},
+      {"softmax-packed", {}, {{"cu_seqlens_k", offsets({0, 16})}}, "'cu_seqlens_k': expected"},
+      {"softmax-packed", {}, {{"mask", f32({11, 16})}}, "cannot go with 'cu_seqlens'"},
+      {"softmax-packed", {"align=null"}, {}, "3 queries for 5 keys"},
       {"rope", {"rotary_dim=3"}, {}, "even"},
       {"rope", {}, {{"positions", filled(DType::i64, {2, 9}, -1)}}, "not negative"},
       {"axial-contract-dense", {"axis=2"}, {}, "rank 2"},

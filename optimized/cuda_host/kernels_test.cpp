@@ -188,6 +188,16 @@ TEST_P(CudaKernels, LinearOverSeveralChunks) {
           .heads({2, 1, 70, 67}, 1, 70, 65));
 }
 
+TEST_P(CudaKernels, GatedDeltaOverSeveralChunksAndTiles) {
+  for (const Shape& gates : {Shape{1, 1, 70}, Shape{1, 1, 70, 67}}) {
+    Draft delta = draft("gated_delta").heads({1, 2, 70, 67}, 1, 70, 65);
+    delta.normal("k", {1, 1, 70, 67}, 0.12).normal("log_decay", gates, 0.02);
+    expect_right(delta.positive_f32("beta", {1, 1, 70}).positive_f32("state_s", {1, 1, 67, 65}));
+  }
+  expect_right(
+      draft("gated_delta").heads({1, 2, 140, 5}, 2, 140, 3).integers("cu_seqlens", {0, 7, 7, 140}));
+}
+
 TEST_P(CudaKernels, NanReachesOnlyTheRowsThatSeeIt) {
   for (const std::string name : {"k", "v"}) {
     expect_nan_confined(draft("softmax", kCausal).heads({1, 1, 140, 64}, 1, 140, 64), name, 77, 77);

@@ -66,6 +66,20 @@ Problem attention(const char* variant, const char* params, const Shape& q, const
   return random_problem(variant, params, more);
 }
 
+// Short keys and faint decays keep the recurrence from diverging.
+Problem delta_rule(const Shape& gates) {
+  const Problem problem = attention("gated_delta", "{}", {1, 4, 101, 19}, {1, 2, 101, 19},
+                                    {{"log_decay", gates}, {"beta", {1, 2, 101}}});
+  for (const auto& [name, factor] : {std::pair("k", 0.2), {"log_decay", -0.1}, {"beta", 0.5}}) {
+    std::vector<double> values = problem.input(name).values();
+    for (double& value : values) {
+      value = factor * std::abs(value);
+    }
+    problem.input(name).assign(values);
+  }
+  return problem;
+}
+
 std::vector<Problem> large_problems() {
   const char* causal = R"({"causal": true, "align": "bottom_right"})";
   const char* window =
@@ -78,6 +92,8 @@ std::vector<Problem> large_problems() {
       attention("softmax", causal, {1, 6, 19, 4}, {1, 1, 2060, 4}, {{"sinks", {6}}}),
       attention("linear", R"({"offset": 0.5})", {2, 2, 101, 19}, {2, 2, 101, 19}),
       attention("linear", R"({"causal": false})", {1, 3, 70, 32}, {1, 3, 70, 32}),
+      delta_rule({1, 2, 101}),
+      delta_rule({1, 2, 101, 19}),
       random_problem("rope", R"({"position_offset": 100000})", {{"x", {2, 2, 150, 38}}}),
       random_problem("axial_contract", R"({"axis": 0})",
                      {{"x", {2, 19, 50, 3}}, {"kernel", {19, 19}}}),

@@ -30,6 +30,8 @@ TEST(Diagnosis, NamesTheParameterThatAKernelReadDifferently) {
       {"softmax-everything", "window_right=2", "window_right one key wider"},
       {"softmax-everything", "softcap=0", "ignores the softcap"},
       {"softmax-top-left", "scale=0.505", "scale 1.01 times"},
+      {"softmax-packed", "align=top_left", "other causal corner"},
+      {"gated-delta-grouped", "scale=1", "does not scale the queries"},
       {"rope", "interleaved=true", "other RoPE pairing"},
       {"hybrid-causal", "linear_scope=all", "linear_scope=all"},
       {"axial-pooled-sparse", "pooling=all", "pooling=all"}};
@@ -52,6 +54,22 @@ TEST(Diagnosis, NamesAnIgnoredStateAndTheOtherHeadMapping) {
     tiled.inputs[name] = concatenate({grouped.inputs.at(name), grouped.inputs.at(name)}, 1);
   }
   EXPECT_TRUE(mentions(diagnosis_of(grouped, answer(tiled)), "h mod Hkv"));
+}
+
+TEST(Diagnosis, SaysThatAKeyBelongsToAnotherSequence) {
+  const Kernel joins_sequences = [](const Problem& problem, const TensorMap& outputs) {
+    const Case joined = without_inputs(problem, {"cu_seqlens", "cu_seqlens_k", "state_s"});
+    outputs.at("out").copy_from(answer(joined));
+  };
+  for (const char* name : {"softmax-packed", "linear-packed", "gated-delta-packed"}) {
+    Case stored = testing::load_vector(name);
+    stored.params = stored.params.without("causal");
+    const Problem problem = validate(stored);
+    const auto kernel =
+        make_implementation({.name = "joins"}, {{problem.variant->name, joins_sequences}});
+    EXPECT_TRUE(mentions(read_out_weights(problem, *kernel, Contract::fused()).value_or(""),
+                         "which cu_seqlens hides"));
+  }
 }
 
 TEST(Diagnosis, NamesALayoutANarrowerTypeAndALooserContract) {

@@ -135,6 +135,10 @@ TEST(Gate, EachPropertyFailsAKernelThatBreaksIt) {
   const Kernel scale_lse = [](const Problem&, const TensorMap& outputs) {
     outputs.at("lse").fill(0);
   };
+  const auto join_sequences = [](Case& given) {
+    given.inputs.erase("cu_seqlens");
+    given.inputs.erase("cu_seqlens_k");
+  };
   const std::tuple<const char*, const char*, Candidate> broken[] = {
       {"softmax", "weights-sum", tampered({}, scale_out(1.001, 0))},
       {"softmax", "linearity", tampered({}, scale_out(1, 0.001))},
@@ -142,6 +146,8 @@ TEST(Gate, EachPropertyFailsAKernelThatBreaksIt) {
       {"softmax", "state-carry", tampered({}, scale_lse)},
       {"softmax", "equivalence", tampered(scale_one_percent_off)},
       {"linear", "state-carry", tampered(drop("state_z"))},
+      {"gated_delta", "state-carry", tampered(drop("state_s"))},
+      {"softmax", "packing", tampered(join_sequences)},
       {"fractal", "state-carry", tampered(drop("state_s"))},
       {"rope", "rotation", tampered({}, scale_out(1.001, 0))},
       {"rmsnorm", "independence", tampered({}, mix_batch)},
@@ -158,6 +164,16 @@ TEST(Gate, EachPropertyFailsAKernelThatBreaksIt) {
     EXPECT_EQ(report.gate->failures[0].implementation, "my kernel");
     EXPECT_EQ(report.gate->failures[0].property, property);
   }
+}
+
+TEST(Gate, ChecksPackingInAKernelThatTakesNothingElse) {
+  const Candidate kernel = tampered([](Case& given) {
+    if (!given.inputs.contains("cu_seqlens")) {
+      throw Unsupported("it needs cu_seqlens");
+    }
+  });
+  const GateOptions options{.variants = {"gated_delta"}, .properties = {"packing"}, .cases = 12};
+  EXPECT_EQ(run({kernel}, options).verdict, Verdict::pass);
 }
 
 TEST(Gate, ABrokenPromiseIsAFindingUnlessRequired) {

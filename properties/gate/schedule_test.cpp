@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/testing.h"
+#include "reference/sequences.h"
 #include "reference/table.h"
 
 namespace attncheck {
@@ -103,6 +104,26 @@ TEST(Generators, StayInsideTheLimits) {
   EXPECT_EQ(head_sizes, (std::set<int64_t>{64, 128}));
   for (const Problem& problem : default_problems("hybrid", {DimRules::parse({"C=48", "L=5..9"})})) {
     EXPECT_EQ(problem.dim("C"), 48);
+  }
+}
+
+TEST(Generators, PackOnlyForKernelsThatTakeItAndKeepEachSequenceInsideTheLimits) {
+  for (const std::string variant : {"softmax", "linear", "gated_delta"}) {
+    const Limits plain{.arguments = Names{"causal", "align", "beta", "state_s"}};
+    EXPECT_TRUE(std::ranges::none_of(default_problems(variant, plain), reference::is_packed));
+
+    const std::string dim = variant == "softmax" ? "Lq" : "L";
+    const Limits limits{DimRules::parse({dim + "=4n"})};
+    const Schedule schedule(find_variant(variant), {"packing"}, {}, 0);
+    int64_t most_sequences = 0;
+    for (int64_t i = 0; i < 24; ++i) {
+      const Problem problem = generate_first_fit(schedule.recipe(DType::f32, i), limits).problem;
+      most_sequences = std::max(most_sequences, problem.dim("N"));
+      for (const reference::Sequence& sequence : reference::sequences_of(problem)) {
+        EXPECT_TRUE(sequence.queries.size() > 0 && sequence.queries.size() % 4 == 0) << variant;
+      }
+    }
+    EXPECT_GE(most_sequences, 3) << variant;
   }
 }
 

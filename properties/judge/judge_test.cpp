@@ -8,6 +8,7 @@
 #include "core/testing.h"
 #include "optimized/builtins.h"
 #include "properties/checks/execution.h"
+#include "properties/generators/fill.h"
 #include "properties/judge/part.h"
 
 namespace attncheck {
@@ -162,11 +163,48 @@ TEST(Judge, EitherBranchIsRightWithinRoundingOfAGuard) {
   EXPECT_EQ(outcome(0.99e-10, 3), Outcome::fail);
 }
 
+TEST(Judge, TheDeltaRulesBudgetStaysNarrowOverALongSequence) {
+  const Shape tokens = {1, 1, 2000};
+  const Shape shape = {1, 1, 2000, 16};
+  const Case given{"gated_delta",
+                   {},
+                   {{"q", testing::noise(DType::bf16, shape, 1)},
+                    {"k", testing::noise(DType::bf16, shape, 2, 0.25)},
+                    {"v", testing::noise(DType::bf16, shape, 3)},
+                    {"beta", testing::noise(DType::bf16, tokens, 4)}}};
+  given.inputs.at("beta").fill(0.75);
+  Expectation expectation(validate(given), 0);
+  const Tensor out = rounded_answer(expectation);
+  EXPECT_EQ(judge_out(expectation, out).outcome, Outcome::pass);
+
+  const Tensor last_row = out.select(2, 1999);
+  last_row.copy_from(mapped(last_row, DType::bf16, [](double x) { return 1.25 * x; }));
+  EXPECT_EQ(judge_out(expectation, out).outcome, Outcome::fail);
+}
+
+TEST(Judge, GivesNoVerdictWhereAChunkwiseDeltaRuleMayDiverge) {
+  const auto outcome = [](DType dtype) {
+    const auto filled = [&](const Shape& shape, double value) {
+      return make_tensor(dtype, shape, 0, constant(value));
+    };
+    const Tensor unit = filled({1, 1, 500, 4}, 0.5);
+    const Case given{"gated_delta",
+                     {},
+                     {{"q", unit}, {"k", unit}, {"v", unit}, {"beta", filled({1, 1, 500}, 1.9)}}};
+    Expectation expectation(validate(given), 0);
+    return judge_out(expectation, rounded_answer(expectation)).outcome;
+  };
+  EXPECT_EQ(outcome(DType::bf16), Outcome::uninformative);
+  EXPECT_EQ(outcome(DType::f32), Outcome::pass);
+}
+
 TEST(Judge, APartIsJudgedAloneAndKeepsTheWholeCasesIndices) {
-  for (const char* name : {"softmax-everything", "linear-carry"}) {
+  for (const char* name : {"softmax-everything", "linear-carry", "softmax-packed",
+                           "gated-delta-grouped", "gated-delta-packed"}) {
     const Case stored = testing::load_vector(name);
     const Tensor out = stored.expected.at("out").cast(DType::f32);
-    out.set({1, 2, 5, 0}, 100);
+    const Shape wrong = {out.dim(0) - 1, 2, 5, 0};
+    out.set(wrong, 100);
     const auto judged = [&](const Part& part) {
       Expectation expectation(oracle_part(validate(stored), part), 0);
       return judge(expectation, result_part(expectation.problem(), {{"out", out}}),
@@ -174,8 +212,7 @@ TEST(Judge, APartIsJudgedAloneAndKeepsTheWholeCasesIndices) {
     };
     EXPECT_EQ(judged({Range{1, 5}, Range{1, 3}}).outcome, Outcome::pass) << name;
     EXPECT_EQ(judged({std::nullopt, Range{0, 2}}).outcome, Outcome::pass) << name;
-    EXPECT_EQ(judged({Range{4, 7}, Range{2, 3}}).scores[0].worst_index, (Shape{1, 2, 5, 0}))
-        << name;
+    EXPECT_EQ(judged({Range{4, 7}, Range{2, 3}}).scores[0].worst_index, wrong) << name;
   }
 }
 

@@ -54,6 +54,8 @@ int64_t draw_batch(Draft& draft, bool packed) {
 int64_t add_offsets(Draft& draft, const std::vector<PackedAxis>& axes) {
   std::vector<Shape> offsets(axes.size(), Shape{0});
   const int64_t count = draft.dim("N", {1, 2, 2, 3, 3, 4, 5, 9});
+  const bool has_empty = draft.chance("an empty sequence", 0.1) && count > 1;
+  const int64_t empty = has_empty ? draft.below("the empty sequence", count - 1) : -1;
   for (int64_t index = 0; index + 1 < count; ++index) {
     Dims piece;
     Dims rest;
@@ -61,7 +63,7 @@ int64_t add_offsets(Draft& draft, const std::vector<PackedAxis>& axes) {
     for (size_t a = 0; fits && a < axes.size(); ++a) {
       const int64_t left = axes[a].length - offsets[a].back();
       const std::string name = fmt::format("sequence {} of {}", index, axes[a].tensor);
-      const int64_t wanted = wanted_length(draft, name, left, count - index);
+      const int64_t wanted = index == empty ? 0 : wanted_length(draft, name, left, count - index);
       fits = settle_length(draft.dim_rules(), axes[a], wanted, left, piece, rest);
     }
     for (size_t a = 0; fits && a < axes.size(); ++a) {

@@ -42,6 +42,14 @@ TEST(Bench, CountsOnlyThePairsThatPositionsShow) {
   EXPECT_EQ(pairs(R"({"window_left": 1, "window_right": 0})", 4, 4), 1 + 2 + 2 + 2);
 }
 
+TEST(Bench, CountsNoPairsAcrossPackedSequences) {
+  const Tensor tokens = Tensor::zeros(DType::f32, {1, 1, 8, 1});
+  const Tensor offsets = Tensor::from_values(DType::i64, {3}, {{0, 3, 8}});
+  const Case packed{
+      "softmax", {}, {{"q", tokens}, {"k", tokens}, {"v", tokens}, {"cu_seqlens", offsets}}};
+  EXPECT_EQ(operation_count(validate(packed)), 2 * 2 * (3 * 3 + 5 * 5));
+}
+
 TEST(Bench, LeavesOutTheFirstRunAndUsesTheDevicesClock) {
   Timing timing;
   EXPECT_EQ(time_runs(Slowing(0), softmax_problem("{}", 1, 1), 4, timing).status,
