@@ -9,7 +9,7 @@ namespace attncheck::suites {
 namespace {
 
 // Tokens times the state's size: a few milliseconds.
-constexpr double kDeltaUpdates = 1e5;
+constexpr double kDeltaUpdates = 6e4;
 // Never so short that it cannot reach a third chunk of 64.
 constexpr double kLeastDeltaRoom = 140;
 

@@ -185,6 +185,14 @@ struct DeltaNoise {
   double per_step;      // not a variance: the largest relative error of the state in one step
 };
 
+// How many earlier tokens had a token's key and beta. They round as it does, in the entries of a
+// chunk's inverse and in the state, so their errors add up in step.
+struct Repeats {
+  double recent = 0;  // within about a chunk
+  double ever = 0;
+  int64_t last = 0;  // the token that was counted last
+};
+
 class DeltaHead {
  public:
   DeltaHead(const Problem& problem, const ErrorModel& model, int64_t b, int64_t h)
@@ -269,7 +277,10 @@ class DeltaHead {
       for (int64_t e = 0; e < dv_; ++e) {
         largest = std::max(largest, std::abs(state[e]));
       }
-      settled_.add_to_diagonal(c, rounding_variance(unit * largest));
+      // On repeated tokens each element keeps rounding to a side of its own, which `drift` misses
+      // where the correction takes out only what lies along the key.
+      settled_.add_to_diagonal(c, rounding_variance(unit * largest) +
+                                      repeats_.ever * rounding_variance(noise_.per_step * largest));
       largest_state_ = std::max(largest_state_, largest);
     }
   }
@@ -294,25 +305,27 @@ class DeltaHead {
     return largest;
   }
 
-  // How many recent tokens have this key and beta. They give the chunk's inverse equal entries,
-  // whose roundings add up in step.
-  double count_repeats(int64_t t) {
+  const Repeats& count_repeats(int64_t t) {
     Numbers token = key_;
     token.push_back(beta_[t]);
-    auto& [last, count] = seen_[token];
-    const double repeats = std::min(count * std::pow(kKeptInChunk, t - last), kMeanChunk);
-    last = t;
-    count = repeats + 1;
+    const auto [entry, is_new] = seen_.try_emplace(std::move(token));
+    Repeats& repeats = entry->second;
+    if (!is_new) {
+      const double kept = std::pow(kKeptInChunk, t - repeats.last);
+      repeats.recent = std::min((repeats.recent + 1) * kept, kMeanChunk);
+      repeats.ever += 1;
+    }
+    repeats.last = t;
     return repeats;
   }
 
   // The inverse also weighs the state, so each chunk passes on a share of the error before it.
-  void note_feedback(double beta, double repeats) {
+  void note_feedback(double beta) {
     const double strength = std::abs(beta) * inner(key_, key_);
     // The squared length of a row of entries s·(1 − s)^i, which stop shrinking at s = 2.
     const double row = strength / std::max(2 - strength, 2.0 / kLongestChunk);
     feedback_ *= kKeptInChunk * std::ranges::max(factors_);
-    feedback_ += std::min(repeats, 1.0) * noise_.operand_unit * strength * std::sqrt(row);
+    feedback_ += std::min(repeats_.recent, 1.0) * noise_.operand_unit * strength * std::sqrt(row);
     largest_feedback_ = std::max(largest_feedback_, feedback_);
   }
 
@@ -328,10 +341,10 @@ class DeltaHead {
       // The inverse's entries weigh the chunk's earlier values, and those of β·k·kᵀ its updates.
       energy_.release(1 / kMeanChunk, nullptr);
       const double earlier = square(beta) * energy_.correct_and_add(key_, beta, size);
-      const double repeats = count_repeats(t);
-      note_feedback(beta, repeats);
+      repeats_ = count_repeats(t);
+      note_feedback(beta);
       const double echo = square(beta) * open_.along(key_) / kRoundingsPerUpdate;
-      fresh = noise_.operand * (kRoundingsPerUpdate * size + (1 + repeats) * earlier);
+      fresh = noise_.operand * (kRoundingsPerUpdate * size + (1 + repeats_.recent) * earlier);
       settled_.correct_and_add(key_, beta, fresh + echo);
       drift_.read(key_);
       std::ranges::transform(drift_.sums, update_.begin(), [&](double x) { return -beta * x; });
@@ -443,10 +456,10 @@ class DeltaHead {
   Numbers units_ = Numbers(dv_);  // what each column is divided by
 
   Columns state_{d_, dv_};
-  Columns drift_{d_, dv_};    // the state's error if every step errs to the same side
-  Columns written_{d_, dv_};  // the part of the state that the longest chunk wrote
-  // By key and beta: the last token that had them, and the count of repeats after it.
-  std::map<Numbers, std::pair<int64_t, double>> seen_;
+  Columns drift_{d_, dv_};           // the state's error if every step errs to the same side
+  Columns written_{d_, dv_};         // the part of the state that the longest chunk wrote
+  std::map<Numbers, Repeats> seen_;  // by key and beta
+  Repeats repeats_;                  // of the last token
   // A chunkwise kernel leaves an error open, that is uncorrected, until its chunk ends.
   Moments open_{d_};
   Moments settled_{d_};
