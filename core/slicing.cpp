@@ -23,4 +23,18 @@ void slice_inputs(const Problem& problem, std::string_view dim, Range range, Ten
   }
 }
 
+Problem slice_problem(Problem problem, const std::string& dim, Range range) {
+  slice_inputs(problem, dim, range, problem.inputs);
+  problem.dims[dim] = range.size();
+  for (TensorSpec& spec : problem.input_specs) {
+    spec.shape = problem.input(spec.name).shape();
+  }
+  for (TensorSpec& spec : problem.output_specs) {
+    if (const auto axis = spec.axis_of(dim)) {
+      spec.shape[*axis] = range.size();
+    }
+  }
+  return problem;
+}
+
 }  // namespace attncheck

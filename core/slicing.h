@@ -21,4 +21,7 @@ Tensor slice_along(const TensorSpec& spec, const Tensor& tensor, std::string_vie
 // Cuts every input of `target`, whose tensors have the axes of `problem`'s.
 void slice_inputs(const Problem& problem, std::string_view dim, Range range, TensorMap& target);
 
+// The problem with one dimension cut down, on views of its inputs.
+Problem slice_problem(Problem problem, const std::string& dim, Range range);
+
 }  // namespace attncheck

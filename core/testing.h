@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <functional>
 #include <string>
@@ -17,8 +18,8 @@
 namespace attncheck::testing {
 
 // The cases whose answers were computed outside the project.
-inline std::vector<std::filesystem::path> vector_files() {
-  const std::filesystem::directory_iterator folder(ATTNCHECK_TEST_DATA "/vectors");
+inline std::vector<std::filesystem::path> vector_files(const std::string& kind = "vectors") {
+  const std::filesystem::directory_iterator folder(ATTNCHECK_TEST_DATA "/" + kind);
   std::vector<std::filesystem::path> files;
   for (const auto& entry : folder) {
     if (entry.path().extension() == ".safetensors") {
@@ -49,6 +50,26 @@ inline Case softmax_case(DType dtype, int64_t heads, int64_t queries, int64_t ke
           {{"q", noise(dtype, {1, heads, queries, d}, 1)},
            {"k", noise(dtype, {1, heads, keys, d}, 2)},
            {"v", noise(dtype, {1, heads, keys, d}, 3)}}};
+}
+
+// Within `share` of the largest finite value; NaN and Inf must be the same.
+inline ::testing::AssertionResult matches(const Tensor& got, const Tensor& expected, double share) {
+  const std::vector<double> a = got.values();
+  const std::vector<double> b = expected.values();
+  if (got.shape() != expected.shape()) {
+    return ::testing::AssertionFailure() << "shape " << to_string(got.shape());
+  }
+  double largest = 0;
+  for (const double value : b) {
+    largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
+  }
+  for (size_t i = 0; i < a.size(); ++i) {
+    const bool same = a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]));
+    if (!same && !(std::abs(a[i] - b[i]) <= share * largest)) {
+      return ::testing::AssertionFailure() << "element " << i << ": " << a[i] << " for " << b[i];
+    }
+  }
+  return ::testing::AssertionSuccess();
 }
 
 inline ::testing::AssertionResult mentions(const std::string& text, const std::string& part) {

@@ -22,7 +22,9 @@ attncheck_library(optimized
     loop/gated_delta.cpp
     loop/hybrid.cpp
     loop/linear.cpp
+    loop/linear_backward.cpp
     loop/rope.cpp
     loop/softmax.cpp
+    loop/softmax_backward.cpp
   PUBLIC attncheck_core
   PRIVATE attncheck_cuda attncheck_cuda_host attncheck_simd Eigen3::Eigen OpenMP::OpenMP_CXX)

@@ -9,21 +9,24 @@
 namespace attncheck {
 namespace {
 
-ImplementationPtr on_cpu(std::string name, std::string summary, KernelTable kernels) {
+ImplementationPtr on_cpu(std::string name, std::string summary, KernelTable kernels,
+                         KernelTable with_gradients = {}) {
   return make_implementation({.name = std::move(name),
                               .summary = std::move(summary),
                               .contract = Contract::strict(),
                               .keeps_promises = true},
-                             std::move(kernels));
+                             std::move(kernels), std::move(with_gradients));
 }
 
 }  // namespace
 
 const std::vector<ImplementationPtr>& builtin_implementations() {
   static const std::vector<ImplementationPtr> implementations = {
-      on_cpu("loop", "plain scalar loops and recurrences", loop::kernels()),
+      on_cpu("loop", "plain scalar loops and recurrences", loop::kernels(),
+             loop::kernels_with_gradients()),
       on_cpu("eigen", "the whole-matrix form, on Eigen", eigen::kernels()),
-      on_cpu("simd", "the tuned CPU kernels: tiled, vectorized and threaded", simd::kernels()),
+      on_cpu("simd", "the tuned CPU kernels: tiled, vectorized and threaded", simd::kernels(),
+             simd::kernels_with_gradients()),
       cuda::gpu_implementation(),
       cuda::host::implementation(),
   };

@@ -10,6 +10,7 @@ attncheck_library(properties
     checks/concealment.cpp
     checks/execution.cpp
     checks/general.cpp
+    checks/gradients.cpp
     checks/masked_lattice.cpp
     checks/packing.cpp
     checks/properties.cpp
@@ -18,6 +19,7 @@ attncheck_library(properties
     checks/state_carry.cpp
     checks/trial.cpp
     diagnosis/explanations.cpp
+    diagnosis/gradients.cpp
     diagnosis/pictures.cpp
     diagnosis/readout.cpp
     gate/counterexample.cpp
@@ -51,5 +53,6 @@ attncheck_library(properties
   PRIVATE attncheck_faults rapidcheck)
 
 attncheck_test(properties
-  SOURCES diagnosis/diagnosis_test.cpp gate/gate_test.cpp gate/schedule_test.cpp judge/judge_test.cpp
+  SOURCES diagnosis/diagnosis_test.cpp gate/gate_test.cpp gate/gradients_test.cpp
+    gate/schedule_test.cpp judge/judge_test.cpp
   LIBRARIES attncheck_properties attncheck_optimized)

@@ -13,10 +13,14 @@ attncheck_library(reference
     budgets/error_model.cpp
     budgets/gated_delta.cpp
     budgets/linear.cpp
+    budgets/linear_gradients.cpp
     budgets/rope.cpp
     budgets/softmax.cpp
+    budgets/softmax_gradients.cpp
+    budgets/softmax_model.cpp
     fast/panel.cpp
     fast/softmax_sweep.cpp
+    gradients/differentiate.cpp
   PUBLIC attncheck_core
   PRIVATE Boost::headers Eigen3::Eigen hwy::hwy)
 
@@ -27,8 +31,8 @@ set_source_files_properties(fast/panel.cpp fast/softmax_sweep.cpp
 target_compile_options(attncheck_reference PRIVATE -ftree-vectorize)
 # Eigen takes long, so the other files do not wait for it.
 set_source_files_properties(evaluate_f64.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-# Time there goes into Boost's arithmetic, which -O2 compiles slowly and runs little faster.
-set_source_files_properties(evaluate_digits50.cpp evaluate_extended.cpp
+# Time there goes into Boost's arithmetic or the tape, so -O2 would only compile more slowly.
+set_source_files_properties(evaluate_digits50.cpp evaluate_extended.cpp gradients/differentiate.cpp
   PROPERTIES COMPILE_OPTIONS -O1)
 
-attncheck_test(reference SOURCES evaluate_test.cpp LIBRARIES attncheck_reference hwy::hwy)
+attncheck_test(reference SOURCES evaluate_test.cpp gradients/gradients_test.cpp LIBRARIES attncheck_reference hwy::hwy)

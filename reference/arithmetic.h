@@ -42,6 +42,9 @@ class Arithmetic {
     return sum_of_products(x, Matrix<T>::Ones(x.cols(), 1));
   }
 
+  // `out`, as the result of softmax attention whose rows have these `lse`
+  Matrix<T> attended(Matrix<T> out, const Matrix<T>& /*lse*/) const { return out; }
+
   // `value`, which jumps where `margin` crosses 0
   T guard(const T& margin, T value) const {
     perturb([&](auto& perturber) { value = perturber.guard(margin, value); });

@@ -19,7 +19,8 @@ constexpr int kMembersForNarrowRows = 32;
 constexpr int64_t kNarrowRow = 8;
 constexpr double kSigmas = 10;
 
-// A crossing of a kink is continuous, so only one that goes well past it matters.
+// A crossing of a kink is continuous, so only one that goes well past it matters. The
+// gradient jumps there, as at a guard.
 constexpr double kKinkSigmas = 5;
 
 // Noise must stand clear of f64's own rounding. Finer formats are simulated at this unit and the
@@ -39,10 +40,20 @@ Format simulated(Format format) {
   return format;
 }
 
+// The gradients if the problem has them, and else its outputs.
+std::vector<TensorSpec> judged_specs(const Problem& problem) {
+  std::vector<TensorSpec> specs = problem.output_specs;
+  std::erase_if(specs, [&](const TensorSpec& spec) {
+    return is_gradient(spec.name) != problem.has_gradients();
+  });
+  return specs;
+}
+
 Run run_formula(const Problem& problem, Perturber perturber) {
-  const TensorMap outputs = evaluate_f64(problem, &perturber);
+  const TensorMap outputs = problem.has_gradients() ? differentiate_f64(problem, &perturber)
+                                                    : evaluate_f64(problem, &perturber);
   Run run;
-  for (const TensorSpec& spec : problem.output_specs) {
+  for (const TensorSpec& spec : judged_specs(problem)) {
     std::vector<double>& values = run.outputs[spec.name] = outputs.at(spec.name).values();
     if (perturber.rounds()) {
       perturber.round(simulated(format_of(spec.dtype)), values);
@@ -77,11 +88,11 @@ class Ensemble {
 
   Allowances run() {
     sample();
-    if (mark_fragile(Branches::Kind::kink, kKinkSigmas)) {
+    if (mark_fragile(Branches::Kind::kink, problem_.has_gradients() ? kSigmas : kKinkSigmas)) {
       sample();
     }
     Allowances allowances;
-    for (const TensorSpec& spec : problem_.output_specs) {
+    for (const TensorSpec& spec : judged_specs(problem_)) {
       allowances.outputs[spec.name] = allowance_of(spec);
     }
     for (const Run& member : members_) {
@@ -90,6 +101,7 @@ class Ensemble {
     if (mark_fragile(Branches::Kind::guard, kSigmas)) {
       release_what_depends_on_fragile_guards(allowances);
     }
+    release_gradients_if_nan_is_read(allowances);
     return allowances;
   }
 
@@ -98,7 +110,8 @@ class Ensemble {
     const bool narrow = problem_.output_specs[0].shape.back() < kNarrowRow;
     members_.assign(narrow ? kMembersForNarrowRows : kMembers, {});
     parallel_for(std::ssize(members_), [&](int64_t i) {
-      members_[i] = run_formula(problem_, Perturber(precision_, mix(0, i), &fragility_));
+      members_[i] = run_formula(
+          problem_, Perturber(precision_, mix(0, i), &fragility_, /*recomputes=*/i % 2 == 1));
     });
   }
 
@@ -129,7 +142,7 @@ class Ensemble {
     }
     const Format format = format_of(spec.dtype);
     Allowance allowance = allowance_for(spec);
-    const size_t width = spec.shape.back();
+    const size_t width = spec.row_width();
     for (size_t row = 0; row < exact.size(); row += width) {
       double row_squares = 0;
       double row_size = 0;
@@ -180,10 +193,24 @@ class Ensemble {
     for (auto& [name, allowance] : allowances.outputs) {
       const std::vector<double>& values = poisoned.outputs.at(name);
       for (size_t i = 0; i < values.size(); ++i) {
-        if (std::isnan(values[i])) {
+        // No gradient passes a guard that is shut, so NaN would not show where one could.
+        if (std::isnan(values[i]) || is_gradient(name)) {
           allowance.budget[i] = kAnyNumber;
           allowance.sigma[i] = 0;
         }
+      }
+    }
+  }
+
+  // How far it spreads backward depends on a kernel's tiles.
+  void release_gradients_if_nan_is_read(Allowances& allowances) const {
+    const auto is_spoilt = [](const auto& output) {
+      return !std::ranges::all_of(output.second, [](double x) { return std::isfinite(x); });
+    };
+    if (problem_.has_gradients() && std::ranges::any_of(exact_.outputs, is_spoilt)) {
+      for (auto& [name, allowance] : allowances.outputs) {
+        std::ranges::fill(allowance.budget, kUnjudged);
+        std::ranges::fill(allowance.sigma, 0);
       }
     }
   }

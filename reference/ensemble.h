@@ -8,6 +8,7 @@
 
 namespace attncheck::reference {
 
+// Of the gradients alone, if the problem has them.
 Allowances ensemble_budget(const Problem& problem, const Precision& precision);
 
 }  // namespace attncheck::reference

@@ -1,10 +1,17 @@
 #include "reference/evaluate.h"
 #include "reference/formulas/formulas.h"
+#include "reference/gradients/differentiate.h"
+#include "reference/gradients/tape_of.h"
 
 namespace attncheck::reference {
 
 TensorMap evaluate_f64(const Problem& problem, Perturber* perturber) {
   return evaluate_formula(problem, Arithmetic<double>(perturber));
+}
+
+TensorMap differentiate_f64(const Problem& problem, Perturber* perturber) {
+  TapeOf<double> tape(perturber);
+  return differentiate(problem, tape);
 }
 
 }  // namespace attncheck::reference

@@ -12,26 +12,6 @@
 namespace attncheck::reference {
 namespace {
 
-// Within `share` of the largest finite value; NaN and Inf must be the same.
-::testing::AssertionResult matches(const Tensor& got, const Tensor& expected, double share) {
-  const std::vector<double> a = got.values();
-  const std::vector<double> b = expected.values();
-  if (got.shape() != expected.shape()) {
-    return ::testing::AssertionFailure() << "shape " << to_string(got.shape());
-  }
-  double largest = 0;
-  for (const double value : b) {
-    largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
-  }
-  for (size_t i = 0; i < a.size(); ++i) {
-    const bool same = a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]));
-    if (!same && !(std::abs(a[i] - b[i]) <= share * largest)) {
-      return ::testing::AssertionFailure() << "element " << i << ": " << a[i] << " for " << b[i];
-    }
-  }
-  return ::testing::AssertionSuccess();
-}
-
 TEST(Reference, MatchesEveryOutsideVectorInEveryNumberType) {
   Names variants;
   for (const auto& file : testing::vector_files()) {
@@ -42,7 +22,7 @@ TEST(Reference, MatchesEveryOutsideVectorInEveryNumberType) {
     for (const TensorMap& got :
          {evaluate_digits50(problem), evaluate_extended(problem), evaluate_f64(problem)}) {
       for (const auto& [name, expected] : stored.expected) {
-        EXPECT_TRUE(matches(got.at(name), expected, 1e-11)) << file << " " << name;
+        EXPECT_TRUE(testing::matches(got.at(name), expected, 1e-11)) << file << " " << name;
       }
     }
   }
@@ -104,7 +84,7 @@ TEST(TiledOracle, MatchesFiftyDigitsOnSampledRowsOnEveryTarget) {
       const TensorMap tiled =
           softmax_budget(problem, Contract::strict().for_storage(DType::f32)).values;
       for (const auto& [name, expected] : truth) {
-        EXPECT_TRUE(matches(tiled.at(name).slice(2, query, query + 1), expected, 1e-13))
+        EXPECT_TRUE(testing::matches(tiled.at(name).slice(2, query, query + 1), expected, 1e-13))
             << name << " " << query << " " << hwy::TargetName(target);
       }
     }

@@ -12,6 +12,11 @@ namespace {
 // A verdict holds about 100 bytes per output element, so this is 13 GB.
 constexpr int64_t kMaxJudgedElements = int64_t{1} << 27;
 
+Entry::Budget closed_form_for(const Problem& problem) {
+  const Entry& entry = entry_for(problem.variant->name);
+  return problem.has_gradients() ? entry.of_gradients : entry.closed_form;
+}
+
 }  // namespace
 
 void require_judgeable(const Problem& problem) {
@@ -33,6 +38,8 @@ Expectation::Expectation(Problem problem, double digits50_work)
     for (const Sequence& sequence : sequences_) {
       parts_.emplace_back(sequence.problem, wants_digits50() ? INFINITY : 0);
     }
+  } else if (problem_.has_gradients()) {
+    forward_ = std::make_shared<Expectation>(problem_.forward(), wants_digits50() ? INFINITY : 0);
   }
 }
 
@@ -57,7 +64,9 @@ Allowances Expectation::allowances_by_sequence(const Contract& contract) {
 }
 
 bool Expectation::wants_digits50() const {
-  return entry_for(problem_.variant->name).work(problem_) <= digits50_work_;
+  // The way back has two products for each one on the way there.
+  const double passes = problem_.has_gradients() ? 4 : 1;
+  return passes * entry_for(problem_.variant->name).work(problem_) <= digits50_work_;
 }
 
 void Expectation::evaluate(TensorMap tiled) {
@@ -65,17 +74,20 @@ void Expectation::evaluate(TensorMap tiled) {
     return;
   }
   if (wants_digits50()) {
-    outputs_ = evaluate_digits50(problem_);
+    outputs_ = forward_ ? differentiate_digits50(problem_) : evaluate_digits50(problem_);
     oracle_ = "50 digits";
   } else if (problem_.storage == DType::f64) {
-    outputs_ = evaluate_extended(problem_);
+    outputs_ = forward_ ? differentiate_extended(problem_) : evaluate_extended(problem_);
     oracle_ = "long double";
   } else if (!tiled.empty()) {
     outputs_ = std::move(tiled);
     oracle_ = "tiled f64";
   } else {
-    outputs_ = evaluate_f64(problem_);
+    outputs_ = forward_ ? differentiate_f64(problem_) : evaluate_f64(problem_);
     oracle_ = "f64";
+  }
+  if (forward_) {
+    outputs_.insert(forward_->outputs().begin(), forward_->outputs().end());
   }
 }
 
@@ -83,8 +95,8 @@ const TensorMap& Expectation::outputs() {
   if (oracle_.empty() && is_packed(problem_)) {
     evaluate_by_sequence();
   }
-  const bool closed_form = entry_for(problem_.variant->name).closed_form != nullptr;
-  if (oracle_.empty() && closed_form && !wants_digits50() && problem_.storage != DType::f64) {
+  if (oracle_.empty() && closed_form_for(problem_) != nullptr && !wants_digits50() &&
+      problem_.storage != DType::f64) {
     allowances(Contract::strict());
   }
   evaluate({});
@@ -101,14 +113,24 @@ const Allowances& Expectation::allowances(const Contract& contract) {
   if (is_packed(problem_)) {
     return allowances_.emplace_back(precision, allowances_by_sequence(contract)).second;
   }
-  const auto closed_form = entry_for(problem_.variant->name).closed_form;
+  Allowances own = own_allowances(precision);
+  if (forward_) {
+    const Allowances& others = forward_->allowances(contract);
+    own.outputs.insert(others.outputs.begin(), others.outputs.end());
+    own.out_of_range = others.out_of_range ? others.out_of_range : own.out_of_range;
+  }
+  return allowances_.emplace_back(precision, std::move(own)).second;
+}
+
+Allowances Expectation::own_allowances(const Precision& precision) {
+  const auto closed_form = closed_form_for(problem_);
   if (closed_form == nullptr) {
-    return allowances_.emplace_back(precision, ensemble_budget(problem_, precision)).second;
+    return ensemble_budget(problem_, precision);
   }
   ClosedForm form = closed_form(problem_, precision);
   evaluate(std::move(form.values));
   add_output_rounding(problem_, outputs_, form.allowances);
-  return allowances_.emplace_back(precision, std::move(form.allowances)).second;
+  return std::move(form.allowances);
 }
 
 const std::string& Expectation::oracle() {
@@ -117,8 +139,7 @@ const std::string& Expectation::oracle() {
 }
 
 std::string Expectation::budget_kind() const {
-  const Entry& entry = entry_for(problem_.variant->name);
-  return entry.closed_form != nullptr ? entry.kind : "ensemble";
+  return closed_form_for(problem_) != nullptr ? entry_for(problem_.variant->name).kind : "ensemble";
 }
 
 ImplementationPtr reference_implementation() {
@@ -135,7 +156,7 @@ ImplementationPtr reference_implementation() {
                               .summary = "the oracle: each formula in 50 digits, or wider than the "
                                          "candidate where that is too slow",
                               .contract = Contract::strict()},
-                             std::move(kernels));
+                             kernels, kernels);
 }
 
 }  // namespace attncheck::reference

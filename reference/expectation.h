@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <memory>
 #include <string>
 
 #include "core/contract.h"
@@ -39,6 +40,8 @@ class Expectation {
  private:
   void evaluate(TensorMap tiled);
   bool wants_digits50() const;
+  // Of the gradients alone, if the problem has them.
+  Allowances own_allowances(const Precision& precision);
   void evaluate_by_sequence();
   Allowances allowances_by_sequence(const Contract& contract);
 
@@ -47,6 +50,8 @@ class Expectation {
   std::string oracle_;
   TensorMap outputs_;
   std::list<std::pair<Precision, Allowances>> allowances_;
+  // Of a problem with gradients: everything else.
+  std::shared_ptr<Expectation> forward_;
   // Of a packed problem.
   std::vector<Sequence> sequences_;
   std::vector<Expectation> parts_;

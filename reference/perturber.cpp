@@ -35,8 +35,9 @@ double random_sign(uint64_t seed, uint64_t index) {
 
 Perturber::Perturber(const Fragility* fragility) : fragility_(fragility) {}
 
-Perturber::Perturber(const Precision& precision, uint64_t seed, const Fragility* fragility)
-    : precision_(precision), fragility_(fragility), seed_(seed) {}
+Perturber::Perturber(const Precision& precision, uint64_t seed, const Fragility* fragility,
+                     bool recomputes)
+    : precision_(precision), fragility_(fragility), seed_(seed), recomputes_(recomputes) {}
 
 void Perturber::round(Role role, std::span<double> values) {
   if (!rounds()) {
@@ -128,6 +129,14 @@ double Perturber::kink(double argument, double value, double slope_below) {
   // A kernel may land on the steep side, so the noise passes with slope 1.
   const double exact = fragility_->exact.margins[branches_.margins.size() - 1];
   return (exact > 0 ? exact : slope_below * exact) + (argument - exact);
+}
+
+double Perturber::slope_at_kink(double slope_below) const {
+  const size_t place = branches_.margins.size() - 1;
+  const double exact = fragility_->exact.margins[place] > 0 ? 1 : slope_below;
+  // Half the jump, since a kernel crosses fewer than a quarter of the kinks within its reach.
+  const double jump = fragility_->fragile[place] ? (1 - slope_below) / 2 : 0;
+  return exact + random_sign(seed_, place) * jump;
 }
 
 }  // namespace attncheck::reference

@@ -29,9 +29,12 @@ class Perturber {
  public:
   // Rounds nothing. Guards that `fragility` marks give NaN, which shows what depends on them.
   explicit Perturber(const Fragility* fragility);
-  Perturber(const Precision& precision, uint64_t seed, const Fragility* fragility);
+  Perturber(const Precision& precision, uint64_t seed, const Fragility* fragility, bool recomputes);
 
   bool rounds() const { return precision_.has_value(); }
+
+  // It stands for a backward pass that works its operands out afresh.
+  bool recomputes() const { return recomputes_; }
 
   void round(Role role, std::span<double> values);
   void round(const Format& format, std::span<double> values);
@@ -46,6 +49,9 @@ class Perturber {
   double guard(double margin, double value);
   double kink(double argument, double value, double slope_below);
 
+  // The derivative to go on with at the kink that was passed last.
+  double slope_at_kink(double slope_below) const;
+
   const Branches& branches() const { return branches_; }
   const std::optional<std::string>& overflow() const { return overflow_; }
 
@@ -55,6 +61,7 @@ class Perturber {
   std::optional<Precision> precision_;
   const Fragility* fragility_;
   uint64_t seed_ = 0;
+  bool recomputes_ = false;
   uint64_t sums_ = 0;
   Branches branches_;
   std::optional<std::string> overflow_;

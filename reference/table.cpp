@@ -58,8 +58,12 @@ double layer_work(const Problem& problem) {
 
 const Entry& entry_for(std::string_view variant) {
   static const std::map<std::string_view, Entry> kEntries = {
-      {"softmax", {softmax_work, softmax_budget}},
-      {"linear", {linear_work, linear_budget}},
+      {"softmax",
+       {.work = softmax_work,
+        .closed_form = softmax_budget,
+        .of_gradients = softmax_gradient_budget}},
+      {"linear",
+       {.work = linear_work, .closed_form = linear_budget, .of_gradients = linear_gradient_budget}},
       {"gated_delta", {gated_delta_work, gated_delta_budget, "propagated variance"}},
       {"rope", {rope_work, rope_budget}},
       {"axial_contract", {axial_contract_work, axial_contract_budget}},

@@ -8,12 +8,16 @@
 namespace attncheck::reference {
 
 struct Entry {
+  using Budget = ClosedForm (*)(const Problem&, const Precision&);
+
   // Roughly how many multiply-adds the formula takes.
   double (*work)(const Problem&);
   // Null for a layer, whose budget comes from the ensemble.
-  ClosedForm (*closed_form)(const Problem&, const Precision&) = nullptr;
+  Budget closed_form = nullptr;
   // What reports call that budget.
   const char* kind = "closed form";
+  // Null where the budgets of the gradients come from the ensemble.
+  Budget of_gradients = nullptr;
 };
 
 const Entry& entry_for(std::string_view variant);

@@ -1,6 +1,7 @@
 # The host's side of each variant, which `cuda` and `cuda-host` share.
 attncheck_library(cuda_steps
-  SOURCES adapter.cpp axial.cpp cores.cpp forward.cpp gated_delta.cpp hybrid.cpp layers.cpp steps.cpp
+  SOURCES adapter.cpp axial.cpp backward.cpp cores.cpp forward.cpp gated_delta.cpp
+    hybrid.cpp layers.cpp steps.cpp
   PUBLIC attncheck_backend_common)
 
 attncheck_library(cuda SOURCES gpu.cpp PUBLIC attncheck_cuda_steps)

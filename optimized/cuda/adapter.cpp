@@ -49,6 +49,10 @@ class DeviceImplementation final : public Implementation {
     if (!contains(traits().variants, problem.variant->name)) {
       return {Status::unsupported, "it does not implement " + problem.variant->name};
     }
+    if (problem.has_gradients() && !contains(traits().differentiates, problem.variant->name)) {
+      return {Status::unsupported,
+              "it does not implement the gradients of " + problem.variant->name};
+    }
     if (problem.storage == DType::f64) {
       return {Status::unsupported, "the CUDA kernels take f32, f16 and bf16, not f64"};
     }
@@ -74,6 +78,7 @@ class DeviceImplementation final : public Implementation {
 
 ImplementationPtr implementation_on(Traits traits, DeviceFactory open_device) {
   traits.variants = forward_variants();
+  traits.differentiates = backward_variants();
   traits.contract = Contract::strict();
   traits.keeps_promises = true;
   return std::make_shared<DeviceImplementation>(std::move(traits), std::move(open_device));

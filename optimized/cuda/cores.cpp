@@ -25,65 +25,72 @@ Normalize normalization(const std::string& word) {
 
 }  // namespace
 
-void softmax(const Call& call) {
+Attention attention_of(const Call& call) {
   const Params& params = call.params;
   const DeviceTensor& q = call.inputs["q"];
   const DeviceTensor& v = call.inputs["v"];
-  call.steps.attend({.q = as_heads(q),
-                     .k = as_heads(call.inputs["k"]),
-                     .v = as_heads(v),
-                     .out = as_heads(call.outputs["out"]),
-                     .lse = call.outputs.array("lse"),
-                     .batch = q.shape[0],
-                     .kv_heads = v.shape[1],
-                     .group = q.shape[1] / v.shape[1],
-                     .queries = q.shape[2],
-                     .keys = v.shape[2],
-                     .depth = q.shape[3],
-                     .value_depth = v.shape[3],
-                     .mask = per_score(call.inputs["mask"]),
-                     .bias = per_score(call.inputs["bias"]),
-                     .key_counts = call.inputs.array("kv_len"),
-                     .sinks = call.inputs.array("sinks"),
-                     .slopes = call.inputs.array("alibi_slopes"),
-                     .window_left = window(params, "window_left"),
-                     .window_right = params.flag("causal") ? 0 : window(params, "window_right"),
-                     .bottom_right = params.word("align") == "bottom_right",
-                     .scale = real(params, "scale"),
-                     .softcap = real(params, "softcap"),
-                     .lse_unit = params.word("lse_base") == "e" ? 1 : std::numbers::log2e_v<float>,
-                     .lse_empty = params.word("lse_empty") == "inf" ? INFINITY : -INFINITY});
+  return {.q = as_heads(q),
+          .k = as_heads(call.inputs["k"]),
+          .v = as_heads(v),
+          .out = as_heads(call.outputs["out"]),
+          .lse = call.outputs.array("lse"),
+          .batch = q.shape[0],
+          .kv_heads = v.shape[1],
+          .group = q.shape[1] / v.shape[1],
+          .queries = q.shape[2],
+          .keys = v.shape[2],
+          .depth = q.shape[3],
+          .value_depth = v.shape[3],
+          .mask = per_score(call.inputs["mask"]),
+          .bias = per_score(call.inputs["bias"]),
+          .key_counts = call.inputs.array("kv_len"),
+          .sinks = call.inputs.array("sinks"),
+          .slopes = call.inputs.array("alibi_slopes"),
+          .window_left = window(params, "window_left"),
+          .window_right = params.flag("causal") ? 0 : window(params, "window_right"),
+          .bottom_right = params.word("align") == "bottom_right",
+          .scale = real(params, "scale"),
+          .softcap = real(params, "softcap"),
+          .lse_unit = params.word("lse_base") == "e" ? 1 : std::numbers::log2e_v<float>,
+          .lse_empty = params.word("lse_empty") == "inf" ? INFINITY : -INFINITY};
 }
 
-void linear(const Call& call) {
+void softmax(const Call& call) {
+  call.steps.attend(attention_of(call));
+}
+
+Linear linear_of(const Call& call) {
   const Params& params = call.params;
   const DeviceTensor& q = call.inputs["q"];
   const DeviceTensor& v = call.inputs["v"];
   const int64_t heads = q.shape[1];
   const int64_t depth = q.shape[3];
   const float offset = real(params, "offset");
-  call.steps.attend_linearly(
-      {.q = as_heads(q),
-       .k = as_heads(call.inputs["k"]),
-       .v = as_heads(v),
-       .out = as_heads(call.outputs["out"]),
-       .state_s = as_grid(call.inputs.array("state_s"), heads, depth, v.shape[3]),
-       .state_z = as_grid(call.inputs.array("state_z"), heads, 1, depth),
-       .final_s = as_heads(call.outputs["final_s"]),
-       .final_z = as_grid(call.outputs.array("final_z"), heads, 1, depth),
-       .batch = q.shape[0],
-       .heads = heads,
-       .queries = q.shape[2],
-       .keys = q.shape[2],
-       .depth = depth,
-       .value_depth = v.shape[3],
-       .features = {.elu1 = params.word("feature_map") == "elu1",
-                    .offset = offset,
-                    .offset_rest = static_cast<float>(params.real("offset") - offset)},
-       .scale = real(params, "scale"),
-       .causal = params.flag("causal"),
-       .normalize = normalization(params.word("normalize")),
-       .epsilon = real(params, "epsilon")});
+  return {.q = as_heads(q),
+          .k = as_heads(call.inputs["k"]),
+          .v = as_heads(v),
+          .out = as_heads(call.outputs["out"]),
+          .state_s = as_grid(call.inputs.array("state_s"), heads, depth, v.shape[3]),
+          .state_z = as_grid(call.inputs.array("state_z"), heads, 1, depth),
+          .final_s = as_heads(call.outputs["final_s"]),
+          .final_z = as_grid(call.outputs.array("final_z"), heads, 1, depth),
+          .batch = q.shape[0],
+          .heads = heads,
+          .queries = q.shape[2],
+          .keys = q.shape[2],
+          .depth = depth,
+          .value_depth = v.shape[3],
+          .features = {.elu1 = params.word("feature_map") == "elu1",
+                       .offset = offset,
+                       .offset_rest = static_cast<float>(params.real("offset") - offset)},
+          .scale = real(params, "scale"),
+          .causal = params.flag("causal"),
+          .normalize = normalization(params.word("normalize")),
+          .epsilon = real(params, "epsilon")};
+}
+
+void linear(const Call& call) {
+  call.steps.attend_linearly(linear_of(call));
 }
 
 void rope(const Call& call) {

@@ -20,6 +20,17 @@ const std::map<std::string, void (*)(const Call&)> kVariants = {
     {"transformer_layer", transformer_layer},
     {"axial", axial}};
 
+const std::map<std::string, void (*)(const Call&)> kBackward = {{"softmax", softmax_backward},
+                                                                {"linear", linear_backward}};
+
+Names names_in(const std::map<std::string, void (*)(const Call&)>& table) {
+  Names names;
+  for (const auto& entry : table) {
+    names.push_back(entry.first);
+  }
+  return names;
+}
+
 // The storage type, unless some input has a type of its own, which rounding would damage.
 DType operand_type(const DeviceTensors& inputs, DType storage) {
   for (const auto& [name, tensor] : inputs) {
@@ -41,17 +52,21 @@ DeviceTensor allocate(Device& device, DType dtype, const Shape& shape) {
 }
 
 Names forward_variants() {
-  Names names;
-  for (const auto& entry : kVariants) {
-    names.push_back(entry.first);
-  }
-  return names;
+  return names_in(kVariants);
+}
+
+Names backward_variants() {
+  return names_in(kBackward);
 }
 
 void forward(Device& device, const std::string& variant, const Params& params,
              const DeviceTensors& inputs, const DeviceTensors& outputs) {
   const Steps steps(device, operand_type(inputs, outputs.at("out").array.dtype));
-  kVariants.at(variant)({steps, params, Named(inputs), Named(outputs)});
+  const Call call{steps, params, Named(inputs), Named(outputs)};
+  kVariants.at(variant)(call);
+  if (inputs.contains("grad_out")) {
+    kBackward.at(variant)(call);
+  }
 }
 
 }  // namespace attncheck::cuda

@@ -24,8 +24,10 @@ using DeviceTensors = std::map<std::string, DeviceTensor, std::less<>>;
 DeviceTensor allocate(Device& device, DType dtype, const Shape& shape);
 
 Names forward_variants();
+Names backward_variants();
 
-// Launches the kernels that fill `outputs`. The tensors and `params` are those of a valid Problem.
+// Launches the kernels that fill `outputs`, the gradients too if there is a `grad_out`.
+// The tensors and `params` are those of a valid Problem.
 void forward(Device& device, const std::string& variant, const Params& params,
              const DeviceTensors& inputs, const DeviceTensors& outputs);
 

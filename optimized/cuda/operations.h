@@ -88,6 +88,14 @@ struct MergeSplits {
   Attention attention;
 };
 
+// Every array is contiguous. It is five launches.
+struct AttentionGradients {
+  Attention forward;  // without splits
+  Array grad_out;
+  Array means, slope_terms;  // room for a number for each row
+  Array grad_q, grad_k, grad_v, grad_bias, grad_sinks, grad_slopes;
+};
+
 struct FeatureMap {
   bool elu1 = true;
   float offset = 0;
@@ -121,6 +129,24 @@ struct LinearStates {
 
 struct LinearOutputs {
   Linear linear;
+};
+
+// The same rows, with each head's tokens in order and in reverse.
+struct BothWays {
+  Array forward, backward;
+};
+
+// One of the steps around the scans of the backward pass. Every array is contiguous.
+struct LinearGradients {
+  enum class Step { operands, division, inputs };
+
+  Linear forward;
+  Array grad_out;
+  BothWays a, b, w, grad_sums;
+  Array state, state_transposed;
+  Array sums, grad_a, grad_b, grad_w, grad_state;  // what the scans give
+  Array grad_q, grad_k, grad_v, grad_state_s, grad_state_z;
+  Step step = Step::operands;
 };
 
 // Every array is contiguous. It is four launches.
@@ -240,8 +266,8 @@ struct MixLevels {
   int64_t count = 0;
 };
 
-using Operation =
-    std::variant<Attention, MergeSplits, LinearStates, LinearOutputs, GatedDelta, Product, Gate,
-                 Pool, Norm, Rope, Copy, SiluProduct, Blend, MixLevels>;
+using Operation = std::variant<Attention, MergeSplits, LinearStates, LinearOutputs, GatedDelta,
+                               Product, Gate, Pool, Norm, Rope, Copy, SiluProduct, Blend, MixLevels,
+                               AttentionGradients, LinearGradients>;
 
 }  // namespace attncheck::cuda

@@ -40,6 +40,8 @@ class Steps {
   // What the operands of matrix products are rounded to.
   DType operand() const { return operand_; }
 
+  Steps in_f32() const { return {device_, DType::f32}; }
+
   // Room for a tensor that only matrix products will read.
   DeviceTensor operand_room(const Shape& shape) const { return allocate(device_, operand_, shape); }
   DeviceTensor f32_room(const Shape& shape) const { return allocate(device_, DType::f32, shape); }

@@ -47,6 +47,11 @@ void hybrid(const Call& call);
 void transformer_layer(const Call& call);
 void axial(const Call& call);
 
+Attention attention_of(const Call& call);
+Linear linear_of(const Call& call);
+void softmax_backward(const Call& call);
+void linear_backward(const Call& call);
+
 // A layer nested in another. Its context (states, mask, past) and its further outputs, if any, come
 // from `call`. `residual` is added to `out`, and may be absent.
 struct Layer {

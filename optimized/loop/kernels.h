@@ -17,6 +17,8 @@ Kernel fractal_kernel();
 Kernel hybrid_kernel();
 Kernel transformer_layer_kernel();
 Kernel axial_kernel();
+Kernel softmax_backward_kernel();
+Kernel linear_backward_kernel();
 
 inline KernelTable kernels() {
   return {{"softmax", by_sequence(softmax_kernel())},
@@ -30,6 +32,11 @@ inline KernelTable kernels() {
           {"hybrid", hybrid_kernel()},
           {"transformer_layer", transformer_layer_kernel()},
           {"axial", axial_kernel()}};
+}
+
+inline KernelTable kernels_with_gradients() {
+  return {{"softmax", by_sequence(softmax_backward_kernel())},
+          {"linear", by_sequence(linear_backward_kernel())}};
 }
 
 }  // namespace attncheck::loop

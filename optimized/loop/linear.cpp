@@ -8,26 +8,6 @@ namespace attncheck::loop {
 namespace {
 
 template <class T>
-T feature(const LinearOptions& options, T x) {
-  const T shifted = x + static_cast<T>(options.offset);
-  return options.elu1 ? elu1(shifted) : shifted;
-}
-
-template <class T>
-T normalized(const LinearOptions& options, T numerator, T denominator) {
-  if (options.normalize == LinearOptions::Normalize::none) {
-    return numerator;
-  }
-  if (options.normalize == LinearOptions::Normalize::epsilon) {
-    return numerator / (denominator + static_cast<T>(options.epsilon));
-  }
-  if (std::abs(denominator) <= kGuardThreshold) {
-    return 0;
-  }
-  return numerator / (denominator + static_cast<T>(kGuardEpsilon));
-}
-
-template <class T>
 void run_linear(const Problem& problem, const TensorMap& outputs) {
   const LinearOptions options = LinearOptions::from(problem.params);
   const int64_t heads = problem.dim("H");

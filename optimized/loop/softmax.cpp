@@ -12,44 +12,18 @@ template <class T>
 constexpr T kMinusInfinity = -std::numeric_limits<T>::infinity();
 
 template <class T>
-T score(const SoftmaxHead<T>& head, int64_t query, int64_t key, T product) {
-  T result = static_cast<T>(head.options.scale) * product;
-  if (head.options.softcap > 0) {
-    const auto cap = static_cast<T>(head.options.softcap);
-    result = cap * std::tanh(result / cap);
-  }
-  if (head.bias) {
-    result += head.bias(query, key);
-  }
-  return result - head.slope * static_cast<T>(std::abs(head.position(query) - key));
-}
-
-template <class T>
 void run_softmax(const Problem& problem, const TensorMap& outputs) {
-  const SoftmaxOptions options = SoftmaxOptions::from(problem.params);
-  const int64_t batch = problem.dim("B");
+  const SoftmaxHeads<T> all(problem);
   const int64_t heads = problem.dim("Hq");
   const int64_t group = heads / problem.dim("Hkv");
-  const Planes<uint8_t> mask(problem.find("mask"));
-  const Planes<T> bias(problem.find("bias"));
-  const auto key_counts = values_or<double>(problem.find("kv_len"), batch, problem.dim("Lk"));
-  const auto slopes = values_or<T>(problem.find("alibi_slopes"), heads, 0);
-  const auto sinks = values_or<T>(problem.find("sinks"), heads, kMinusInfinity<T>);
-
   const double work = static_cast<double>(problem.input("q").size()) * problem.dim("Lk");
-  parallel_for(batch * heads, work, [&](int64_t index) {
+  parallel_for(problem.dim("B") * heads, work, [&](int64_t index) {
     const int64_t b = index / heads;
     const int64_t h = index % heads;
     const Grid<T> q(head_of(problem.input("q"), b, h));
     const Grid<T> k(head_of(problem.input("k"), b, h / group));
     const Grid<T> v(head_of(problem.input("v"), b, h / group));
-    const SoftmaxHead<T> head{.options = options,
-                              .query_count = q.rows,
-                              .key_count = static_cast<int64_t>(key_counts[b]),
-                              .mask = mask.at(b, h),
-                              .bias = bias.at(b, h),
-                              .slope = slopes[h],
-                              .sink = sinks[h]};
+    const SoftmaxHead<T> head = all.at(b, h);
     Grid<T> out(q.rows, v.columns);
     Grid<T> lse(q.rows, 1);
     for (int64_t query = 0; query < q.rows; ++query) {
@@ -65,6 +39,27 @@ void run_softmax(const Problem& problem, const TensorMap& outputs) {
 template <class T>
 int64_t SoftmaxHead<T>::position(int64_t query) const {
   return options.bottom_right ? query + key_count - query_count : query;
+}
+
+template <class T>
+T SoftmaxHead<T>::score(int64_t query, int64_t key, T product) const {
+  T result = static_cast<T>(options.scale) * product;
+  if (options.softcap > 0) {
+    const auto cap = static_cast<T>(options.softcap);
+    result = cap * std::tanh(result / cap);
+  }
+  if (bias) {
+    result += bias(query, key);
+  }
+  return result - slope * static_cast<T>(std::abs(position(query) - key));
+}
+
+template <class T>
+T SoftmaxHead<T>::score_slope(T product) const {
+  const auto scale = static_cast<T>(options.scale);
+  const T squashed =
+      options.softcap > 0 ? std::tanh(scale * product / static_cast<T>(options.softcap)) : 0;
+  return scale * (1 - squashed * squashed);
 }
 
 template <class T>
@@ -95,7 +90,7 @@ T SoftmaxHead<T>::attend(int64_t query, const T* q, const Grid<T>& k, const Grid
   std::vector<T> scores(keys.size());
   T highest = sink;
   for (size_t i = 0; i < keys.size(); ++i) {
-    scores[i] = score(*this, query, keys[i], dot(q, k[keys[i]], k.columns));
+    scores[i] = score(query, keys[i], dot(q, k[keys[i]], k.columns));
     highest = std::max(highest, scores[i]);
   }
   T total = std::exp(sink - highest);

@@ -12,10 +12,12 @@ attncheck_library(simd
     key_sight.cpp
     lattice.cpp
     linear.cpp
+    linear_backward.cpp
     projection.cpp
     rope.cpp
     rows.cpp
     softmax.cpp
+    softmax_backward.cpp
     tiles/elements.cpp
     tiles/product.cpp
     tiles/scores.cpp

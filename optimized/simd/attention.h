@@ -31,6 +31,9 @@ struct Attention {
   bool linear_weights = false;
 };
 
+// For a case of the variant `softmax`.
+Attention attention_of(const Problem& problem, const TensorMap& outputs);
+
 void attend(const Attention& attention);
 
 // Four vectors of queries fill the registers of a product.

@@ -17,7 +17,12 @@ void run_hybrid(const Problem& problem, const TensorMap& outputs);
 void run_transformer_layer(const Problem& problem, const TensorMap& outputs);
 void run_axial(const Problem& problem, const TensorMap& outputs);
 
+// These run the forward pass too.
+void run_softmax_backward(const Problem& problem, const TensorMap& outputs);
+void run_linear_backward(const Problem& problem, const TensorMap& outputs);
+
 // Each one declines f64 storage.
 KernelTable kernels();
+KernelTable kernels_with_gradients();
 
 }  // namespace attncheck::simd

@@ -3,10 +3,10 @@
 
 namespace attncheck::simd {
 
-void run_softmax(const Problem& problem, const TensorMap& outputs) {
+Attention attention_of(const Problem& problem, const TensorMap& outputs) {
   const int64_t batch = problem.dim("B");
   const int64_t heads = problem.dim("Hq");
-  attend({.options = SoftmaxOptions::from(problem.params),
+  return {.options = SoftmaxOptions::from(problem.params),
           .batch = batch,
           .heads = heads,
           .group = heads / problem.dim("Hkv"),
@@ -19,7 +19,11 @@ void run_softmax(const Problem& problem, const TensorMap& outputs) {
           .bias = Planes<float>(problem.find("bias")),
           .key_counts = values_or<double>(problem.find("kv_len"), 0, 0),
           .slopes = values_or<float>(problem.find("alibi_slopes"), 0, 0),
-          .sinks = values_or<float>(problem.find("sinks"), 0, 0)});
+          .sinks = values_or<float>(problem.find("sinks"), 0, 0)};
+}
+
+void run_softmax(const Problem& problem, const TensorMap& outputs) {
+  attend(attention_of(problem, outputs));
 }
 
 }  // namespace attncheck::simd

@@ -46,27 +46,6 @@ double not_finite(const std::string& /*input*/, double /*old_value*/, uint64_t n
   return kValues[noise % 4];
 }
 
-// By output, the elements that do not read the concealed ones.
-using Protected = std::map<std::string, std::vector<bool>>;
-
-Protected protected_outputs(const Problem& problem, const Concealment& concealment,
-                            std::string_view property) {
-  Problem poisoned = altered(problem, concealment, {}, [](auto&&...) { return NAN; });
-  const Params claimed = claim_of(*problem.variant, property).value_or(Params());
-  for (const std::string& name : claimed.names()) {
-    if (poisoned.params.has(name)) {
-      poisoned.params = poisoned.params.with_value_of(name, claimed);
-    }
-  }
-  Protected result;
-  for (const auto& [name, tensor] : reference::evaluate_f64(poisoned)) {
-    for (const double value : tensor.values()) {
-      result[name].push_back(!std::isnan(value));
-    }
-  }
-  return result;
-}
-
 struct Variation {
   Problem problem;
   std::string when;
@@ -150,7 +129,7 @@ Concealment conceal_range(const Problem& problem, const std::string& dim, Range 
   Concealment concealment{std::move(what)};
   for (const TensorSpec& spec : problem.input_specs) {
     const auto axis = spec.axis_of(dim);
-    if (axis && !spec.broadcasts &&
+    if (axis && !spec.broadcasts && spec.name != kGradOut &&
         (spec.role == TensorRole::activation || spec.role == TensorRole::wide)) {
       Shape shape(spec.shape.size(), 1);
       shape[*axis] = spec.shape[*axis];
@@ -191,6 +170,39 @@ std::vector<Concealment> conceal_keys(const Subject& subject) {
       result.push_back(
           conceal_range(problem, dim, {key, key + 1},
                         fmt::format("key {} of {}={}, where it is hidden", key, dim, keys)));
+    }
+  }
+  return result;
+}
+
+std::vector<Concealment> everything_hidden(const Subject& subject) {
+  std::vector<Concealment> all = conceal_future(subject);
+  const auto more =
+      subject.suite.conceal_more ? subject.suite.conceal_more(subject) : conceal_keys(subject);
+  all.insert(all.end(), more.begin(), more.end());
+  return all;
+}
+
+Protected protected_outputs(const Problem& problem, const Concealment& concealment,
+                            std::string_view property) {
+  Problem poisoned = altered(problem.forward(), concealment, {}, [](auto&&...) { return NAN; });
+  const Params claimed = claim_of(*problem.variant, property).value_or(Params());
+  for (const std::string& name : claimed.names()) {
+    if (poisoned.params.has(name)) {
+      poisoned.params = poisoned.params.with_value_of(name, claimed);
+    }
+  }
+  Protected result;
+  for (const auto& [name, tensor] : reference::evaluate_f64(poisoned)) {
+    for (const double value : tensor.values()) {
+      result[name].push_back(!std::isnan(value));
+    }
+  }
+  // Gradients sum over the outputs, so they are safe only if every one of those is.
+  const bool all_safe = std::ranges::count(result["out"], false) == 0;
+  for (const TensorSpec& spec : problem.output_specs) {
+    if (is_gradient(spec.name)) {
+      result[spec.name].assign(element_count(spec.shape), all_safe);
     }
   }
   return result;

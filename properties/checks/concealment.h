@@ -23,6 +23,14 @@ Concealment conceal_range(const Problem& problem, const std::string& dim, Range 
 std::vector<Concealment> conceal_future(const Subject& subject);
 std::vector<Concealment> conceal_keys(const Subject& subject);
 
+// Those, and absent cells.
+std::vector<Concealment> everything_hidden(const Subject& subject);
+
+// By output, the elements that do not read the concealed ones, as the claim of `property` has it.
+using Protected = std::map<std::string, std::vector<bool>>;
+Protected protected_outputs(const Problem& problem, const Concealment& concealment,
+                            std::string_view property);
+
 enum class Demand {
   values_exact,  // changing values moves no bit; changing the rest stays inside the budget
   all_exact,     // no change moves a bit

@@ -9,24 +9,36 @@ namespace attncheck {
 namespace {
 
 // The subject with other values and no initial state, which would add a constant term.
-std::shared_ptr<Expectation> with_values(const Subject& subject, const Tensor& values) {
+Case with_values(const Subject& subject, const Tensor& values) {
   Case changed = subject.problem().to_case();
   for (const auto& [output, input] : subject.suite.carried) {
     changed.inputs.erase(input);
   }
   changed.inputs[subject.suite.values.at(0)] = values;
-  return Subject::derive(changed);
+  return changed;
 }
 
-Tensor values_like(const Subject& subject, std::string_view name, const Fill& fill) {
-  const Tensor& values = subject.problem().input(subject.suite.values.at(0));
-  return make_tensor(values.dtype(), values.shape(), mix(subject.seed, name), fill);
+Tensor input_like(const Subject& subject, const std::string& input, std::string_view name,
+                  const Fill& fill) {
+  const Tensor& model = subject.problem().input(input);
+  return make_tensor(model.dtype(), model.shape(), mix(subject.seed, name), fill);
+}
+
+// a − 2b
+Tensor combined(const Tensor& a, const Tensor& b, DType dtype) {
+  std::vector<double> values = a.values();
+  const std::vector<double> other = b.values();
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] -= 2 * other[i];
+  }
+  return Tensor::from_values(dtype, a.shape(), values);
 }
 
 }  // namespace
 
 Check weights_sum(Subject& subject) {
-  const auto ones = with_values(subject, values_like(subject, "ones", constant(1)));
+  const auto ones = Subject::derive(
+      with_values(subject, input_like(subject, subject.suite.values.at(0), "ones", constant(1))));
   return [ones](Trial& trial) {
     const std::string when = "with every value 1, which makes the output the sum of the weights";
     const auto got = trial.run(ones->problem(), when);
@@ -39,38 +51,43 @@ Check weights_sum(Subject& subject) {
   };
 }
 
-Check linearity(Subject& subject) {
+Check linear_in(Subject& subject, const std::string& input, const Names& outputs,
+                const std::function<Case(const Tensor&)>& with_input) {
   // Eighths up to 2, so that a − 2b is exact in every type.
   const Fill eighths = [](const Element& e) { return static_cast<double>(e.below(33) - 16) / 8; };
-  const auto combine = [](const Tensor& a, const Tensor& b, DType dtype) {
-    std::vector<double> values = a.values();
-    const std::vector<double> other = b.values();
-    for (size_t i = 0; i < values.size(); ++i) {
-      values[i] -= 2 * other[i];
-    }
-    return Tensor::from_values(dtype, a.shape(), values);
-  };
-  const Tensor a = values_like(subject, "a", eighths);
-  const Tensor b = values_like(subject, "b", eighths);
-  const std::vector parts = {with_values(subject, a), with_values(subject, b),
-                             with_values(subject, combine(a, b, a.dtype()))};
+  const Tensor a = input_like(subject, input, "a", eighths);
+  const Tensor b = input_like(subject, input, "b", eighths);
+  const std::vector parts = {Subject::derive(with_input(a)), Subject::derive(with_input(b)),
+                             Subject::derive(with_input(combined(a, b, a.dtype())))};
   return [=](Trial& trial) {
-    const std::string when = "with values a − 2b, against f(a) − 2·f(b)";
-    std::vector<Tensor> outs;
-    std::vector<const reference::Allowance*> allowances;
+    const std::string when = fmt::format("with {} = a − 2b, against f(a) − 2·f(b)", input);
+    std::vector<TensorMap> results;
     for (const auto& part : parts) {
       const auto got = trial.run(part->problem(), when);
       if (!got || part->allowances(trial.contract()).out_of_range) {
         return;
       }
-      outs.push_back(got->at("out"));
-      allowances.push_back(&trial.allowance(*part));
+      results.push_back(*got);
     }
-    const auto tolerance = [&](int64_t i) {
-      return slack(*allowances[0], i) + 2 * slack(*allowances[1], i) + slack(*allowances[2], i);
-    };
-    trial.expect_near("out", outs[2], combine(outs[0], outs[1], DType::f64), tolerance, when);
+    for (const std::string& name : outputs) {
+      if (!results[0].contains(name) || !results[1].contains(name) || !results[2].contains(name)) {
+        continue;
+      }
+      const reference::Allowance& of_a = trial.allowance(*parts[0], name);
+      const reference::Allowance& of_b = trial.allowance(*parts[1], name);
+      const reference::Allowance& of_both = trial.allowance(*parts[2], name);
+      const auto tolerance = [&](int64_t i) {
+        return slack(of_a, i) + 2 * slack(of_b, i) + slack(of_both, i);
+      };
+      const Tensor wanted = combined(results[0].at(name), results[1].at(name), DType::f64);
+      trial.expect_near(name, results[2].at(name), wanted, tolerance, when);
+    }
   };
+}
+
+Check linearity(Subject& subject) {
+  return linear_in(subject, subject.suite.values.at(0), {"out"},
+                   [&](const Tensor& values) { return with_values(subject, values); });
 }
 
 Check independence(Subject& subject) {

@@ -2,6 +2,7 @@
 
 #include "properties/checks/concealment.h"
 #include "properties/checks/general.h"
+#include "properties/checks/gradients.h"
 #include "properties/checks/packing.h"
 #include "properties/checks/state_carry.h"
 #include "properties/variants/suite.h"
@@ -19,12 +20,10 @@ Check hidden_keys(Subject& subject) {
   return unaffected_by(subject, conceal_keys(subject), "hidden-keys", Demand::values_exact);
 }
 
-std::vector<Concealment> everything_hidden(const Subject& subject) {
-  std::vector<Concealment> all = conceal_future(subject);
-  const auto more =
-      subject.suite.conceal_more ? subject.suite.conceal_more(subject) : conceal_keys(subject);
-  all.insert(all.end(), more.begin(), more.end());
-  return all;
+Property on(Property::Pass pass, Property property, std::string claimed_as = {}) {
+  property.pass = pass;
+  property.claimed_as = std::move(claimed_as);
+  return property;
 }
 
 Check hidden_nan(Subject& subject) {
@@ -42,16 +41,18 @@ bool Property::applies_to(const Variant& variant) const {
 }
 
 const std::vector<Property>& all_properties() {
+  using enum Property::Pass;
   constexpr bool kPromise = true;
   // With a single tile, there is only one order in which to round.
   constexpr Size kSeveralTiles = Size::medium;
   static const std::vector<Property> properties = {
       {kAgreement, "outputs match the reference, on random inputs and on probes",
        Scope::every_case},
-      {kEquivalence, "any two implementations are within their budgets of each other",
-       Scope::every_case},
-      {kInputsUnchanged, "inputs stay unchanged", Scope::every_case},
-      {kOutputsWritten, "every output element is written, and nothing beyond", Scope::every_case},
+      on(either, {kEquivalence, "any two implementations are within their budgets of each other",
+                  Scope::every_case}),
+      on(either, {kInputsUnchanged, "inputs stay unchanged", Scope::every_case}),
+      on(either, {kOutputsWritten, "every output element is written, and nothing beyond",
+                  Scope::every_case}),
       {"causality", "future tokens change nothing", Scope::where_claimed, Size::large, causality},
       {"state-carry", "any split of a sequence gives what one call gives", Scope::where_claimed,
        Size::large, state_carry},
@@ -67,14 +68,21 @@ const std::vector<Property>& all_properties() {
       {"rotation", "RoPE keeps norms and depends only on relative position", Scope::where_claimed},
       {"independence", "batch items and heads do not affect each other", Scope::every_variant,
        Size::medium, independence},
-      {"strides", "strided inputs give what contiguous ones give", Scope::every_variant,
-       Size::medium, strides},
-      {"determinism", "a second run gives the same bits", Scope::every_variant, Size::large,
-       determinism, kPromise, kSeveralTiles},
+      on(either, {"strides", "strided inputs give what contiguous ones give", Scope::every_variant,
+                  Size::medium, strides}),
+      on(backward, {kGradients, "gradients match the reference", Scope::every_case}),
+      on(backward,
+         {"hidden-gradients", "no gradient reaches a future token, a hidden key or an absent cell",
+          Scope::where_claimed, Size::medium, hidden_gradients},
+         "hidden-nan"),
+      on(backward, {"gradient-linearity", "gradients are linear in grad_out", Scope::every_variant,
+                    Size::small, gradient_linearity}),
+      on(either, {"determinism", "a second run gives the same bits", Scope::every_variant,
+                  Size::large, determinism, kPromise, kSeveralTiles}),
       {"batch-invariance", "a batch item gives the same bits alone", Scope::every_variant,
        Size::medium, batch_invariance, kPromise, kSeveralTiles},
-      {"hidden-nan", "NaN and Inf change nothing where they are hidden", Scope::where_claimed,
-       Size::medium, hidden_nan, kPromise},
+      on(either, {"hidden-nan", "NaN and Inf change nothing where they are hidden",
+                  Scope::where_claimed, Size::medium, hidden_nan, kPromise}),
       {"hidden-bits", "changing what is hidden changes no bit", Scope::where_claimed, Size::medium,
        hidden_bits, kPromise},
   };

@@ -9,6 +9,7 @@
 namespace attncheck {
 
 inline constexpr const char* kAgreement = "agreement";
+inline constexpr const char* kGradients = "gradients";  // agreement, of a backward pass
 inline constexpr const char* kEquivalence = "equivalence";
 inline constexpr const char* kInputsUnchanged = "inputs-unchanged";
 inline constexpr const char* kOutputsWritten = "outputs-written";
@@ -20,6 +21,9 @@ struct Property {
     where_claimed,  // the same, for the variants whose schema claims it
   };
 
+  // Whether its cases hold `grad_out`.
+  enum class Pass { forward, backward, either };
+
   std::string name;
   std::string summary;
   Scope scope;
@@ -27,9 +31,18 @@ struct Property {
   Prepare prepare = nullptr;  // a variant's suite may replace it
   bool is_promise = false;    // breaking it is only a finding, unless it is required
   Size smallest = Size::tiny;
+  Pass pass = Pass::forward;
+  std::string claimed_as = {};  // the name in a schema's claims, if it is another
 
   bool applies_to(const Variant& variant) const;
+  bool runs_with(bool gradients) const {
+    return pass != (gradients ? Pass::forward : Pass::backward);
+  }
 };
+
+inline bool is_agreement(std::string_view property) {
+  return property == kAgreement || property == kGradients;
+}
 
 const std::vector<Property>& all_properties();
 const Property& find_property(std::string_view name);

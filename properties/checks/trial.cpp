@@ -27,8 +27,9 @@ const reference::Allowance& Trial::allowance(const std::string& output) const {
   return subject_.expectation.allowances(contract_).outputs.at(output);
 }
 
-const reference::Allowance& Trial::allowance(Expectation& derived) const {
-  return derived.allowances(contract_).outputs.at("out");
+const reference::Allowance& Trial::allowance(Expectation& derived,
+                                             const std::string& output) const {
+  return derived.allowances(contract_).outputs.at(output);
 }
 
 std::optional<TensorMap> Trial::run(const Problem& problem, const std::string& when,

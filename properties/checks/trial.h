@@ -54,7 +54,8 @@ class Trial {
 
   // The subject's own budget for an output, or a derived problem's.
   const reference::Allowance& allowance(const std::string& output = "out") const;
-  const reference::Allowance& allowance(Expectation& derived) const;
+  const reference::Allowance& allowance(Expectation& derived,
+                                        const std::string& output = "out") const;
 
   // Nothing if the problem is outside the limits or unsupported. A crash is a violation.
   // `when` completes messages, as in "when split into 3+0+5".

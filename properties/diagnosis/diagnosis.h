@@ -23,6 +23,12 @@ struct Witness {
 std::optional<std::string> find_explanation(const std::vector<Witness>& witnesses,
                                             const Contract& contract);
 
+// The same for witnesses whose gradients alone are wrong.
+std::optional<std::string> explain_gradients(const std::vector<Witness>& witnesses,
+                                             const Contract& contract);
+
+std::string rounds_too_much(std::string_view who, const Contract& claimed, const Contract& met);
+
 // Runs the kernel on one-hot values, so that its output is its attention weights, and names a
 // query and a key whose weight is wrong.
 std::optional<std::string> read_out_weights(const Problem& problem,

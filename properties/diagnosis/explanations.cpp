@@ -273,12 +273,34 @@ std::optional<std::string> common_hypothesis(const std::vector<Investigation>& c
   return std::nullopt;
 }
 
+Witness without_gradients(Witness witness) {
+  witness.problem = witness.problem.forward();
+  std::erase_if(witness.outputs, [](const auto& output) { return is_gradient(output.first); });
+  return witness;
+}
+
 }  // namespace
+
+std::string rounds_too_much(std::string_view who, const Contract& claimed, const Contract& met) {
+  return fmt::format(
+      "{0} rounds more than {1} allows, and no more than {2} does: if that is intended, pass "
+      "--precision {2}",
+      who, claimed.name(), met.name());
+}
 
 std::optional<std::string> find_explanation(const std::vector<Witness>& witnesses,
                                             const Contract& contract) {
   if (witnesses.empty()) {
     return std::nullopt;
+  }
+  if (std::ranges::any_of(witnesses, &Problem::has_gradients, &Witness::problem)) {
+    std::vector<Witness> forward;
+    std::ranges::transform(witnesses, std::back_inserter(forward), without_gradients);
+    std::erase_if(forward, [&](const Witness& w) {
+      return judge_part(w.problem, w.outputs, w.part, contract, w.grading).outcome != Outcome::fail;
+    });
+    return forward.empty() ? explain_gradients(witnesses, contract)
+                           : find_explanation(forward, contract);
   }
   std::vector<Investigation> cases;
   cases.reserve(witnesses.size());
@@ -296,10 +318,7 @@ std::optional<std::string> find_explanation(const std::vector<Witness>& witnesse
   }
   for (const Contract& looser : Contract::ladder(witnesses[0].problem.storage)) {
     if (std::ranges::all_of(cases, [&](const Investigation& i) { return i.meets(looser); })) {
-      return fmt::format(
-          "it rounds more than {0} allows, and no more than {1} does: if that is intended, pass "
-          "--precision {1}",
-          contract.name(), looser.name());
+      return rounds_too_much("it", contract, looser);
     }
   }
   return std::nullopt;

@@ -47,7 +47,7 @@ Shares shares_of(Expectation& judged, const std::string& output, const Tensor& g
     }
   }
   for (const std::string& axis : spec.axes) {
-    shares.first.push_back(problem.origin(axis).first);
+    shares.first.push_back(problem.first_along(axis));
   }
   const auto axis = spec.axis_of(row_dim(problem));
   if (rows && axis && !problem.origins.contains(row_dim(problem))) {
@@ -198,8 +198,12 @@ std::vector<Picture> picture_result(const Problem& whole, Expectation& judged,
       judge(judged, outputs, contract, {Grading::off, /*find_tightest=*/false, source.rows});
   auto score = std::ranges::find_if(judgement.scores,
                                     [](const OutputScore& one) { return one.over_budget > 0; });
-  score = score == judgement.scores.end() ? judgement.scores.begin() : score;
-  if (score->elements == 0) {
+  if (score == judgement.scores.end()) {
+    score = whole.has_gradients()
+                ? std::ranges::max_element(judgement.scores, {}, &OutputScore::grade)
+                : judgement.scores.begin();
+  }
+  if (score->elements == 0 || score->worst_index.empty()) {
     return {};
   }
   const std::string& name = score->output;

@@ -83,7 +83,7 @@ std::optional<WrongWeight> worst_weight(const Problem& problem,
 
 Problem with_marked_keys(const Problem& problem, int64_t first) {
   const Suite& suite = suite_for(problem.variant->name);
-  Case marked = problem.to_case();
+  Case marked = problem.forward().to_case();
   const Tensor& v = problem.input("v");
   const Tensor marks = Tensor::zeros(v.dtype(), {v.dim(-2), v.dim(-1)});
   for (int64_t key = first; key < std::min(first + v.dim(-1), v.dim(-2)); ++key) {

@@ -1,6 +1,7 @@
 attncheck_library(faults
   SOURCES
     axial.cpp
+    backward_table.cpp
     catalogue.cpp
     controls.cpp
     core_table.cpp
@@ -12,12 +13,14 @@ attncheck_library(faults
     lattice.cpp
     layer_table.cpp
     linear.cpp
+    linear_backward.cpp
     matrix.cpp
     packing.cpp
     packing_table.cpp
     rope.cpp
     rowwise.cpp
     softmax.cpp
+    softmax_backward.cpp
     softmax_online.cpp
     softmax_scores.cpp
     softmax_table.cpp

@@ -33,13 +33,14 @@ FaultyKernel make_kernel(const faults::Group& group, const faults::Entry& entry)
           .variant = group.variant,
           .dtypes = dtypes_of(conditions.types),
           .required = conditions.required == nullptr ? Names{} : Names{conditions.required},
-          .implementation = faults::with_quirks(traits, entry.quirks)};
+          .implementation = faults::with_quirks(traits, entry.quirks,
+                                                std::string_view(group.kind) == faults::kBackward)};
 }
 
 std::vector<FaultyKernel> make_catalogue() {
   std::vector<FaultyKernel> kernels;
   for (const auto table : {faults::softmax_faults, faults::core_faults, faults::gated_delta_faults,
-                           faults::packing_faults, faults::layer_faults}) {
+                           faults::packing_faults, faults::layer_faults, faults::backward_faults}) {
     for (const faults::Group& group : table()) {
       for (const faults::Entry& entry : group.entries) {
         kernels.push_back(make_kernel(group, entry));

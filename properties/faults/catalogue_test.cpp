@@ -91,6 +91,9 @@ TEST(Controls, EachRoundsDifferentlyFromThePlainOne) {
 
   const Implementation& plain = *control_kernels().front();
   for (const ImplementationPtr& control : control_kernels()) {
+    if (control->name() == "backward-plain") {
+      continue;
+    }
     const auto differs = [&](const Problem& problem) {
       return contains(control->traits().variants, problem.variant->name) &&
              !same_bits(outputs_of(*control, problem).at("out"),

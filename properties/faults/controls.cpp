@@ -5,13 +5,14 @@ namespace attncheck {
 namespace {
 
 ImplementationPtr control(const char* name, const char* summary, const char* contract,
-                          const Names& variants, const faults::Quirks& quirks) {
+                          const Names& variants, const faults::Quirks& quirks,
+                          bool differentiates = false) {
   return faults::with_quirks({.name = name,
                               .summary = summary,
                               .variants = variants,
                               .contract = Contract::parse(contract),
                               .keeps_promises = true},
-                             quirks);
+                             quirks, differentiates);
 }
 
 std::vector<ImplementationPtr> make_controls() {
@@ -21,6 +22,8 @@ std::vector<ImplementationPtr> make_controls() {
                           "fractal", "hybrid", "transformer_layer", "axial"};
   const Names softmax = {"softmax"};
   const Names delta = {"gated_delta"};
+  const Names trained = {"softmax", "linear"};
+  constexpr bool kDifferentiates = true;
   return {
       control("plain", "f32 throughout, with each output rounded once", "strict", all, {}),
       control("exp2", "exponentials in base 2", "strict", softmax, {.exp2 = true}),
@@ -74,6 +77,19 @@ std::vector<ImplementationPtr> make_controls() {
               {.rounds_operands = true}),
       control("eager", "every intermediate tensor is rounded, scores and weights included", "eager",
               all, {.rounds_operands = true, .rounds_intermediates = true}),
+      control("backward-plain", "gradients in f32, from lse and the rounded out", "strict", trained,
+              {}, kDifferentiates),
+      control("backward-rounded-operands", "gradients with every operand of a product rounded",
+              "strict", trained, {.rounds_operands = true}, kDifferentiates),
+      control("backward-fused", "gradients with every rounding of the fused contract", "fused",
+              trained,
+              {.exp2 = true,
+               .rounds_operands = true,
+               .rounds_summands = true,
+               .approximate_tanh = true},
+              kDifferentiates),
+      control("backward-tf32", "gradients with f32 operands cut to 10 fraction bits", "tf32",
+              trained, {.rounds_operands = true, .tf32 = true}, kDifferentiates),
   };
 }
 

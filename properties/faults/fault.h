@@ -189,6 +189,40 @@ enum class Fault {
   feed_forward_in_parallel,
   norm_weight_shared,
   norm_epsilon_too_large,
+
+  // softmax, backward
+  backward_not_causal,
+  backward_top_left,
+  backward_ignores_kv_len,
+  backward_window_too_narrow,
+  backward_without_alibi,
+  backward_misreads_lse_base,
+  backward_lse_in_storage_type,
+  backward_empty_row_nan,
+  mean_dropped,
+  mean_of_first_channels,
+  cap_slope_dropped,
+  group_not_summed,
+  grad_k_unscaled,
+  last_query_tile_dropped,
+  late_diagonal_skipped,
+  padding_gradients_unwritten,
+  sink_gradient_dropped,
+  bias_gradient_overwritten,
+  grad_out_strides_ignored,
+  grad_q_order_varies,
+  padding_keys_times_zero,
+
+  // linear, backward
+  denominator_missing_from_grad_k,
+  denominator_missing_from_grad_q,
+  backward_always_causal,
+  backward_skips_own_token,
+  backward_skips_short_chunk,
+  grad_q_ignores_state,
+  grad_q_unscaled,
+  grad_z_dropped,
+  slope_without_offset,
 };
 
 }  // namespace attncheck::faults

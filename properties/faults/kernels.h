@@ -22,7 +22,11 @@ using Runner = decltype(&run_softmax);
 
 void run_packed(Runner run, const Problem& packed, const TensorMap& outputs, const Quirks& quirks);
 
+// These run the forward pass too.
+void run_softmax_backward(const Problem& problem, const TensorMap& outputs, const Quirks& quirks);
+void run_linear_backward(const Problem& problem, const TensorMap& outputs, const Quirks& quirks);
+
 // The kernels of `traits.variants` with these quirks. They decline f64.
-ImplementationPtr with_quirks(Traits traits, const Quirks& quirks);
+ImplementationPtr with_quirks(Traits traits, const Quirks& quirks, bool differentiates = false);
 
 }  // namespace attncheck::faults

@@ -12,26 +12,6 @@ using Normalize = LinearOptions::Normalize;
 
 constexpr int64_t kChunk = 32;
 
-Matrix features(const Matrix& x, float offset, float scale, bool use_elu1, const Quirks& quirks) {
-  return mapped(x, [&](float value) {
-    const float shifted = quirks.intermediate(value + offset);
-    return quirks.intermediate(scale * (use_elu1 ? elu1(shifted, quirks) : shifted));
-  });
-}
-
-float normalized(float num, float den, const LinearOptions& options, const Quirks& quirks) {
-  if (options.normalize == Normalize::none) {
-    return num;
-  }
-  if (options.normalize == Normalize::epsilon) {
-    const bool clamps = quirks.has(epsilon_as_floor) && den >= 0;
-    return num / (clamps ? std::max(den, options.epsilon) : den + options.epsilon);
-  }
-  const float size = quirks.has(guard_without_abs) ? den : std::abs(den);
-  const float threshold = quirks.has(guard_too_eager) ? 1e-6F : 1e-10F;
-  return size <= threshold && !quirks.has(guard_missing) ? 0 : num / (den + 1e-20F);
-}
-
 void absorb(LinearState& state, const Matrix& b, const Matrix& v, const Quirks& quirks) {
   const Matrix keys = as_summand(b, quirks).transposed();
   const Matrix ones = mapped(Matrix(b.rows, 1), [](float) { return 1.0F; });
@@ -64,7 +44,8 @@ Matrix attend_chunk(const Matrix& a, const Matrix& b, const Matrix& v, const Lin
     }
     add_terms(out.row(i), terms, quirks);
     for (float& element : out.row(i)) {
-      element = normalized(quirks.intermediate(element), quirks.intermediate(den), options, quirks);
+      element = linear_normalized(quirks.intermediate(element), quirks.intermediate(den), options,
+                                  quirks);
     }
   }
   return as_intermediate(std::move(out), quirks);
@@ -84,7 +65,30 @@ void spoil_initial_state(LinearState& state, int64_t length, const Quirks& quirk
   }
 }
 
-LinearOptions options_of(const Params& params, const Quirks& quirks) {
+}  // namespace
+
+Matrix linear_features(const Matrix& x, float offset, float scale, bool use_elu1,
+                       const Quirks& quirks) {
+  return mapped(x, [&](float value) {
+    const float shifted = quirks.intermediate(value + offset);
+    return quirks.intermediate(scale * (use_elu1 ? elu1(shifted, quirks) : shifted));
+  });
+}
+
+float linear_normalized(float num, float den, const LinearOptions& options, const Quirks& quirks) {
+  if (options.normalize == Normalize::none) {
+    return num;
+  }
+  if (options.normalize == Normalize::epsilon) {
+    const bool clamps = quirks.has(epsilon_as_floor) && den >= 0;
+    return num / (clamps ? std::max(den, options.epsilon) : den + options.epsilon);
+  }
+  const float size = quirks.has(guard_without_abs) ? den : std::abs(den);
+  const float threshold = quirks.has(guard_too_eager) ? 1e-6F : 1e-10F;
+  return size <= threshold && !quirks.has(guard_missing) ? 0 : num / (den + 1e-20F);
+}
+
+LinearOptions linear_options(const Params& params, const Quirks& quirks) {
   LinearOptions options{.elu1 = params.word("feature_map") == "elu1",
                         .offset = static_cast<float>(params.real("offset")),
                         .scale = static_cast<float>(params.real("scale")),
@@ -98,8 +102,6 @@ LinearOptions options_of(const Params& params, const Quirks& quirks) {
   }
   return options;
 }
-
-}  // namespace
 
 LinearStates::LinearStates(const Tensor* s, const Tensor* z, int64_t heads, int64_t channels,
                            int64_t value_channels)
@@ -140,8 +142,8 @@ Matrix attend_linear(const Matrix& q, const Matrix& k, const Matrix& v, LinearSt
                      const LinearOptions& options, const Quirks& quirks) {
   const int64_t length = q.rows;
   const float key_offset = quirks.has(offset_on_queries_only) ? 0 : options.offset;
-  const Matrix a = features(q, options.offset, options.scale, options.elu1, quirks);
-  const Matrix b = features(k, key_offset, 1, options.elu1, quirks);
+  const Matrix a = linear_features(q, options.offset, options.scale, options.elu1, quirks);
+  const Matrix b = linear_features(k, key_offset, 1, options.elu1, quirks);
   const bool chunk_by_chunk = options.causal || quirks.has(global_sum_stops_at_chunk);
   spoil_initial_state(state, length, quirks);
 
@@ -163,14 +165,14 @@ Matrix attend_linear(const Matrix& q, const Matrix& k, const Matrix& v, LinearSt
   }
   if (quirks.has(chunk_padding_enters_state) && length > kChunk) {
     const Matrix padding(round_up(length, kChunk) - length, k.cols);
-    absorb(state, features(padding, key_offset, 1, options.elu1, quirks),
+    absorb(state, linear_features(padding, key_offset, 1, options.elu1, quirks),
            Matrix(padding.rows, v.cols), quirks);
   }
   return out;
 }
 
 void run_linear(const Problem& problem, const TensorMap& outputs, const Quirks& quirks) {
-  const LinearOptions options = options_of(problem.params, quirks);
+  const LinearOptions options = linear_options(problem.params, quirks);
   const int64_t heads = problem.dim("B") * problem.dim("H");
   const int64_t length = problem.dim("L");
   const Matrix q(problem.input("q"));

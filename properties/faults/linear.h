@@ -1,6 +1,7 @@
 // Linear attention for one head, a chunk of tokens at a time.
 #pragma once
 
+#include "core/params.h"
 #include "properties/faults/matrix.h"
 
 namespace attncheck::faults {
@@ -36,7 +37,11 @@ class LinearStates {
   LinearState all_;
 };
 
+LinearOptions linear_options(const Params& params, const Quirks& quirks);
 float elu1(float x, const Quirks& quirks);
+Matrix linear_features(const Matrix& x, float offset, float scale, bool use_elu1,
+                       const Quirks& quirks);
+float linear_normalized(float num, float den, const LinearOptions& options, const Quirks& quirks);
 
 // Takes `state` from before the first token to after the last.
 Matrix attend_linear(const Matrix& q, const Matrix& k, const Matrix& v, LinearState& state,

@@ -184,21 +184,26 @@ void damage_memory(const Problem& problem, const Tensor& out, const Quirks& quir
 
 }  // namespace
 
-void run_softmax(const Problem& problem, const TensorMap& outputs, const Quirks& quirks) {
+void for_each_head(const Problem& problem, const Quirks& quirks,
+                   const std::function<void(int64_t, int64_t, SoftmaxHead)>& visit) {
   const Heads heads(problem, quirks);
-  const Quirks schedule = scheduled(problem, quirks);
-  const Tensor& out = outputs.at("out");
   for (int64_t b = 0; b < problem.dim("B"); ++b) {
-    const int64_t rows_before_keys = problem.params.flag("causal")
-                                         ? std::max<int64_t>(-first_position(problem, b, quirks), 0)
-                                         : 0;
     for (int64_t h = 0; h < problem.dim("Hq"); ++h) {
-      SoftmaxResult result = attend(heads.of(b, h), schedule);
-      write_head(out.select(0, b).select(0, h), std::move(result.out), rows_before_keys, quirks);
-      store(outputs.at("lse").select(0, b).select(0, h),
-            in_convention(std::move(result.lse), problem.params, quirks), quirks);
+      visit(b, h, heads.of(b, h));
     }
   }
+}
+
+void run_softmax(const Problem& problem, const TensorMap& outputs, const Quirks& quirks) {
+  const Quirks schedule = scheduled(problem, quirks);
+  const Tensor& out = outputs.at("out");
+  for_each_head(problem, quirks, [&](int64_t b, int64_t h, SoftmaxHead head) {
+    const int64_t rows_before_keys = head.causal ? std::max<int64_t>(-head.first_position, 0) : 0;
+    SoftmaxResult result = attend(std::move(head), schedule);
+    write_head(out.select(0, b).select(0, h), std::move(result.out), rows_before_keys, quirks);
+    store(outputs.at("lse").select(0, b).select(0, h),
+          in_convention(std::move(result.lse), problem.params, quirks), quirks);
+  });
   damage_memory(problem, out, quirks);
 }
 

@@ -1,8 +1,10 @@
 // Softmax attention for one head: which keys a query sees, their scores, and the online softmax.
 #pragma once
 
+#include <functional>
 #include <optional>
 
+#include "core/problem.h"
 #include "properties/faults/matrix.h"
 
 namespace attncheck::faults {
@@ -47,6 +49,9 @@ class RowScores {
   // The keys of the tile that take part in the softmax. Valid until the next call.
   std::span<const ScoredKey> score(KeyRange tile);
 
+  // What the softcap makes of q·k for the key at this place in that tile.
+  float capped_score(int64_t place) const { return capped(dots_[place] * head_.scale); }
+
   // The largest score of that tile, as the kernel sees it.
   float tile_maximum() const { return tile_maximum_; }
 
@@ -72,5 +77,9 @@ struct SoftmaxResult {
 };
 
 SoftmaxResult attend(SoftmaxHead head, const Quirks& quirks);
+
+// Calls visit(batch item, head, its tensors) for a case of the variant `softmax`.
+void for_each_head(const Problem& problem, const Quirks& quirks,
+                   const std::function<void(int64_t, int64_t, SoftmaxHead)>& visit);
 
 }  // namespace attncheck::faults

@@ -24,6 +24,9 @@ struct Entry {
   Conditions conditions = {};
 };
 
+// The kind of the faults whose kernels give gradients.
+inline constexpr const char* kBackward = "backward";
+
 struct Group {
   const char* variant;
   const char* kind;
@@ -35,5 +38,6 @@ std::vector<Group> core_faults();  // of the other cores
 std::vector<Group> gated_delta_faults();
 std::vector<Group> packing_faults();
 std::vector<Group> layer_faults();
+std::vector<Group> backward_faults();
 
 }  // namespace attncheck::faults

@@ -121,6 +121,7 @@ std::filesystem::path save_counterexample(const std::filesystem::path& folder,
 Counterexample load_counterexample(const std::filesystem::path& file) {
   const Case stored = load_case(file);
   Counterexample example{validate(stored), kAgreement, "given"};
+  example.violated = example.problem.has_gradients() ? kGradients : kAgreement;
   const Params& notes = stored.annotations;
   example.contract = notes.has("contract") ? notes.text("contract") : "";
   if (!notes.has("replay")) {
@@ -138,7 +139,9 @@ Counterexample load_counterexample(const std::filesystem::path& file) {
   } catch (const std::exception& error) {
     refuse("{}: its replay record is damaged: {}", file.string(), error.what());
   }
-  if (!find_property(example.violated).applies_to(*example.problem.variant)) {
+  const Property& property = find_property(example.violated);
+  if (!property.applies_to(*example.problem.variant) ||
+      (!property.runs_with(example.problem.has_gradients()) && !is_agreement(property.name))) {
     refuse("{}: {} has no property {}", file.string(), stored.variant, example.violated);
   }
   return example;

@@ -18,6 +18,9 @@ class Examiner {
 
   Examination first_run(const Candidate& candidate) {
     Execution execution = execute(*candidate.implementation, subject_.problem());
+    fail_without_gradients(execution);
+    const char* agreement =
+        subject_.problem().has_gradients() && wants(kGradients) ? kGradients : kAgreement;
     Examination exam;
     if (!execution.done()) {
       // A crash fails whichever property was asked for.
@@ -25,20 +28,21 @@ class Examiner {
       const std::string& property = wants(agenda_.property) ? agenda_.property : agenda_.named[0];
       const std::string& kind = execution.result.kind;
       exam.judgement.outcome = skipped ? Outcome::skipped : Outcome::fail;
-      exam.checks.push_back({wants(kAgreement) ? kAgreement : property, exam.judgement.outcome,
+      exam.checks.push_back({wants(agreement) ? agreement : property, exam.judgement.outcome,
                              "crash" + (kind.empty() ? "" : ": " + kind),
                              (skipped ? "" : "the kernel failed: ") + execution.result.message});
       return exam;
     }
     exam.outputs = std::move(execution.outputs);
     const JudgeOptions options{agenda_.graded ? Grading::random_inputs : Grading::off,
-                               agenda_.find_tightest && wants(kAgreement)};
+                               agenda_.find_tightest && wants(agreement)};
     exam.judgement = judge(subject_.expectation, exam.outputs, candidate.contract, options);
     add_memory_check(exam, kOutputsWritten, execution.bad_write);
     add_memory_check(exam, kInputsUnchanged, execution.changed_input);
-    if (wants(kAgreement)) {
+    agreement = wants(kAgreement) && fails_forward(exam.judgement) ? kAgreement : agreement;
+    if (wants(agreement)) {
       exam.checks.push_back(
-          {kAgreement, exam.judgement.outcome, exam.judgement.symptom, exam.judgement.reason});
+          {agreement, exam.judgement.outcome, exam.judgement.symptom, exam.judgement.reason});
     }
     return exam;
   }
@@ -96,6 +100,17 @@ class Examiner {
  private:
   bool wants(std::string_view property) const {
     return agenda_.named.empty() || contains(agenda_.named, property);
+  }
+
+  // A kernel may treat weights and optional tensors as constants, but not q, k, v or x.
+  void fail_without_gradients(Execution& execution) const {
+    for (const TensorSpec& spec : subject_.problem().input_specs) {
+      const bool needed = spec.role == TensorRole::activation && !spec.optional;
+      if (needed && execution.done() &&
+          contains(execution.result.omitted, gradient_of(spec.name))) {
+        execution.result = {RunResult::Status::failed, "it returned no " + gradient_of(spec.name)};
+      }
+    }
   }
 
   static Outcome outcome_if_held(const Examination& exam) {

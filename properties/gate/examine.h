@@ -13,6 +13,7 @@ struct Candidate {
   Contract contract;
   std::vector<DType> dtypes = {};  // empty for all that the run has
   Names required = {};             // optional promises that fail the gate
+  bool gradients_only = false;
 
   const std::string& name() const { return implementation->name(); }
 };

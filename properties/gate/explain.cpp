@@ -85,7 +85,7 @@ class Explainer {
     if (smallest.problem.dims != original.problem.dims) {
       failure.original = original.problem.describe_dims();
     }
-    if (group_.property == kAgreement && crash_in(group_.symptom).empty() && !interrupted()) {
+    if (is_agreement(group_.property) && crash_in(group_.symptom).empty() && !interrupted()) {
       failure.diagnosis = diagnose_group(smallest, sightings);
       failure.pictures =
           picture_failure(smallest.problem, *suspect_.implementation, suspect_.contract, limits_);

@@ -47,7 +47,7 @@ class Tally {
         cell.first_skip = number;
         cell.skip_reason = check.message;
       }
-      if (check.property == kAgreement) {
+      if (is_agreement(check.property)) {
         add_scores(exam.judgement, cell);
       }
     }
@@ -120,8 +120,7 @@ class Gate {
     const std::lock_guard lock(mutex_);
     std::vector<const Candidate*> active;
     for (const Candidate& candidate : candidates_) {
-      if (takes(candidate, *batch.variant, batch.dtype) &&
-          !retired_.contains({&candidate, &batch})) {
+      if (takes(candidate, batch) && !retired_.contains({&candidate, &batch})) {
         active.push_back(&candidate);
       }
     }

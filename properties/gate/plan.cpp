@@ -88,18 +88,30 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
   for (const Variant* variant : variants) {
     const Limits limits{options.dims, params_for(*variant, options.params),
                         common_arguments(candidates)};
-    const Schedule schedule(*variant, options.properties, limits.params, options.seed);
-    if (schedule.empty()) {
-      continue;
+    add_batches(*variant, limits, options, /*gradients=*/false);
+    const auto differentiates = [&](const Candidate& candidate) {
+      return contains(candidate.implementation->traits().differentiates, variant->name);
+    };
+    if (std::ranges::any_of(candidates, differentiates)) {
+      add_batches(*variant, limits, options, /*gradients=*/true);
     }
-    // Refuses at once limits that nothing fits.
-    generate_first_fit(schedule.recipe(DType::f32, 0), limits);
-    for (const DType dtype : kFloatTypes) {
-      if (options.dtypes.empty() || std::ranges::count(options.dtypes, dtype) > 0) {
-        const int64_t count = options.cases.value_or(schedule.default_cases());
-        batches_.push_back({schedule, variant, dtype, limits, size_, count});
-        size_ += count;
-      }
+  }
+}
+
+void Plan::add_batches(const Variant& variant, const Limits& limits, const GateOptions& options,
+                       bool gradients) {
+  const Schedule schedule(variant, options.properties, limits.params, options.seed, gradients);
+  if (schedule.empty()) {
+    return;
+  }
+  // Refuses at once limits that nothing fits.
+  generate_first_fit(schedule.recipe(DType::f32, 0), limits);
+  const int64_t count =
+      options.cases ? schedule.share_of(*options.cases) : schedule.default_cases();
+  for (const DType dtype : kFloatTypes) {
+    if (options.dtypes.empty() || std::ranges::count(options.dtypes, dtype) > 0) {
+      batches_.push_back({schedule, &variant, dtype, limits, size_, count, gradients});
+      size_ += count;
     }
   }
 }
@@ -114,9 +126,11 @@ Generated Plan::generate(int64_t number) const {
   return generate_first_fit(batch.schedule.recipe(batch.dtype, number - batch.first), batch.limits);
 }
 
-bool takes(const Candidate& candidate, const Variant& variant, DType dtype) {
-  return contains(candidate.implementation->traits().variants, variant.name) &&
-         (candidate.dtypes.empty() || std::ranges::count(candidate.dtypes, dtype) > 0);
+bool takes(const Candidate& candidate, const Batch& batch) {
+  const Traits& traits = candidate.implementation->traits();
+  return contains(batch.gradients ? traits.differentiates : traits.variants, batch.variant->name) &&
+         (batch.gradients || !candidate.gradients_only) &&
+         (candidate.dtypes.empty() || std::ranges::count(candidate.dtypes, batch.dtype) > 0);
 }
 
 }  // namespace attncheck

@@ -16,6 +16,7 @@ struct Batch {
   Limits limits;
   int64_t first;  // the number of its first case
   int64_t count;
+  bool gradients;
 };
 
 class Plan {
@@ -30,10 +31,13 @@ class Plan {
   Generated generate(int64_t number) const;
 
  private:
+  void add_batches(const Variant& variant, const Limits& limits, const GateOptions& options,
+                   bool gradients);
+
   std::vector<Batch> batches_;
   int64_t size_ = 0;
 };
 
-bool takes(const Candidate& candidate, const Variant& variant, DType dtype);
+bool takes(const Candidate& candidate, const Batch& batch);
 
 }  // namespace attncheck

@@ -12,14 +12,18 @@ constexpr Size kSizes[] = {Size::small,  Size::tiny,  Size::medium, Size::small,
 
 }  // namespace
 
-Schedule::Schedule(const Variant& variant, const Names& named, const Params& fixed, uint64_t seed)
-    : variant_(variant), seed_(mix(seed, variant.name)) {
+Schedule::Schedule(const Variant& variant, const Names& named, const Params& fixed, uint64_t seed,
+                   bool gradients)
+    : variant_(variant),
+      seed_(mix(seed, gradients ? gradient_of(variant.name) : variant.name)),
+      gradients_(gradients) {
   const Suite& suite = suite_for(variant.name);
   std::vector<Scenario> own;
   bool wants_probes = false;
   for (const Property& property : all_properties()) {
     const bool forced = contains(named, property.name);
-    if ((!named.empty() && !forced) || !property.applies_to(variant)) {
+    if ((!named.empty() && !forced) || !property.applies_to(variant) ||
+        !property.runs_with(gradients)) {
       continue;
     }
     if (property.scope == Property::Scope::every_case) {
@@ -37,18 +41,30 @@ Schedule::Schedule(const Variant& variant, const Names& named, const Params& fix
   const size_t probes = wants_probes ? suite.probes.size() : 0;
   for (size_t i = 0; i < std::max(probes, own.size()); ++i) {
     if (i < probes) {
-      scenarios_.push_back({&find_property(kAgreement), suite.probes[i]});
+      scenarios_.push_back({&find_property(gradients ? kGradients : kAgreement), suite.probes[i]});
     }
     if (i < own.size()) {
       scenarios_.push_back(own[i]);
     }
   }
+  for (Scenario& scenario : scenarios_) {
+    const Size most = gradients ? suite.largest_with_gradients : Size::huge;
+    scenario.probe.largest = std::min(scenario.probe.largest, most);
+    scenario.probe.smallest = std::min(scenario.probe.smallest, most);
+  }
+}
+
+int64_t Schedule::share_of(int64_t cases) const {
+  // A case with gradients costs about as much as this many without.
+  constexpr int64_t kCostOfGradients = 3;
+  return gradients_ ? (cases + kCostOfGradients - 1) / kCostOfGradients : cases;
 }
 
 int64_t Schedule::default_cases() const {
   // A property that runs by itself gets more rounds, though not all the time of a whole run.
   constexpr int64_t kMostRounds = 4 * std::ssize(kSizes);
-  return std::min(suite_for(variant_.name).default_cases, kMostRounds * std::ssize(scenarios_));
+  return std::min(share_of(suite_for(variant_.name).default_cases),
+                  kMostRounds * std::ssize(scenarios_));
 }
 
 Recipe Schedule::recipe(DType dtype, int64_t index) const {
@@ -64,13 +80,22 @@ Recipe Schedule::recipe(DType dtype, int64_t index) const {
       .preferred = scenario.probe.preferred,
       .graded = scenario.probe.graded,
       .size = std::max(size > scenario.probe.largest ? fallback : size, scenario.probe.smallest),
-      .seed = mix(mix(seed_, name_of(dtype)), index)};
+      .seed = mix(mix(seed_, name_of(dtype)), index),
+      .gradients = gradients_};
 }
 
 Generated generate(const Recipe& recipe, const Limits& limits) {
   const Params claimed = claim_of(find_variant(recipe.variant), recipe.property).value_or(Params());
   Draft draft(recipe, limits, claimed.merged(limits.params), Params::parse(recipe.preferred));
   suite_for(recipe.variant).draw(draft);
+  if (recipe.gradients) {
+    Case forward = draft.drawn();
+    forward.params = forward.params.merged(limits.params);
+    const Shape shape = validate(forward).output_specs[0].shape;
+    // One-hot rows make grad.v a readout of the weights, as one-hot values do for `out`.
+    const bool readout = recipe.probe.ends_with("readout");
+    draft.add(kGradOut, shape, readout ? one_hot(shape.back()) : gaussian());
+  }
   Case drawn = draft.drawn();
   drawn.params = drawn.params.merged(limits.params);
   Generated generated{draft.recipe(), validate(drawn)};

@@ -13,10 +13,13 @@ class Schedule {
  public:
   // `named` are the properties that were asked for by name, if any. They run even where the fixed
   // parameters break the variant's claim.
-  Schedule(const Variant& variant, const Names& named, const Params& fixed, uint64_t seed);
+  Schedule(const Variant& variant, const Names& named, const Params& fixed, uint64_t seed,
+           bool gradients = false);
 
   bool empty() const { return scenarios_.empty(); }
   int64_t default_cases() const;
+  // How many it runs under --cases.
+  int64_t share_of(int64_t cases) const;
   Recipe recipe(DType dtype, int64_t index) const;
 
  private:
@@ -27,6 +30,7 @@ class Schedule {
 
   const Variant& variant_;
   uint64_t seed_;
+  bool gradients_;
   std::vector<Scenario> scenarios_;
 };
 

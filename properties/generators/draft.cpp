@@ -61,7 +61,7 @@ Draft::Draft(const Recipe& recipe, const Limits& limits, Params fixed, Params pr
 }
 
 double Draft::effort() const {
-  return dtype() == DType::f64 ? 0.1 : 1;
+  return (dtype() == DType::f64 ? 0.1 : 1) * (recipe_.gradients ? 0.15 : 1);
 }
 
 int64_t Draft::decide(const std::string& name, const std::function<int64_t()>& draw) {

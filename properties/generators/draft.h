@@ -22,7 +22,7 @@ class Draft {
   const std::string& probe() const { return recipe_.probe; }
   bool is(std::string_view probe) const { return recipe_.probe == probe; }
 
-  // How much work a case may be, relative to f32. The oracle for f64 is slower.
+  // How much work a case may be, relative to f32. The oracle is slower for f64 and for gradients.
   double effort() const;
 
   // In each list, the simplest comes first.

@@ -60,6 +60,9 @@ Names features_of(const Problem& problem) {
       features.push_back(spec.name);
     }
   }
+  if (problem.has_gradients()) {
+    features.emplace_back(kGradOut);
+  }
   return features;
 }
 

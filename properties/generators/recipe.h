@@ -23,6 +23,7 @@ struct Recipe {
   bool graded = false;
   Size size = Size::tiny;
   uint64_t seed = 0;
+  bool gradients = false;
   // Every decision that the generator made, in order. Smaller is simpler. Empty until drawn.
   std::vector<std::pair<std::string, int64_t>> choices;
 };

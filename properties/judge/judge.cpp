@@ -72,6 +72,7 @@ class Judge {
       judgement.reason = fmt::format("under {}, {}", contract.name(), *allowances.out_of_range);
     } else if (!fails_budget(judgement) && !fails_grade(judgement)) {
       require_information(judgement);
+      require_gradients(judgement);
     }
     return judgement;
   }
@@ -90,7 +91,7 @@ class Judge {
         {reinterpret_cast<const double*>(expected.data()), static_cast<size_t>(expected.size())},
         allowance, contract.for_storage(problem_.storage), filter);
     for (size_t axis = 0; axis < result.worst_index.size(); ++axis) {
-      result.worst_index[axis] += problem_.origin(spec.axes[axis]).first;
+      result.worst_index[axis] += problem_.first_along(spec.axes[axis]);
     }
     return result;
   }
@@ -166,6 +167,30 @@ class Judge {
     }
   }
 
+  // Some gradients are 0 by symmetry, so all of them count together.
+  void require_gradients(Judgement& judgement) const {
+    int64_t returned = 0;
+    int64_t inexact = 0;
+    int64_t uninformative = 0;
+    for (const OutputScore& score : judgement.scores) {
+      if (is_gradient(score.output)) {
+        ++returned;
+        inexact += score.elements - score.exact;
+        uninformative += score.uninformative;
+      }
+    }
+    if (problem_.has_gradients() && returned == 0) {
+      judgement.outcome = Outcome::uninformative;
+      judgement.reason = "the case has grad_out, and the result has no gradient";
+    } else if (2 * uninformative > inexact) {
+      judgement.outcome = Outcome::uninformative;
+      judgement.reason = fmt::format(
+          "for {} of {} elements of the gradients, rounding alone could give an error of the size "
+          "of the answer",
+          uninformative, inexact);
+    }
+  }
+
   Expectation& expectation_;
   const Problem& problem_;
   JudgeOptions options_;
@@ -211,6 +236,13 @@ Judgement judge(Expectation& expectation, const TensorMap& got, const Contract& 
     verdict.tightest_contract = contract.name();
   }
   return verdict;
+}
+
+bool fails_forward(const Judgement& judgement) {
+  const auto over = std::ranges::find_if(
+      judgement.scores, [](const OutputScore& score) { return score.over_budget > 0; });
+  return judgement.outcome == Outcome::fail &&
+         !is_gradient(over != judgement.scores.end() ? over->output : judgement.symptom);
 }
 
 void require_result_fits(const Problem& problem, const TensorMap& result) {

@@ -28,6 +28,9 @@ struct JudgeOptions {
 Judgement judge(Expectation& expectation, const TensorMap& got, const Contract& contract,
                 const JudgeOptions& options = {});
 
+// Whether it fails on an output that is no gradient.
+bool fails_forward(const Judgement& judgement);
+
 // Refuses a result that lacks `out`, or has a tensor of an unknown name, shape or kind.
 void require_result_fits(const Problem& problem, const TensorMap& result);
 

@@ -27,17 +27,8 @@ void require_inside(const Problem& problem, const char* what, const std::string&
 }
 
 void cut(Problem& problem, const std::string& dim, Range range) {
-  slice_inputs(problem, dim, range, problem.inputs);
   problem.origins[dim] = {range.begin, problem.dim(dim)};
-  problem.dims[dim] = range.size();
-  for (TensorSpec& spec : problem.input_specs) {
-    spec.shape = problem.input(spec.name).shape();
-  }
-  for (TensorSpec& spec : problem.output_specs) {
-    if (const auto axis = spec.axis_of(dim)) {
-      spec.shape[*axis] = range.size();
-    }
-  }
+  problem = slice_problem(problem, dim, range);
 }
 
 }  // namespace
@@ -79,6 +70,11 @@ std::string head_dim(const Problem& problem) {
 }
 
 Problem oracle_part(const Problem& whole, const Part& part) {
+  if (whole.has_gradients() && (part.rows || part.heads)) {
+    refuse(
+        "--rows and --heads: gradients sum over rows and heads, so a case with grad_out is judged "
+        "whole");
+  }
   Problem problem = whole;
   if (part.heads) {
     require_inside(whole, "heads", head_dim(whole), *part.heads);

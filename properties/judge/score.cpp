@@ -118,7 +118,9 @@ class Scorer {
       const double z = error / allowance_.sigma[i];
       ++graded_;
       squares_ += z * z;
-      lean_ += expected < 0 ? -z : z;
+      // On values with few bits, even exact rounding can lean.
+      const double lean = (got_[i] - round_to(spec_.dtype, expected)) / allowance_.sigma[i];
+      lean_ += expected < 0 ? -lean : lean;
     }
   }
 
@@ -150,7 +152,7 @@ OutputScore score_output(const TensorSpec& spec, std::span<const double> got,
                          std::span<const double> expected, const Allowance& allowance,
                          const Precision& precision, const std::optional<RowFilter>& filter) {
   Scorer scorer(spec, got, expected, allowance);
-  const int64_t width = spec.shape.back();
+  const int64_t width = spec.row_width();
   const int64_t stride = filter ? row_major_strides(spec.shape)[filter->axis] : 1;
   for (int64_t row = 0; row < std::ssize(expected); row += width) {
     const int64_t index = filter ? row / stride % spec.shape[filter->axis] : 0;

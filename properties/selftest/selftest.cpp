@@ -15,6 +15,11 @@ bool is_selected(const std::vector<Item>& selection, const Item& item) {
   return selection.empty() || std::ranges::count(selection, item) > 0;
 }
 
+// These kernels' forward passes are those of other controls.
+bool is_backward(const Implementation& kernel) {
+  return !kernel.traits().differentiates.empty();
+}
+
 struct Roster {
   std::vector<Candidate> candidates;  // the faults, then the controls
   std::vector<const FaultyKernel*> faults;
@@ -29,8 +34,8 @@ Roster select_kernels(const GateOptions& options, const Names& only) {
     std::erase_if(dtypes, [&](DType dtype) { return !is_selected(options.dtypes, dtype); });
     if (is_selected(only, known.back()) && is_selected(options.variants, fault.variant) &&
         !dtypes.empty()) {
-      roster.candidates.push_back(
-          {fault.implementation, fault.implementation->traits().contract, dtypes, fault.required});
+      roster.candidates.push_back({fault.implementation, fault.implementation->traits().contract,
+                                   dtypes, fault.required, is_backward(*fault.implementation)});
       roster.faults.push_back(&fault);
     }
   }
@@ -42,8 +47,11 @@ Roster select_kernels(const GateOptions& options, const Names& only) {
       for (const Property& property : all_properties()) {
         promises.push_back(property.name);
       }
-      roster.candidates.push_back(
-          {control, control->traits().contract, {DType::f32, DType::f16, DType::bf16}, promises});
+      roster.candidates.push_back({control,
+                                   control->traits().contract,
+                                   {DType::f32, DType::f16, DType::bf16},
+                                   promises,
+                                   is_backward(*control)});
     }
   }
   for (const std::string& name : only) {
@@ -89,7 +97,7 @@ ControlResult control_result(const Candidate& candidate, const GateSummary& gate
       continue;
     }
     result.false_alarms += cell.count(Outcome::fail);
-    if (cell.property == kAgreement) {
+    if (is_agreement(cell.property)) {
       result.uninformative += cell.count(Outcome::uninformative);
       for (const auto& [outcome, count] : cell.counts) {
         result.cases += outcome == Outcome::skipped ? 0 : count;

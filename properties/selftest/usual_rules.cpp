@@ -52,6 +52,25 @@ constexpr Rule kRules[] = {
        return all_close(got, right, relative, 1e-5);
      }}};
 
+// The usual tests look at `out` and at the gradients.
+Names rejecting_rules(const Implementation& implementation, Expectation& expectation) {
+  const Execution execution = execute(implementation, expectation.problem());
+  Names names;
+  for (const auto& [name, right] : expectation.outputs()) {
+    if (execution.result.status == RunResult::Status::unsupported ||
+        (name != "out" && !is_gradient(name))) {
+      continue;
+    }
+    for (const Rule& rule : kRules) {
+      if (!rule.accepts(execution.outputs.at(name).values(), right.values(),
+                        expectation.problem().storage)) {
+        names.emplace_back(rule.name);
+      }
+    }
+  }
+  return names;
+}
+
 }  // namespace
 
 Names usual_rule_names() {
@@ -77,20 +96,15 @@ std::vector<Rejections> try_usual_rules(const std::vector<Candidate>& candidates
                         .property = kAgreement,
                         .probe = "random",
                         .size = i % 4 == 0 ? Size::medium : Size::small,
-                        .seed = mix(options.seed, i)};
+                        .seed = mix(options.seed, i),
+                        .gradients = batch.gradients};
     Expectation expectation(generate_first_fit(recipe, batch.limits).problem, /*digits50_work=*/0);
-    const std::vector<double> right = expectation.outputs().at("out").values();
     for (size_t c = 0; c < candidates.size(); ++c) {
-      if (!takes(candidates[c], *batch.variant, batch.dtype)) {
-        continue;
-      }
-      const Execution execution = execute(*candidates[c].implementation, expectation.problem());
-      const std::vector<double> got = execution.outputs.at("out").values();
-      for (const Rule& rule : kRules) {
-        if (execution.result.status != RunResult::Status::unsupported &&
-            !rule.accepts(got, right, batch.dtype)) {
-          const std::lock_guard lock(mutex);
-          rejections[c][rule.name].insert(batch.dtype);
+      if (takes(candidates[c], batch)) {
+        const Names rules = rejecting_rules(*candidates[c].implementation, expectation);
+        const std::lock_guard lock(mutex);
+        for (const std::string& rule : rules) {
+          rejections[c][rule].insert(batch.dtype);
         }
       }
     }

@@ -77,7 +77,10 @@ void draw_linear(Draft& draft) {
     sizes = awkward_head_sizes();
   }
   const int64_t d = draft.dim("D", sizes);
-  const auto room = [&](int64_t size) { return size * d <= 128 * 128 || !draft.allows("Dv", 16); };
+  const double widest = 128 * 128 * std::min(1.0, 2 * draft.effort());
+  const auto room = [&](int64_t size) {
+    return static_cast<double>(size * d) <= widest || !draft.allows("Dv", 16);
+  };
   const int64_t dv = draft.chance("Dv differs", 0.4) || !room(d) ? draft.dim("Dv", sizes, room)
                                                                  : draft.same_length("Dv", d);
   const auto state = static_cast<double>(std::max<int64_t>(b, 1) * h * d * dv);
@@ -152,6 +155,7 @@ Suite linear() {
                  {"packed", Size::medium, R"({"cu_seqlens": true, "state_s": true})", kGraded},
                  {"offset values", Size::very_large},
                  {"constants", Size::very_large}},
+      .largest_with_gradients = Size::very_large,
       .sequence = "L",
       .values = {"v"},
       .independent_dims = {"B", "H"},

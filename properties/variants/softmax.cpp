@@ -303,6 +303,7 @@ Suite softmax() {
                                 {"hidden-keys", R"({"mask": true})"},
                                 {"hidden-nan", R"({"kv_len": true})"},
                                 {"hidden-bits", R"({"causal": true})"}},
+      .largest_with_gradients = Size::very_large,
       .sequence = "Lk",
       .key_dims = {"Lk"},
       .values = {"v"},

@@ -1,5 +1,7 @@
 #include "properties/variants/suite.h"
 
+#include "properties/checks/properties.h"
+
 namespace attncheck {
 
 const Suite& suite_for(std::string_view variant) {
@@ -20,8 +22,9 @@ const Suite& suite_for(std::string_view variant) {
 }
 
 std::optional<Params> claim_of(const Variant& variant, std::string_view property) {
+  const std::string& other_name = find_property(property).claimed_as;
   for (const Claim& claim : variant.claims) {
-    if (claim.property == property) {
+    if (claim.property == property || claim.property == other_name) {
       return claim.where;
     }
   }

@@ -41,6 +41,9 @@ struct Suite {
   std::vector<Probe> probes;
   std::map<std::string, std::string> preferred_by_property = {};
 
+  // The tape and the ensemble take long over anything larger.
+  Size largest_with_gradients = Size::small;
+
   std::string sequence = {};  // the dimension along which it is causal
   Names key_dims = {};        // the dimensions that count keys
   Names values = {};          // the inputs that no weight depends on

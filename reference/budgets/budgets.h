@@ -19,4 +19,8 @@ ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision
 ClosedForm rope_budget(const Problem& problem, const Precision& precision);
 ClosedForm axial_contract_budget(const Problem& problem, const Precision& precision);
 
+// Of the outputs `grad.*` alone.
+ClosedForm softmax_gradient_budget(const Problem& problem, const Precision& precision);
+ClosedForm linear_gradient_budget(const Problem& problem, const Precision& precision);
+
 }  // namespace attncheck::reference

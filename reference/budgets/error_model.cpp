@@ -65,6 +65,9 @@ void add_output_rounding(const Problem& problem, const TensorMap& expected,
                          Allowances& allowances) {
   const double f64_unit = format_of(DType::f64).unit;
   for (const TensorSpec& spec : problem.output_specs) {
+    if (!allowances.outputs.contains(spec.name)) {
+      continue;
+    }
     const Format format = format_of(spec.dtype);
     // The expected value is itself stored in f64.
     const auto rounded = [&](double size, double budget) {

@@ -5,21 +5,12 @@
 
 #include "core/parallel.h"
 #include "reference/budgets/budgets.h"
-#include "reference/budgets/error_model.h"
+#include "reference/budgets/linear_model.h"
 
 namespace attncheck::reference {
 namespace {
 
-constexpr double kGuardThreshold = 1e-10;
-constexpr double kGuardAddend = 1e-20;
-
 using Vector = std::vector<double>;
-
-// φ(x + offset), and a bound on the error of computing it.
-struct Feature {
-  double value;
-  double error;
-};
 
 // For each entry of the state, sums over the tokens so far.
 struct StateSums {
@@ -51,9 +42,8 @@ class HeadBudget {
         d_(problem.dim("D")),
         dv_(problem.dim("Dv")),
         width_(dv_ + 1),
-        offset_(problem.params.real("offset")),
+        feature_(problem.params, model),
         scale_(problem.params.real("scale")),
-        identity_(problem.params.word("feature_map") == "identity"),
         normalize_(problem.params.word("normalize")),
         epsilon_(problem.params.real("epsilon")),
         q_(head_values("q", b, h)),
@@ -98,30 +88,11 @@ class HeadBudget {
     return tensor ? tensor->select(0, b).select(0, h).values() : Vector();
   }
 
-  Feature feature(double x) const {
-    if (identity_ && offset_ == 0) {
-      return {x, 0};
-    }
-    const double step = model_.a + model_.unit(Role::intermediate);
-    const double y = x + offset_;
-    const double y_error = offset_ == 0 ? 0 : step * (std::abs(y) + std::abs(offset_));
-    if (identity_) {
-      return {y, y_error};
-    }
-    if (y > 0) {
-      return {y + 1, y_error + step * (y + 1)};
-    }
-    // exp turns its argument's absolute error, that of scaling by log2(e) too, into a relative one.
-    const double value = std::exp(y);
-    const double relative = std::expm1(std::min(y_error - model_.a * y, 1.0));
-    return {value, value * (relative + step + kFew * model_.a)};
-  }
-
   void absorb(int64_t t) {
     Vector v(v_.begin() + t * dv_, v_.begin() + (t + 1) * dv_);
     v.push_back(1);
     for (int64_t c = 0; c < d_; ++c) {
-      const Feature b = feature(k_[t * d_ + c]);
+      const Feature b = feature_.of(k_[t * d_ + c]);
       largest_b_[c] = std::max(largest_b_[c], std::abs(b.value));
       for (int64_t e = 0; e < width_; ++e) {
         const double term = b.value * v[e];
@@ -145,7 +116,7 @@ class HeadBudget {
 
   // A stored k with no feature map is no computed value, and is rounded only by narrowing.
   double key_rounding(Role role) const {
-    return identity_ && offset_ == 0 ? model_.narrowing("k") : model_.unit(role);
+    return feature_.changes_nothing() ? model_.narrowing("k") : model_.unit(role);
   }
 
   Reading read(int64_t t) {
@@ -158,7 +129,7 @@ class HeadBudget {
     double largest_state = 0;
     const double tiny = model_.format(Role::operand).tiny;
     for (int64_t c = 0; c < d_; ++c) {
-      const Feature phi = feature(q_[t * d_ + c]);
+      const Feature phi = feature_.of(q_[t * d_ + c]);
       const double a = scale_ * phi.value;
       const double a_error = std::abs(scale_) * (phi.error + tiny) + tiny;
       range.note(Role::operand, std::max({std::abs(a), std::abs(phi.value), largest_b_[c]}));
@@ -276,9 +247,8 @@ class HeadBudget {
   int64_t d_;
   int64_t dv_;
   int64_t width_;
-  double offset_;
+  FeatureModel feature_;
   double scale_;
-  bool identity_;
   std::string normalize_;
   double epsilon_;
   Vector q_;

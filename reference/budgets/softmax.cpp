@@ -4,65 +4,16 @@
 #include <cmath>
 #include <mutex>
 #include <numbers>
-#include <numeric>
 
 #include "core/parallel.h"
 #include "reference/budgets/budgets.h"
 #include "reference/budgets/error_model.h"
-#include "reference/fast/softmax_sweep.h"
+#include "reference/budgets/softmax_model.h"
 
 namespace attncheck::reference {
 namespace {
 
 using fast::kPanelWidth;
-
-// NaN, infinity, and values whose products could not be squared in f64. The sweep sees 0 in their
-// place, and rows that read one are left to the formula.
-bool is_wild(double value) {
-  return !(std::abs(value) < 1e70);
-}
-
-struct WildValue {
-  int64_t key;
-  int64_t channel;
-};
-
-fast::Moments moments_of(const Tensor& matrix, std::vector<WildValue>& wild) {
-  fast::Moments moments{matrix.dim(1), matrix.values()};
-  moments.sizes.resize(moments.values.size());
-  moments.squares.resize(moments.values.size());
-  for (int64_t i = 0; i < std::ssize(moments.values); ++i) {
-    double& value = moments.values[i];
-    if (is_wild(value)) {
-      wild.push_back({i / moments.columns, i % moments.columns});
-      value = 0;
-    }
-    moments.sizes[i] = std::abs(value);
-    moments.squares[i] = square(value);
-  }
-  return moments;
-}
-
-struct KeyHead {
-  KeyHead(const Problem& problem, int64_t b, int64_t h) {
-    const Tensor* kv_len = problem.find("kv_len");
-    keys = kv_len ? static_cast<int64_t>(kv_len->at({b})) : problem.dim("Lk");
-    k = moments_of(problem.input("k").select(0, b).select(0, h).slice(0, 0, keys), wild_k);
-    v = moments_of(problem.input("v").select(0, b).select(0, h).slice(0, 0, keys), wild_v);
-    for (auto row = k.sizes.begin(); row != k.sizes.end(); row += k.columns) {
-      key_sizes.push_back(std::accumulate(row, row + k.columns, 0.0));
-    }
-    largest_value = v.sizes.empty() ? 0 : std::ranges::max(v.sizes);
-  }
-
-  int64_t keys;
-  std::vector<WildValue> wild_k;
-  std::vector<WildValue> wild_v;
-  fast::Moments k;
-  fast::Moments v;
-  std::vector<double> key_sizes;
-  double largest_value;
-};
 
 // Where the panels of all heads leave their results.
 struct Shared {
@@ -74,30 +25,6 @@ struct Shared {
   RangeWatch range = {};
 };
 
-fast::ScoreErrors score_errors(const Problem& problem, const ErrorModel& model) {
-  const double depth = static_cast<double>(problem.dim("D")) + 2;
-  // An eager kernel may scale k as well as q.
-  const double operands[] = {model.unit(Role::query), model.unit(Role::intermediate),
-                             model.narrowing("q"), model.narrowing("k")};
-  const double tanh = problem.params.real("softcap") > 0 ? model.unit(Role::tanh) : 0;
-  fast::ScoreErrors errors{.per_size = model.a * depth,
-                           .per_key_size = one_underflow(model.format(Role::query)),
-                           .plain = kFew * model.a,
-                           .stored = model.unit(Role::score),
-                           .tanh = tanh,
-                           .per_square = 0,
-                           .per_peak = summation_variance(depth, model.u),
-                           .plain_variance = kFew * rounding_variance(model.u),
-                           .stored_variance = rounding_variance(model.unit(Role::score)),
-                           .tanh_variance = square(tanh)};
-  for (const double unit : operands) {
-    errors.per_size += unit * (1 + unit);
-    (model.format(Role::operand).truncates ? errors.per_peak : errors.per_square) +=
-        rounding_variance(unit);
-  }
-  return errors;
-}
-
 // Up to kPanelWidth queries of one head.
 class QueryPanel {
  public:
@@ -106,49 +33,30 @@ class QueryPanel {
         problem_(shared.problem),
         model_(shared.model),
         head_(head),
-        count_(std::min(kPanelWidth, problem_.dim("Lq") - first)),
+        rows_(problem_, head.keys, b, h, first),
+        count_(rows_.count),
         width_(fast::panel_width_for(count_)),
         first_row_((b * problem_.dim("Hq") + h) * problem_.dim("Lq") + first) {
-    const Origin queries = problem_.origin("Lq");
-    const bool from_end = problem_.params.word("align") == "bottom_right";
-    first_position_ = queries.first + first + (from_end ? head.keys - queries.whole : 0);
-    const auto rows = [&](const Tensor& tensor) {
-      return tensor.select(0, b).select(0, h).slice(0, first, first + count_);
-    };
-    const Shape full = {problem_.dim("B"), problem_.dim("Hq"), problem_.dim("Lq"),
-                        problem_.dim("Lk")};
-    const auto plane = [&](const char* name) {
-      const Tensor* tensor = problem_.find(name);
-      return tensor ? rows(tensor->broadcast_to(full)).values() : std::vector<double>();
-    };
-    mask_ = plane("mask");
-    bias_ = plane("bias");
-    slope_ = problem_.find("alibi_slopes") ? problem_.input("alibi_slopes").at({h}) : 0;
-    sink_ = problem_.find("sinks") ? problem_.input("sinks").at({h}) : -INFINITY;
-    if (is_wild(slope_) || !(sink_ < 1e70)) {
-      wild_rows_.fill(true);
-      slope_ = sink_ = 0;
-    }
-    load_queries(rows(problem_.input("q")).values());
-    find_visible_ranges();
+    wild_rows_.fill(rows_.has_wild_options);
+    load_queries(rows_.of(problem_.input("q")).values());
   }
 
   void run() {
     fast::SweepInput input{head_.k, head_.v, head_.key_sizes, queries_.data(), width_};
-    input.first_key = static_cast<int64_t>(first_visible_[0]);
-    input.end_key = std::max(input.first_key, static_cast<int64_t>(end_visible_[count_ - 1]));
-    input.first_visible = first_visible_;
-    input.end_visible = end_visible_;
-    if (!mask_.empty() || !bias_.empty() || slope_ != 0) {
+    input.first_key = rows_.first_visible(0);
+    input.end_key = std::max(input.first_key, rows_.end_visible(count_ - 1));
+    for (int64_t i = 0; i < count_; ++i) {
+      input.first_visible[i] = static_cast<double>(rows_.first_visible(i));
+      input.end_visible[i] = static_cast<double>(rows_.end_visible(i));
+    }
+    if (rows_.has_offsets()) {
       input.offsets = [this](int64_t first, int64_t count, double* panel) {
         fill_offsets(first, count, panel);
       };
     }
     input.softcap = problem_.params.real("softcap");
-    input.sink = sink_;
-    // tanh may be formed from exp, and ALiBi from slope·j, each with an error of its full size.
-    const auto span = static_cast<double>(std::abs(first_position_) + count_ + head_.keys);
-    input.base = base_ = 1 + input.softcap + std::abs(slope_) * span;
+    input.sink = rows_.sink;
+    input.base = rows_.base;
     input.errors = score_errors(problem_, model_);
     input.weight_variance = [this](double keys) { return weight_variance(keys); };
     input.tiny = model_.format(Role::operand).tiny;
@@ -178,40 +86,16 @@ class QueryPanel {
     }
   }
 
-  void find_visible_ranges() {
-    const Params& params = problem_.params;
-    const auto left = params.optional_integer("window_left");
-    const auto right = params.flag("causal") ? 0 : params.optional_integer("window_right");
-    for (int64_t i = 0; i < count_; ++i) {
-      const int64_t pos = first_position_ + i;
-      const auto within = [&](int64_t key) {
-        return static_cast<double>(std::clamp<int64_t>(key, 0, head_.keys));
-      };
-      first_visible_[i] = within(left ? pos - *left : 0);
-      end_visible_[i] = within(right ? pos + *right + 1 : head_.keys);
-    }
-  }
-
-  bool sees(int64_t i, int64_t j) const {
-    const int64_t at = i * keys_in_case_ + j;
-    const auto key = static_cast<double>(j);
-    return key >= first_visible_[i] && key < end_visible_[i] && (mask_.empty() || mask_[at] != 0) &&
-           (bias_.empty() || bias_[at] != -INFINITY);
-  }
-
   void fill_offsets(int64_t first, int64_t count, double* panel) {
     std::fill_n(panel, count * width_, -INFINITY);
     for (int64_t i = 0; i < count_; ++i) {
       for (int64_t j = first; j < first + count; ++j) {
-        if (!sees(i, j)) {
+        if (!rows_.sees(i, j)) {
           continue;
         }
-        const double bias = bias_.empty() ? 0 : bias_[i * keys_in_case_ + j];
-        const auto distance = static_cast<double>(std::abs(first_position_ + i - j));
-        wild_rows_[i] = wild_rows_[i] || std::isnan(bias);
-        // f64's most negative number, a usual mask, must not overflow in the sums of sizes.
-        const double bounded = std::isnan(bias) ? 0 : std::max(bias, -1e300);
-        panel[(j - first) * width_ + i] = bounded - slope_ * distance;
+        const double offset = rows_.offset(i, j);
+        wild_rows_[i] = wild_rows_[i] || std::isnan(offset);
+        panel[(j - first) * width_ + i] = std::isnan(offset) ? 0 : offset;
       }
     }
   }
@@ -224,18 +108,12 @@ class QueryPanel {
     return rounding_variance(weight_rounding()) + summation_variance(keys + 2, model_.u);
   }
 
-  // The sink is a key with v = 0, whose score is read and not computed.
-  double sink_delta(const fast::SweepResult& sums, int64_t i) const {
-    const double sizes = base_ + std::abs(sink_) + std::abs(sums.top[i]);
-    return (kFew * model_.a + 2 * model_.unit(Role::score)) * sizes;
-  }
-
   double sink_error(const fast::SweepResult& sums, int64_t i) const {
-    if (sink_ == -INFINITY) {
+    if (rows_.sink == -INFINITY) {
       return 0;
     }
-    const double delta = sink_delta(sums, i);
-    const double log_weight = sink_ - sums.top[i] - std::log(sums.total[i]);
+    const double delta = rows_.sink_error(model_, sums.top[i]);
+    const double log_weight = rows_.sink - sums.top[i] - std::log(sums.total[i]);
     return std::min(1.0, std::exp(log_weight + delta) * std::min(delta, 1.0));
   }
 
@@ -245,9 +123,10 @@ class QueryPanel {
     double challenge = sums.challenge[i];
     double top_delta = sums.top_delta[i];
     if (sums.top_key[i] < 0) {
-      top_delta = sink_delta(sums, i);
-    } else if (sink_ != -INFINITY) {
-      challenge = std::max(challenge, sink_ + sink_delta(sums, i) - sums.top[i]);
+      top_delta = rows_.sink_error(model_, sums.top[i]);
+    } else if (rows_.sink != -INFINITY) {
+      challenge =
+          std::max(challenge, rows_.sink + rows_.sink_error(model_, sums.top[i]) - sums.top[i]);
     }
     const double rest = sums.keys[i] * std::exp(challenge + top_delta);
     // A fused multiply-add leaves the top score's own rounding in its exponent.
@@ -292,7 +171,7 @@ class QueryPanel {
 
   // An error common to all scores cancels, except against the sink.
   double sink_share(const fast::SweepResult& sums, int64_t i) const {
-    return sink_ == -INFINITY ? 0 : std::exp(sink_ - sums.top[i]) / sums.total[i];
+    return rows_.sink == -INFINITY ? 0 : std::exp(rows_.sink - sums.top[i]) / sums.total[i];
   }
 
   void write_lse(const fast::SweepResult& sums, int64_t i) {
@@ -324,7 +203,7 @@ class QueryPanel {
   void mark_wild(int64_t i) {
     Allowance& out = shared_.form.allowances.outputs.at("out");
     const int64_t first = (first_row_ + i) * head_.v.columns;
-    const auto seen = [&](const WildValue& wild) { return sees(i, wild.key); };
+    const auto seen = [&](const WildValue& wild) { return rows_.sees(i, wild.key); };
     if (wild_rows_[i] || std::any_of(head_.wild_k.begin(), head_.wild_k.end(), seen)) {
       shared_.read_wild = true;
       std::fill_n(out.budget.begin() + first, head_.v.columns, kAnyNumber);
@@ -342,20 +221,12 @@ class QueryPanel {
   const Problem& problem_;
   const ErrorModel& model_;
   const KeyHead& head_;
+  QueryRows rows_;
   int64_t count_;
   int64_t width_;
   int64_t first_row_;  // among all rows of `out`
-  int64_t keys_in_case_ = problem_.dim("Lk");
   double scale_ = problem_.params.real("scale");
-  int64_t first_position_ = 0;
-  double slope_ = 0;
-  double sink_ = 0;
-  double base_ = 0;
   std::vector<double> queries_;
-  std::vector<double> mask_;
-  std::vector<double> bias_;
-  fast::PerQuery first_visible_ = {};
-  fast::PerQuery end_visible_ = {};
   std::array<bool, kPanelWidth> wild_rows_ = {};
   RangeWatch range_;
 };

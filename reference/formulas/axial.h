@@ -81,16 +81,17 @@ class AxialBlock {
     return params_.flag("qk_norm") ? rms_normalize(m, projected, one_over<T>(1e6)) : projected;
   }
 
-  Matrix<T> gate(const Matrix<T>& s, const Line& line, bool softmax_gate) const {
+  Normalized<T> gate(const Matrix<T>& s, const Line& line, bool softmax_gate) const {
     if (!softmax_gate) {
       const T slope = one_over<T>(100);
-      return m.step(each(s, [&](const T& x) { return m.leaky_relu(x, slope); }));
+      const auto leaky = [&](const T& x) { return m.leaky_relu(x, slope); };
+      return {m.step(each(s, leaky)), Matrix<T>::Zero(s.rows(), 1)};
     }
     Mask present = Mask::Constant(s.rows(), s.cols(), false);
     for (const Index j : line.present) {
       present.col(j).setConstant(true);
     }
-    return normalize(m, s, present).p;
+    return normalize(m, s, present);
   }
 
   // K = gate(q·kᵀ/√C + bias + gamma·I), then h = axial_contract(h, K, valid)
@@ -120,9 +121,10 @@ class AxialBlock {
         if (per_line) {
           s = scores(q(rows, Eigen::all), k(rows, Eigen::all));
         }
-        const Matrix<T> kernel = m.round(Role::operand, gate(s, line, softmax_gate));
-        h(rows, Eigen::all) =
-            contract_line<T>(m, kernel, h(rows, Eigen::all), line, lattice_.sparse);
+        const auto [gated, lse] = gate(s, line, softmax_gate);
+        const Matrix<T> kernel = m.round(Role::operand, gated);
+        const Matrix<T> own = h(rows, Eigen::all);
+        h(rows, Eigen::all) = m.attended(contract_line(m, kernel, own, line, lattice_.sparse), lse);
       }
     }
     return h;

@@ -38,6 +38,12 @@ T sigmoid(const T& x) {
   return 1 / (1 + exp(-x));
 }
 
+// x, where the result does not depend on it and so no gradient needs to pass.
+template <class T>
+T as_constant(const T& x) {
+  return x;
+}
+
 // x·Wᵀ
 template <class T>
 Matrix<T> project(const Arithmetic<T>& m, const Matrix<T>& x, const Matrix<T>& weight) {

@@ -48,8 +48,8 @@ Matrix<T> hybrid_head(const Arithmetic<T>& m, const Matrix<T>& q, const Matrix<T
     const Mask scope = sees_all ? Mask::Constant(count, rule.keys, true) : visible;
     const Matrix<T> s =
         capped_scores<T>(m, q.middleRows(first, count), head.k, scale, params.real("softcap"));
-    by_softmax.middleRows(first, count) =
-        sum_over_visible(m, normalize(m, s, visible).p, visible, head.v);
+    const auto [p, lse] = normalize(m, s, visible);
+    by_softmax.middleRows(first, count) = m.attended(sum_over_visible(m, p, visible, head.v), lse);
     by_linear.middleRows(first, count) =
         linear_path<T>(m, phi_q.middleRows(first, count), phi_k, head.v, scope);
   }
@@ -63,7 +63,7 @@ Matrix<T> hybrid_sequence(const Arithmetic<T>& m, const Matrix<T>& x, const Weig
                           const Params& params, std::vector<HeadContext<T>>& heads) {
   const Matrix<T> routed = add_to_rows(m, project(m, x, weights["alpha_router.0.weight"]),
                                        weights["alpha_router.0.bias"]);
-  const Matrix<T> alpha = m.step(each(routed, sigmoid<T>));
+  const Matrix<T> alpha = m.step(each(routed, [](const T& logit) { return T(sigmoid(logit)); }));
   const Index d = x.cols() / alpha.cols();
   heads.resize(alpha.cols(), {Matrix<T>(0, d), Matrix<T>(0, d)});
   const Matrix<T> q = m.round(Role::summand, project(m, x, weights["q_proj.weight"]));

@@ -69,6 +69,7 @@ Normalized<T> normalize(const Arithmetic<T>& m, const Matrix<T>& s, const Mask& 
     for (Index j = 0; j < s.cols(); ++j) {
       top(i, 0) = visible(i, j) && s(i, j) > top(i, 0) ? s(i, j) : top(i, 0);
     }
+    top(i, 0) = as_constant(top(i, 0));
     for (Index j = 0; j < s.cols(); ++j) {
       terms(i, j) = visible(i, j) ? T(exp(s(i, j) - top(i, 0))) : T(0);
     }
@@ -126,21 +127,23 @@ void softmax_head(const Arithmetic<T>& m, const Problem& problem, int64_t b, int
   const auto mask = head_plane(problem, "mask", full, b, h);
   const auto bias = head_plane(problem, "bias", full, b, h);
   const T scale = problem.given.is_set("scale") ? T(params.real("scale")) : 1 / sqrt(T(q.cols()));
-  const T slope = problem.find("alibi_slopes") ? problem.input("alibi_slopes").at({h}) : 0;
-  const T sink = problem.find("sinks") ? problem.input("sinks").at({h}) : -INFINITY;
+  const T lowest = -std::numeric_limits<T>::infinity();
+  const Weights<T> options{problem};
+  const T slope = options.has("alibi_slopes") ? options["alibi_slopes"](0, h) : T(0);
+  const T sink = options.has("sinks") ? options["sinks"](0, h) : lowest;
 
   for (int64_t first = 0; first < q.rows(); first += kQueryBlock) {
     const int64_t last = std::min(first + kQueryBlock, q.rows());
     Mask visible = visible_keys(rule, mask ? &*mask : nullptr, first, last);
     Matrix<T> s =
         capped_scores<T>(m, q.middleRows(first, last - first), k, scale, params.real("softcap"));
-    const Matrix<double> added =
-        bias ? load<double>(bias->slice(0, first, last)) : Matrix<double>::Zero(s.rows(), s.cols());
+    const Matrix<T> added =
+        bias ? load<T>(bias->slice(0, first, last)) : Matrix<T>::Zero(s.rows(), s.cols());
     for (Index i = 0; i < s.rows(); ++i) {
       const int64_t pos = rule.first_position + first + i;
       for (Index j = 0; j < s.cols(); ++j) {
-        visible(i, j) = visible(i, j) && added(i, j) != -INFINITY;
-        s(i, j) += T(added(i, j)) - slope * T(std::abs(pos - j));
+        visible(i, j) = visible(i, j) && added(i, j) != lowest;
+        s(i, j) += added(i, j) - slope * T(std::abs(pos - j));
       }
     }
     const auto [p, lse] = normalize(m, s, visible, sink);

@@ -69,7 +69,7 @@ Failure replayed_failure(const Counterexample& example, const Candidate& candida
                   .count = 1,
                   .message = violation.message,
                   .smallest = describe_case(example.problem)};
-  if (example.violated == kAgreement && !exam.outputs.empty()) {
+  if (is_agreement(example.violated) && !exam.outputs.empty()) {
     if (const auto line =
             read_out_weights(example.problem, *candidate.implementation, candidate.contract)) {
       failure.diagnosis.push_back(*line);

@@ -3,6 +3,8 @@
 #include "optimized/cuda/kernels/elementwise.h"
 #include "optimized/cuda/kernels/gated_delta.h"
 #include "optimized/cuda/kernels/linear.h"
+#include "optimized/cuda/kernels/linear_backward.h"
+#include "optimized/cuda/kernels/option_gradients.h"
 #include "optimized/cuda/kernels/product.h"
 #include "optimized/cuda/kernels/rows.h"
 
@@ -64,6 +66,25 @@ struct Dispatch {
     launch<ChunkWeights>(queue, p);
     launch<DeltaScan>(queue, p);
     launch<DeltaAnswers>(queue, p);
+  }
+
+  void operator()(const AttentionGradients& g) const {
+    launch_each<RowSums>(queue, g);
+    launch<QueryGradients>(queue, g);
+    launch<KeyGradients>(queue, g);
+    launch_each<HeadGradients>(queue, g);
+    launch_each<BiasGradients>(queue, g);
+  }
+
+  void operator()(const LinearGradients& g) const {
+    switch (g.step) {
+      case LinearGradients::Step::operands:
+        return launch_each<LinearOperands>(queue, g);
+      case LinearGradients::Step::division:
+        return launch_each<DivisionGradients>(queue, g);
+      case LinearGradients::Step::inputs:
+        return launch_each<LinearInputGradients>(queue, g);
+    }
   }
 
   void operator()(const LinearStates& p) const { launch<StateScan>(queue, p.linear); }

@@ -7,6 +7,21 @@
 
 namespace attncheck::cuda::ATTNCHECK_TARGET {
 
+// The two constants of the variant's `guard`.
+inline constexpr float kGuardBelow = 1e-10F;
+inline constexpr float kGuardAddend = 1e-20F;
+
+ATTNCHECK_DEVICE bool is_guarded(const Linear& p, float den) {
+  return p.normalize == Normalize::guard && fabsf(den) <= kGuardBelow;
+}
+
+ATTNCHECK_DEVICE float divisor_of(const Linear& p, float den) {
+  if (p.normalize == Normalize::none) {
+    return 1;
+  }
+  return p.normalize == Normalize::guard ? den + kGuardAddend : den + p.epsilon;
+}
+
 class Features {
  public:
   ATTNCHECK_DEVICE explicit Features(const FeatureMap& map)
@@ -228,17 +243,11 @@ class ChunkOutputs {
   }
 
   ATTNCHECK_DEVICE void divide() {
-    // The two constants of the variant's `guard`.
-    constexpr float kGuardThreshold = 1e-10F;
-    constexpr float kGuardAddend = 1e-20F;
-    const bool guards = p_.normalize == Normalize::guard;
     ATTNCHECK_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float den = p_.scale * sum_across(kQuad, den_[half]);
-      const bool zero = guards && fabsf(den) <= kGuardThreshold;
-      const float divisor =
-          p_.normalize == Normalize::none ? 1 : den + (guards ? kGuardAddend : p_.epsilon);
-      const float factor = p_.scale / divisor;
+      const bool zero = is_guarded(p_, den);
+      const float factor = p_.scale / divisor_of(p_, den);
       num_.each(half,
                 [&](int, float& sum) { sum = zero ? 0 : without_negative_zero(sum * factor); });
     }

@@ -93,6 +93,34 @@ void exponentiate(const OnlineSoftmax& state, Target scores, int64_t rows, int64
   }
 }
 
+void differentiate_softmax(const FinishedSoftmax& state, Target scores, Target gradients,
+                           int64_t rows, int64_t lanes) {
+  const Vector scale = splat(state.scale);
+  for (int64_t lane = 0; lane < lanes; lane += kWidth) {
+    const Vector lse = load(state.lse + lane);
+    const Vector mean = load(state.means + lane);
+    for (int64_t row = 0; row < rows; ++row) {
+      // Rounding can put a score a little above `lse`.
+      const Vector exponent = hn::MulSub(load(scores[row] + lane), scale, lse);
+      const Vector weight = exp_of_negative(hn::IfThenZeroElse(exponent > splat(0), exponent));
+      const Vector gradient = weight * (load(gradients[row] + lane) - mean);
+      store(weight, scores[row] + lane);
+      store(hn::IfThenZeroElse(weight == splat(0), gradient), gradients[row] + lane);
+    }
+  }
+}
+
+void through_softcap(float factor, Source products, Target gradients, int64_t rows, int64_t lanes) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t lane = 0; lane < lanes; lane += kWidth) {
+      const Vector squashed = tanh_of(load(products[row] + lane) * splat(factor));
+      const Vector gradient = load(gradients[row] + lane);
+      const Vector result = gradient * hn::NegMulAdd(squashed, squashed, splat(1));
+      store(hn::IfThenZeroElse(gradient == splat(0), result), gradients[row] + lane);
+    }
+  }
+}
+
 void sum_lanes(Source tile, int64_t rows, int64_t lanes, float* sums, float* magnitudes) {
   for (int64_t lane = 0; lane < lanes; lane += kWidth) {
     Vector sum = splat(0);
@@ -123,6 +151,8 @@ namespace attncheck::simd {
 
 HWY_EXPORT(edit_scores);
 HWY_EXPORT(exponentiate);
+HWY_EXPORT(differentiate_softmax);
+HWY_EXPORT(through_softcap);
 HWY_EXPORT(sum_lanes);
 HWY_EXPORT(divide_lanes);
 
@@ -138,6 +168,15 @@ void edit_scores(const ScoreEdit& edit, Target scores, int64_t rows, int64_t lan
 
 void exponentiate(const OnlineSoftmax& state, Target scores, int64_t rows, int64_t lanes) {
   HWY_DYNAMIC_DISPATCH(exponentiate)(state, scores, rows, lanes);
+}
+
+void differentiate_softmax(const FinishedSoftmax& state, Target scores, Target gradients,
+                           int64_t rows, int64_t lanes) {
+  HWY_DYNAMIC_DISPATCH(differentiate_softmax)(state, scores, gradients, rows, lanes);
+}
+
+void through_softcap(float factor, Source products, Target gradients, int64_t rows, int64_t lanes) {
+  HWY_DYNAMIC_DISPATCH(through_softcap)(factor, products, gradients, rows, lanes);
 }
 
 void sum_lanes(Source tile, int64_t rows, int64_t lanes, float* sums, float* magnitudes) {

@@ -143,6 +143,19 @@ struct OnlineSoftmax {
 };
 void exponentiate(const OnlineSoftmax& state, Target scores, int64_t rows, int64_t lanes);
 
+// The way back through a softmax. Scores become the weights exp(scale · score - lse), and the
+// weights' gradients become those of the scores, weight · (gradient - mean): 0 where the weight is.
+struct FinishedSoftmax {
+  float scale;
+  const float* lse;
+  const float* means;
+};
+void differentiate_softmax(const FinishedSoftmax& state, Target scores, Target gradients,
+                           int64_t rows, int64_t lanes);
+
+// gradients ⊙= 1 - tanh²(factor · products), and a gradient of 0 stays 0.
+void through_softcap(float factor, Source products, Target gradients, int64_t rows, int64_t lanes);
+
 // Sums down each lane, of the numbers and of their magnitudes.
 void sum_lanes(Source tile, int64_t rows, int64_t lanes, float* sums, float* magnitudes);
 

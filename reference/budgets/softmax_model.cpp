@@ -1,0 +1,108 @@
+#include "reference/budgets/softmax_model.h"
+
+#include <numeric>
+
+namespace attncheck::reference {
+
+fast::Moments moments_of(const Tensor& matrix, std::vector<WildValue>& wild, double factor) {
+  fast::Moments moments{matrix.dim(1), matrix.values()};
+  moments.sizes.resize(moments.values.size());
+  moments.squares.resize(moments.values.size());
+  for (int64_t i = 0; i < std::ssize(moments.values); ++i) {
+    double& value = moments.values[i] *= factor;
+    if (is_wild(value)) {
+      wild.push_back({i / moments.columns, i % moments.columns});
+      value = 0;
+    }
+    moments.sizes[i] = std::abs(value);
+    moments.squares[i] = square(value);
+  }
+  return moments;
+}
+
+KeyHead::KeyHead(const Problem& problem, int64_t b, int64_t h) {
+  const Tensor* kv_len = problem.find("kv_len");
+  keys = kv_len ? static_cast<int64_t>(kv_len->at({b})) : problem.dim("Lk");
+  k = moments_of(problem.input("k").select(0, b).select(0, h).slice(0, 0, keys), wild_k);
+  v = moments_of(problem.input("v").select(0, b).select(0, h).slice(0, 0, keys), wild_v);
+  for (auto row = k.sizes.begin(); row != k.sizes.end(); row += k.columns) {
+    key_sizes.push_back(std::accumulate(row, row + k.columns, 0.0));
+  }
+  largest_value = v.sizes.empty() ? 0 : std::ranges::max(v.sizes);
+}
+
+fast::ScoreErrors score_errors(const Problem& problem, const ErrorModel& model) {
+  const double depth = static_cast<double>(problem.dim("D")) + 2;
+  // An eager kernel may scale k as well as q.
+  const double operands[] = {model.unit(Role::query), model.unit(Role::intermediate),
+                             model.narrowing("q"), model.narrowing("k")};
+  const double tanh = problem.params.real("softcap") > 0 ? model.unit(Role::tanh) : 0;
+  fast::ScoreErrors errors{.per_size = model.a * depth,
+                           .per_key_size = one_underflow(model.format(Role::query)),
+                           .plain = kFew * model.a,
+                           .stored = model.unit(Role::score),
+                           .tanh = tanh,
+                           .per_square = 0,
+                           .per_peak = summation_variance(depth, model.u),
+                           .plain_variance = kFew * rounding_variance(model.u),
+                           .stored_variance = rounding_variance(model.unit(Role::score)),
+                           .tanh_variance = square(tanh)};
+  for (const double unit : operands) {
+    errors.per_size += unit * (1 + unit);
+    (model.format(Role::operand).truncates ? errors.per_peak : errors.per_square) +=
+        rounding_variance(unit);
+  }
+  return errors;
+}
+
+QueryRows::QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h, int64_t first)
+    : count(std::min(fast::kPanelWidth, problem.dim("Lq") - first)),
+      b_(b),
+      h_(h),
+      first_(first),
+      keys_in_case_(problem.dim("Lk")) {
+  const Params& params = problem.params;
+  const Origin queries = problem.origin("Lq");
+  const bool from_end = params.word("align") == "bottom_right";
+  first_position_ = queries.first + first + (from_end ? keys - queries.whole : 0);
+
+  const Shape full = {problem.dim("B"), problem.dim("Hq"), problem.dim("Lq"), keys_in_case_};
+  if (const Tensor* mask = problem.find("mask")) {
+    mask_ = of(mask->broadcast_to(full)).values();
+  }
+  if (const Tensor* bias = problem.find("bias")) {
+    bias_ = of(bias->broadcast_to(full)).values();
+    const Shape strides = row_major_strides(bias->shape());
+    for (int axis = 0; axis < bias->rank(); ++axis) {
+      bias_steps_[4 - bias->rank() + axis] = bias->dim(axis) == 1 ? 0 : strides[axis];
+    }
+    first_in_bias_ = b * bias_steps_[0] + h * bias_steps_[1] + first * bias_steps_[2];
+  }
+  slope_ = problem.find("alibi_slopes") ? problem.input("alibi_slopes").at({h}) : 0;
+  sink = problem.find("sinks") ? problem.input("sinks").at({h}) : -INFINITY;
+  if (is_wild(slope_) || (sink != -INFINITY && is_wild(std::max(sink, 0.0)))) {
+    has_wild_options = true;
+    slope_ = sink = 0;
+  }
+  // tanh may be formed from exp, and ALiBi from slope·j, each with an error of its full size.
+  const auto span = static_cast<double>(std::abs(first_position_) + count + keys);
+  base = 1 + params.real("softcap") + std::abs(slope_) * span;
+
+  const auto left = params.optional_integer("window_left");
+  const auto right = params.flag("causal") ? 0 : params.optional_integer("window_right");
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t pos = first_position_ + i;
+    first_visible_[i] = std::clamp<int64_t>(left ? pos - *left : 0, 0, keys);
+    end_visible_[i] = std::clamp<int64_t>(right ? pos + *right + 1 : keys, 0, keys);
+  }
+}
+
+Tensor QueryRows::of(const Tensor& tensor) const {
+  return tensor.select(0, b_).select(0, h_).slice(0, first_, first_ + count);
+}
+
+double QueryRows::sink_error(const ErrorModel& model, double top) const {
+  return (kFew * model.a + 2 * model.unit(Role::score)) * (base + std::abs(sink) + std::abs(top));
+}
+
+}  // namespace attncheck::reference

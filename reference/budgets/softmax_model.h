@@ -1,0 +1,97 @@
+// What the budgets of softmax's outputs and of its gradients share.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "reference/budgets/error_model.h"
+#include "reference/fast/softmax_sweep.h"
+
+namespace attncheck::reference {
+
+// NaN, infinity, and values whose products could not be squared in f64. The sums see 0 in their
+// place, and rows that read one are left to the formula.
+inline bool is_wild(double value) {
+  return !(std::abs(value) < 1e70);
+}
+
+struct WildValue {
+  int64_t key;
+  int64_t channel;
+};
+
+// Of factor·matrix.
+fast::Moments moments_of(const Tensor& matrix, std::vector<WildValue>& wild, double factor = 1);
+
+struct KeyHead {
+  KeyHead(const Problem& problem, int64_t b, int64_t h);
+
+  int64_t keys;
+  std::vector<WildValue> wild_k;
+  std::vector<WildValue> wild_v;
+  fast::Moments k;
+  fast::Moments v;
+  std::vector<double> key_sizes;
+  double largest_value;
+};
+
+fast::ScoreErrors score_errors(const Problem& problem, const ErrorModel& model);
+
+// Up to kPanelWidth queries of one head: which keys they see, and what is added to their scores.
+class QueryRows {
+ public:
+  QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h, int64_t first);
+
+  // These queries' rows of a tensor [B,Hq,Lq,*].
+  Tensor of(const Tensor& tensor) const;
+
+  int64_t first_visible(int64_t i) const { return first_visible_[i]; }
+  int64_t end_visible(int64_t i) const { return end_visible_[i]; }
+  double distance(int64_t i, int64_t j) const {
+    return static_cast<double>(std::abs(first_position_ + i - j));
+  }
+
+  bool sees(int64_t i, int64_t j) const {
+    const int64_t at = i * keys_in_case_ + j;
+    return j >= first_visible_[i] && j < end_visible_[i] && (mask_.empty() || mask_[at] != 0) &&
+           (bias_.empty() || bias_[at] != -INFINITY);
+  }
+
+  bool has_offsets() const { return !mask_.empty() || !bias_.empty() || slope_ != 0; }
+
+  // bias − slope·distance
+  double offset(int64_t i, int64_t j) const {
+    // f64's most negative number, a usual mask, must not overflow in the sums of sizes.
+    const double bias = bias_.empty() ? 0 : std::max(bias_[i * keys_in_case_ + j], -1e300);
+    return bias - slope_ * distance(i, j);
+  }
+
+  // The row-major position of a pair's element in `bias`, which may broadcast.
+  int64_t place_in_bias(int64_t i, int64_t j) const {
+    return first_in_bias_ + i * bias_steps_[2] + j * bias_steps_[3];
+  }
+
+  // The sink is a key with v = 0, whose score is read and not computed.
+  double sink_error(const ErrorModel& model, double top) const;
+
+  int64_t count;
+  double sink = -INFINITY;
+  double base = 0;  // a size that every score's error is relative to
+  bool has_wild_options = false;
+
+ private:
+  int64_t b_;
+  int64_t h_;
+  int64_t first_;
+  int64_t keys_in_case_;
+  int64_t first_position_ = 0;
+  double slope_ = 0;
+  std::vector<double> mask_;
+  std::vector<double> bias_;
+  Shape bias_steps_ = Shape(4, 0);
+  int64_t first_in_bias_ = 0;
+  std::array<int64_t, fast::kPanelWidth> first_visible_ = {};
+  std::array<int64_t, fast::kPanelWidth> end_visible_ = {};
+};
+
+}  // namespace attncheck::reference
