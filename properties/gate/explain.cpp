@@ -29,6 +29,11 @@ std::string crash_in(const std::string& symptom) {
   return symptom.starts_with("crash") ? symptom : "";
 }
 
+int64_t empty_inputs(const Problem& problem) {
+  return std::ranges::count_if(problem.inputs,
+                               [](const auto& input) { return input.second.size() == 0; });
+}
+
 class Explainer {
  public:
   Explainer(const Group& group, const Plan& plan, const std::vector<Candidate>& candidates,
@@ -71,6 +76,11 @@ class Explainer {
       return failure;
     }
     const auto fails = [&](const Generated& smaller) {
+      // A crash that comes on every case would look like one that only empty cases cause.
+      if (!crash_in(group_.symptom).empty() &&
+          empty_inputs(smaller.problem) > empty_inputs(original.problem)) {
+        return false;
+      }
       const Examination exam = rerun(example_of(smaller), involved_).front();
       const CheckResult* violation = exam.violation_of(group_.property);
       // Stay with this fault, and do not slip into a crash on an empty case.

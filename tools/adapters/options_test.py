@@ -40,6 +40,13 @@ def takes_anything(q, k, v, scale, **others):
     assert not others
     return plain(q, k, v, scale)
 
+def always_raises(q, k, v):
+    raise ValueError
+
+def raises_without_keys(q, k, v, scale):
+    k.max()
+    return plain(q, k, v, scale)
+
 def misnamed(query, k, v): ...
 def ambiguous(q, k, v): ...
 """
@@ -91,6 +98,12 @@ def test_precision_decides_whether_16_bit_scores_pass(check):
 def test_a_signature_decides_what_is_passed_in_every_type(check, kernel):
     result = check(kernel, *QUICK)
     assert result.returncode == 0, result.stdout
+
+
+def test_only_a_crash_that_needs_an_empty_case_is_blamed_on_it(check):
+    options = shlex.split("--variant softmax --arrays numpy --dtype f32 --cases 3")
+    assert "Lq=1 Lk=1 D=1" in check("always_raises", *options).stdout
+    assert "--dim Lk=1n" in check("raises_without_keys", *options, "--dim", "Lk=0").stdout
 
 
 def test_a_program_never_sees_the_expected_values(attncheck_cli, tmp_path):

@@ -136,13 +136,13 @@ Tensor in_layout(const Layout& layout, const Problem& problem, const std::string
 }
 
 std::string empty_case_hint(const Problem& problem) {
+  std::string rules;
   for (const std::string& dim : problem.variant->dims) {
     if (problem.dims.contains(dim) && problem.dim(dim) == 0 && dim != "P") {
-      return fmt::format("\n    {0} is 0 here. If it takes no empty inputs, say so: --dim {0}=1n",
-                         dim);
+      rules += fmt::format(" --dim {}=1n", dim);
     }
   }
-  return "";
+  return rules.empty() ? "" : "\n    This case has empty inputs. If it takes none, say so:" + rules;
 }
 
 std::optional<std::string> wrong_output(const TensorSpec& spec, const Tensor& got,

@@ -44,7 +44,7 @@ def test_pip_installs_the_program_and_the_package(tmp_path, monkeypatch, way):
     script = """if True:
         import attncheck, kernel, numpy, pathlib
         assert attncheck.check(kernel.rmsnorm, arrays="numpy", dtype="f32").passed
-        inputs = {"x": numpy.ones((2, 4)), "weight": numpy.arange(4.0)}
+        inputs = {"x": numpy.ones((2, 4), "f"), "weight": numpy.arange(4, dtype="f")}
         assert attncheck.compare("rmsnorm", inputs, attncheck.run("rmsnorm", inputs)).passed
         for name in ("py.typed", "include/attncheck.h", "lib/cmake/attncheck"):
             assert (pathlib.Path(attncheck.__file__).parent / name).exists()
