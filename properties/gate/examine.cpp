@@ -44,6 +44,11 @@ class Examiner {
       exam.checks.push_back(
           {agreement, exam.judgement.outcome, exam.judgement.symptom, exam.judgement.reason});
     }
+    Names constants = exam.judgement.not_judged;
+    std::erase_if(constants, std::not_fn(is_gradient));
+    if (!constants.empty() && wants(kGradients)) {
+      exam.checks.push_back({kGradients, Outcome::skipped, "", "it gives no " + join(constants)});
+    }
     return exam;
   }
 

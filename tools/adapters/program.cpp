@@ -94,8 +94,8 @@ class Program final : public UserKernel {
     return result;
   }
 
-  RunResult read_result(const Problem& problem, const std::string& file, const TensorMap& outputs,
-                        const std::string& printed) const {
+  static RunResult read_result(const Problem& problem, const std::string& file,
+                               const TensorMap& outputs, const std::string& printed) {
     if (!fs::exists(file)) {
       return failure("no result", "it exited with status 0, but wrote no result file", printed);
     }

@@ -227,7 +227,7 @@ RunResult UserKernel::run(const Problem& problem, const TensorMap& outputs) cons
 }
 
 RunResult UserKernel::deliver(const Problem& problem, const TensorMap& returned,
-                              const TensorMap& outputs) const {
+                              const TensorMap& outputs) {
   Names known;
   std::ranges::transform(problem.output_specs, std::back_inserter(known), &TensorSpec::name);
   for (const auto& [name, tensor] : returned) {
@@ -249,11 +249,6 @@ RunResult UserKernel::deliver(const Problem& problem, const TensorMap& returned,
     } else {
       outputs.at(spec.name).copy_from(returned.at(spec.name));
     }
-  }
-  const auto is_given = [](const auto& output) { return is_gradient(output.first); };
-  if (problem.has_gradients() && !traits().differentiates.empty() &&
-      std::ranges::none_of(returned, is_given)) {
-    return failure("name", "the case holds grad_out, but its result has no grad.NAME");
   }
   return result;
 }

@@ -51,8 +51,8 @@ class UserKernel : public Implementation {
                          const TensorMap& outputs) const = 0;
 
   // Copies what the kernel returned into `outputs`, or says what is wrong with it.
-  RunResult deliver(const Problem& problem, const TensorMap& returned,
-                    const TensorMap& outputs) const;
+  static RunResult deliver(const Problem& problem, const TensorMap& returned,
+                           const TensorMap& outputs);
 
   static RunResult failure(const std::string& kind, const std::string& message,
                            const std::string& printed = "");

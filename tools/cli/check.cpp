@@ -92,6 +92,10 @@ int check_command(const Options& options) {
   follow_declarations(candidates, gate);
   report.gate = run_gate(candidates, gate);
   decide(report, gate, options.implementations);
+  if (options.gradients && options.properties.empty() && report.verdict == Verdict::pass) {
+    // The flag asks for them by name, so a forward pass alone is no verdict.
+    decide(report, {.properties = {kGradients}}, {});
+  }
   return session.finish();
 }
 

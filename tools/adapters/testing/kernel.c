@@ -18,6 +18,22 @@ static void normalize(const float* x, const float* weight, int64_t size, int64_t
   }
 }
 
+static void differentiate(const float* x, const float* weight, const float* grad_out, int64_t size,
+                          int64_t channels, float* grad_x) {
+  for (int64_t row = 0; row < size; row += channels) {
+    double squares = (double)channels * 1e-6;
+    double along = 0;
+    for (int64_t i = row; i < row + channels; ++i) {
+      squares += (double)x[i] * x[i];
+      along += (double)grad_out[i] * weight[i - row] * x[i];
+    }
+    for (int64_t i = row; i < row + channels; ++i) {
+      const double inner = (double)grad_out[i] * weight[i - row] - x[i] * along / squares;
+      grad_x[i] = (float)(inner / sqrt(squares / (double)channels));
+    }
+  }
+}
+
 static int run(const attncheck_call* call, void* context) {
   (void)context;
   const DLTensor* x = attncheck_input(call, "x");
@@ -33,6 +49,11 @@ static int run(const attncheck_call* call, void* context) {
   }
   if (strcmp(fault, "no result") != 0) {
     normalize(x->data, weight, size, channels, out);
+  }
+  const DLTensor* grad_x = attncheck_output(call, "grad.x");
+  if (grad_x != NULL) {
+    const float* grad_out = attncheck_input(call, "grad_out")->data;
+    differentiate(x->data, weight, grad_out, size, channels, grad_x->data);
   }
   if (strcmp(fault, "crash") == 0) {
     puts("last words");
@@ -61,6 +82,7 @@ const attncheck_kernel* attncheck_entry(void) {
   static attncheck_kernel kernel = {.run = run, .variants = "rmsnorm", .dtypes = "f32"};
   kernel.abi_version = ATTNCHECK_ABI_VERSION + (getenv("NEWER_ABI") != NULL);
   kernel.arguments = getenv("ARGUMENTS");
+  kernel.outputs = getenv("OUTPUTS");
   kernel.dims = getenv("DIMS");
   kernel.precision = getenv("PRECISION");
   kernel.device = getenv("DEVICE");

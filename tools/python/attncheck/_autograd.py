@@ -9,6 +9,8 @@ Tensors = dict[str, Any]
 # From the inputs that are differentiated to the function's outputs.
 Forward = Callable[[Tensors], Tensors]
 
+NEVER_CONSTANT = {"q", "k", "v", "x"}
+
 
 class Detached(Exception):
     """Autograd finds no way from `out` back to the inputs."""
@@ -28,14 +30,14 @@ def with_torch_gradients(
     if not _fits(outputs, grad_out):
         return outputs
 
-    # Autograd gives None for what it never reaches, and training would take that as 0.
-    gradients = {name: torch.zeros_like(tensor) for name, tensor in inputs.items()}
+    # What autograd never reaches is a constant of the kernel, but these have to be right as 0.
+    gradients = {name: torch.zeros_like(inputs[name]) for name in NEVER_CONSTANT & inputs.keys()}
     if getattr(outputs["out"], "requires_grad", False):
         names, sources = zip(*leaves.items(), *copies, strict=True)
         found = torch.autograd.grad(outputs["out"], sources, grad_out, allow_unused=True)
         for name, gradient in zip(names, found, strict=True):
             if gradient is not None:
-                gradients[name] += gradient
+                gradients[name] = gradients.get(name, 0) + gradient.to(inputs[name].dtype)
     elif all(tensor.numel() > 0 for tensor in inputs.values()):
         raise Detached(
             "'out' has no grad_fn. Wrap the kernel in a torch.autograd.Function, or take "
