@@ -12,6 +12,7 @@ attncheck_library(golden
     designs/design.cpp
     designs/fractal.cpp
     designs/gated_delta.cpp
+    designs/gradients.cpp
     designs/hybrid.cpp
     designs/linear.cpp
     designs/patterns.cpp

@@ -72,6 +72,7 @@ Case with_answers(const Problem& problem, const Contract& contract) {
   }
   Case vector = problem.to_case();
   vector.params = problem.params;
+  bool checks_a_gradient = false;
   for (const TensorSpec& spec : problem.output_specs) {
     std::vector<double> expected = expectation.outputs().at(spec.name).values();
     for (double& value : expected) {
@@ -80,7 +81,9 @@ Case with_answers(const Problem& problem, const Contract& contract) {
     }
     const reference::Allowance& allowance = allowances.outputs.at(spec.name);
     const auto budgets = stored_budgets(expected, allowance);
-    if (spec.name == "out" && !(budgets && is_informative(*budgets, allowance.magnitude))) {
+    const bool informative = budgets && is_informative(*budgets, allowance.magnitude);
+    checks_a_gradient = checks_a_gradient || (informative && is_gradient(spec.name));
+    if (spec.name == "out" && !informative) {
       refuse("rounding alone could give an error of the size of the answer");
     }
     if (!budgets) {
@@ -88,6 +91,9 @@ Case with_answers(const Problem& problem, const Contract& contract) {
     }
     vector.expected[spec.name] = Tensor::from_values(DType::f64, spec.shape, expected);
     vector.budgets[spec.name] = Tensor::from_values(DType::f64, spec.shape, *budgets);
+  }
+  if (problem.has_gradients() && !checks_a_gradient) {
+    refuse("rounding alone could give an error of the size of each gradient");
   }
   return vector;
 }

@@ -136,10 +136,11 @@ TEST(Golden, PassesCorrectKernelsUnderTheirContracts) {
 
 // A file of results shows no strides, no memory and no second run.
 bool shows_in_a_result(const FaultyKernel& fault) {
-  const Names in_memory = {"short-query-strides-ignored", "value-uses-key-strides",
-                           "query-scaled-in-place", "writes-past-output",
-                           "linear-state-updated-in-place"};
-  return fault.kind != "repeatability" && !contains(in_memory, fault.name);
+  const Names in_memory = {"short-query-strides-ignored",   "value-uses-key-strides",
+                           "query-scaled-in-place",         "writes-past-output",
+                           "linear-state-updated-in-place", "softmax-backward-strides-ignored"};
+  return fault.kind != "repeatability" && fault.name != "softmax-backward-order-varies" &&
+         !contains(in_memory, fault.name);
 }
 
 bool is_caught(const FaultyKernel& fault, const std::vector<StoredVector>& vectors) {
@@ -149,7 +150,7 @@ bool is_caught(const FaultyKernel& fault, const std::vector<StoredVector>& vecto
         return false;
       }
       const Execution execution = execute(*fault.implementation, vector.problem);
-      return mark_outputs(vector, execution.outputs).outcome == Outcome::fail;
+      return execution.done() && mark_outputs(vector, execution.outputs).outcome == Outcome::fail;
     });
   });
 }

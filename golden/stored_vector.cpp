@@ -68,10 +68,16 @@ StoredVector load_vector(const std::filesystem::path& folder, const Entry& entry
 
 Mark mark_outputs(const StoredVector& vector, const TensorMap& outputs) {
   Mark mark;
+  bool has_gradient = false;
   for (const TensorSpec& spec : vector.problem.output_specs) {
-    if (!outputs.contains(spec.name) || !vector.expected.contains(spec.name)) {
+    if (!vector.expected.contains(spec.name)) {
       continue;
     }
+    if (!outputs.contains(spec.name)) {
+      mark.absent.push_back(spec.name);
+      continue;
+    }
+    has_gradient = has_gradient || is_gradient(spec.name);
     const std::vector<double> got = outputs.at(spec.name).values();
     const std::vector<double> expected = vector.expected.at(spec.name).values();
     const std::vector<double> budgets = vector.budgets.at(spec.name).values();
@@ -88,6 +94,9 @@ Mark mark_outputs(const StoredVector& vector, const TensorMap& outputs) {
       }
       mark.worst_share = std::max(mark.worst_share, share);
     }
+  }
+  if (vector.problem.has_gradients() && !has_gradient && mark.outcome == Outcome::pass) {
+    return {Outcome::skipped, "it gives no gradients"};
   }
   return mark.elements > 0 ? mark : Mark{Outcome::uninformative, "the outputs given are empty"};
 }

@@ -23,9 +23,11 @@ struct Mark {
   std::string message = {};
   double worst_share = 0;
   int64_t elements = 0;
+  Names absent = {};  // outputs that have answers but were not given
 };
 
-// |got − expected| ≤ budget for every element of every output that is there.
+// |got − expected| ≤ budget for every element of every output that is there. A vector with
+// gradients is skipped if the rest is right and none of them is there.
 Mark mark_outputs(const StoredVector& vector, const TensorMap& outputs);
 
 }  // namespace attncheck::golden

@@ -124,8 +124,14 @@ class Verifier {
   Attempt attempt(size_t who, const StoredVector& vector) const {
     if (const Candidate* candidate = candidate_at(who)) {
       const Implementation& implementation = *candidate->implementation;
-      if (!contains(implementation.traits().variants, vector.problem.variant->name)) {
-        return {{Outcome::skipped, "it has no variant " + vector.problem.variant->name}};
+      const std::string& variant = vector.problem.variant->name;
+      if (!contains(implementation.traits().variants, variant)) {
+        return {{Outcome::skipped, "it has no variant " + variant}};
+      }
+      // As in the gate: a kernel that has only a forward pass is not wrong.
+      if (vector.problem.has_gradients() &&
+          !contains(implementation.traits().differentiates, variant)) {
+        return {{Outcome::skipped, "it claims no gradients of " + variant + " (see --gradients)"}};
       }
       return judge_execution(vector, execute(implementation, vector.problem));
     }
@@ -158,6 +164,7 @@ class Verifier {
   void tally() {
     GateSummary& gate = report_.gate.emplace(GateSummary{
         .seed = report_.seed, .planned_cases = std::ssize(vectors_), .interrupted = interrupted()});
+    summary_.not_judged.emplace();
     std::vector<Cell> cells;
     for (size_t i = 0; i < vectors_.size(); ++i) {
       gate.cases += attempts_[i].empty() ? 0 : 1;
@@ -193,6 +200,12 @@ class Verifier {
     if (attempt.mark.outcome != Outcome::pass) {
       summary_.not_passed.push_back({entry.id, entry.description.text("exposes"), names_[who],
                                      attempt.mark.outcome, attempt.mark.message});
+    }
+    for (const std::string& output : attempt.mark.absent) {
+      Names& absent = (*summary_.not_judged)[names_[who]];
+      if (!contains(absent, output)) {
+        absent.push_back(output);
+      }
     }
     if (attempt.missing) {
       missing_.push_back(fmt::format("{} has no result for {}", names_[who], entry.id));

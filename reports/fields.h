@@ -189,6 +189,7 @@ void fields(auto& key, GoldenSummary& golden) {
   key("vectors", golden.vectors);
   key("damaged", golden.damaged);
   key("not_passed", golden.not_passed);
+  key("not_judged", golden.not_judged);
 }
 
 void fields(auto& key, BenchResult& result) {

@@ -245,6 +245,7 @@ struct GoldenSummary {
   int64_t vectors = 0;
   Names damaged;  // each names a file
   std::vector<VectorResult> not_passed;
+  std::optional<std::map<std::string, Names>> not_judged;  // outputs that results lack, by whose
 };
 
 // `bench`: the figures are absent unless it passed, or was not judged.

@@ -208,6 +208,9 @@ Section golden_section(const GoldenSummary& golden) {
                                golden.vectors - std::ssize(golden.damaged), golden.vectors,
                                golden.contract)};
   section.notes = golden.damaged;
+  for (const auto& [name, outputs] : golden.not_judged.value_or(std::map<std::string, Names>())) {
+    section.notes.push_back(fmt::format("{}: not judged where absent: {}", name, join(outputs)));
+  }
   std::vector<Names> failed;
   for (const VectorResult& result : golden.not_passed) {
     if (result.outcome == Outcome::fail) {

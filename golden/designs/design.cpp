@@ -1,16 +1,22 @@
 #include "golden/designs/design.h"
 
+#include <algorithm>
+
 #include "golden/designs/sketch.h"
 
 namespace attncheck::golden {
 
 const std::vector<Family>& all_families() {
-  static const std::vector<Family> kFamilies = {softmax_family(),        linear_family(),
-                                                gated_delta_family(),    rope_family(),
-                                                axial_contract_family(), rmsnorm_family(),
-                                                swiglu_family(),         fractal_family(),
-                                                hybrid_family(),         transformer_layer_family(),
-                                                axial_family()};
+  static const std::vector<Family> kFamilies = [] {
+    std::vector<Family> families = {softmax_family(),        linear_family(),
+                                    gated_delta_family(),    rope_family(),
+                                    axial_contract_family(), rmsnorm_family(),
+                                    swiglu_family(),         fractal_family(),
+                                    hybrid_family(),         transformer_layer_family(),
+                                    axial_family()};
+    std::ranges::transform(families, families.begin(), with_gradient_designs);
+    return families;
+  }();
   return kFamilies;
 }
 

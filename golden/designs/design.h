@@ -25,6 +25,7 @@ struct Design {
   std::vector<Choice> choices = {};
   std::vector<DType> not_in = {};  // types whose range or precision it does not suit
   std::string promise = {};        // an optional promise that it relies on
+  bool gradients = false;          // it holds `grad_out`
 };
 
 inline constexpr const char* kHiddenNan = "hidden-nan";
@@ -53,6 +54,9 @@ Family axial_family();
 // Adds the offsets that a design with a size for N chooses. Returns the dimension that counts the
 // states: N if it is packed, else B.
 std::string draw_sequences(Sketch& sketch);
+
+// Repeats some of the family's designs with gradients.
+Family with_gradient_designs(Family family);
 
 // Parts of layers that other layers contain.
 void draw_heads(Sketch& sketch, int64_t heads, bool even_size);

@@ -118,7 +118,12 @@ void Sketch::add_optional(const std::string& name, const Names& axes, TensorRole
 Problem Sketch::finish() const {
   // The answers must follow from the parameters as they are stored, with `scale` as a double.
   Case resolved = case_;
-  resolved.params = validate(case_).params;
+  const Problem forward = validate(case_);
+  resolved.params = forward.params;
+  if (design_.gradients) {
+    resolved.inputs[kGradOut] =
+        fill_tensor(dtype_, forward.output_specs[0].shape, mix(seed_, kGradOut), normal());
+  }
   Problem problem = validate(resolved);
   if (!rules_.allows_case(problem)) {
     refuse("{} is outside --dim", problem.describe_dims());

@@ -81,6 +81,8 @@ std::vector<Design> geometry_designs() {
       {"causal-tiles", "the diagonal at a tile's edge", "causal=true Lk=67", flat},
       {"causal-late-tiles", "a future key seen only past row 512",
        "causal=true window_left=2 Lk=578 D=4", flat},
+      {"diagonal-at-256", "the diagonal at the edge of a late tile",
+       "causal=true align=bottom_right window_left=3 Lq=5 Lk=259 D=4"},
       {"long-row-ends",
        "the last keys of a long causal row",
        "causal=true align=bottom_right Lq=3 Lk=1025 D=4",
@@ -122,6 +124,7 @@ std::vector<Design> mask_designs() {
   });
   const Pattern future_at_lowest = [](const Place& at) { return at[-1] > at[-2] ? -65504 : 0; };
   const Pattern nan_at_key_2 = except(normal(), NAN, [](const Place& at) { return at[-2] == 2; });
+  const Pattern nan_from_key_2 = except(normal(), NAN, [](const Place& at) { return at[-2] >= 2; });
   const Pattern without_key_2 = [](const Place& at) { return at[-1] == 2 ? 0 : 1; };
   return {{"mask",
            "the mask of the wrong head or batch item",
@@ -148,6 +151,10 @@ std::vector<Design> mask_designs() {
            "the bias of the wrong head",
            "Hq=4 Hkv=2 Lk=5 D=8",
            {{"bias", normal(2), {"Hq", "Lq", "Lk"}}}},
+          {"shared-bias",
+           "a broadcast bias indexed as a full one",
+           "B=2 Hkv=2 Lk=5 D=4",
+           {{"bias", normal(2), {"Lq", "Lk"}}}},
           {"bias-hides", "-inf in the bias", "", {readout, {"bias", hiding}}},
           {"additive-mask",
            "an overflow from the most negative f16 in the bias",
@@ -178,6 +185,12 @@ std::vector<Design> mask_designs() {
            "a hidden key or value multiplied by 0",
            "",
            {{"k", nan_at_key_2}, {"v", nan_at_key_2}, {"mask", without_key_2}},
+           {},
+           kHiddenNan},
+          {"padding-nan",
+           "padding past kv_len multiplied by 0",
+           "Lq=3",
+           {{"k", nan_from_key_2}, {"v", nan_from_key_2}, {"kv_len", all(2)}},
            {},
            kHiddenNan}};
 }

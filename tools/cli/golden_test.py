@@ -15,7 +15,8 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-DOCS = Path(__file__).parents[2] / "docs" / "golden.md"
+ROOT = Path(__file__).parents[2]
+DOCS = ROOT / "docs" / "golden.md"
 ROPE = ["--variant", "rope", "--dtype", "f32"]
 
 
@@ -60,7 +61,8 @@ def test_the_reader_in_the_docs_agrees_with_verify(attncheck_cli, tmp_path):
     attncheck_cli("golden", "generate", "suite", *selection)
     (tmp_path / "results").mkdir()
     for vector in vectors_in(tmp_path / "suite"):
-        arguments = ["--impl", "always-top-left", "-o", f"results/{vector['file']}"]
+        faulty = "softmax-backward-mean-dropped" if "-grad-" in vector["id"] else "always-top-left"
+        arguments = ["--impl", faulty, "-o", f"results/{vector['file']}"]
         assert attncheck_cli("run", f"suite/{vector['file']}", *arguments).returncode == 0
 
     command = [sys.executable, "-c", reader, "suite", "results"]
@@ -93,6 +95,62 @@ def test_a_missing_result_is_no_pass_unless_it_is_skipped(attncheck_cli, results
     for file in results.iterdir():
         file.rename(file.with_suffix(".skip"))
     assert attncheck_cli(*verify).returncode == 2
+
+
+def test_a_result_without_gradients_is_skipped_and_a_wrong_one_fails(attncheck_cli, suite, results):
+    def verify(**outputs):
+        save_file(outputs, results / name)
+        selection = ["--results", results, "--vector", "rope-grad-halves-f32"]
+        return attncheck_cli("golden", "verify", suite, *selection)
+
+    name = "rope-grad-halves-f32.safetensors"
+    out, gradient = (load_file(suite / name)[key] for key in ("expected.out", "expected.grad.x"))
+    assert verify(out=out, **{"grad.x": gradient}).returncode == 0
+    assert verify(out=out, **{"grad.x": -gradient}).returncode == 1
+    assert verify(out=-out).returncode == 1
+    forward_only = verify(out=out)
+    assert forward_only.returncode == 2
+    assert "it gives no gradients" in forward_only.stdout
+
+
+KERNELS = """
+import torch.nn.functional as F
+
+def sdpa(q, k, v, scale):
+    return F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True)
+
+def rmsnorm(x, weights, epsilon):
+    return F.rms_norm(x, x.shape[-1:], weights["weight"], epsilon)
+
+def forward_only(x, weights, epsilon):
+    return rmsnorm(x, weights, epsilon).detach()
+"""
+
+
+@pytest.mark.parametrize(
+    ("variant", "function", "options", "skipped"),
+    [
+        ("softmax", "sdpa", ["--gradients"], False),
+        ("rmsnorm", "rmsnorm", ["--gradients"], False),
+        ("rmsnorm", "forward_only", [], True),
+    ],
+)
+def test_pytorch_passes(attncheck_cli, tmp_path, variant, function, options, skipped):
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    attncheck_cli("golden", "generate", "suite", "--variant", variant)
+    kernel = ["--impl", f"py:kernels.py:{function}", *options]
+    result = attncheck_cli("golden", "verify", "suite", *kernel, "--report", "r.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    not_passed = json.loads((tmp_path / "r.json").read_text())["golden"]["not_passed"]
+    assert (f"{variant}-grad-random-bf16" in {vector["id"] for vector in not_passed}) == skipped
+
+
+def test_outputs_that_were_not_judged_are_named(attncheck_cli, tmp_path):
+    suite, name = ROOT / "testdata" / "format-1" / "golden", "linear-decode-f32"
+    np.save(tmp_path / name, load_file(suite / f"{name}.safetensors")["expected.out"])
+    result = attncheck_cli("golden", "verify", suite, "--results", ".", "--vector", name)
+    assert result.returncode == 0
+    assert "not judged where absent: final_s, final_z" in result.stdout
 
 
 def test_a_wrong_element_is_named_and_replayed(attncheck_cli, results):

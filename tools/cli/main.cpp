@@ -224,6 +224,8 @@ class Grammar {
     verify.add_option("folder", options_.golden_folder, "The suite")->required();
     add_list(verify, "--results", options_.result_folders, "DIR",
              "A folder with ID.safetensors, ID.npz, ID.npy or ID.skip for each vector");
+    verify.add_flag("--gradients", options_.gradients,
+                    "Give your kernel the gradients' vectors too");
     add_list(verify, "--vector", options_.vectors, "ID", "Judge only this vector");
   }
 

@@ -165,9 +165,8 @@ def test_a_baseline_shows_what_got_worse(attncheck_cli, tmp_path):
     for cell in report["gate"]["cells"]:
         cell["worst_share"] /= 10
     (tmp_path / "better.json").write_text(json.dumps(report))
-    (change,) = changes("good.json", "better.json")
-    assert change["worse"]
-    assert change["subject"].endswith("error/budget")
+    nearer = changes("good.json", "better.json")
+    assert {(c["worse"], c["subject"].split(": ")[1]) for c in nearer} == {(True, "error/budget")}
 
 
 @pytest.mark.parametrize(
