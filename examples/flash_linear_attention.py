@@ -6,11 +6,10 @@ python flash_linear_attention.py
 import sys
 from typing import Any
 
+import attncheck
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from fla.ops.linear_attn import chunk_linear_attn
 from torch import Tensor
-
-import attncheck
 
 
 def linear(

@@ -9,7 +9,9 @@ jobs:
       - uses: actions/checkout@v4
         with:
           repository: OWNER/attncheck # yours: where you get attncheck from
-      - run: tools/setup python3-dev
+      - uses: actions/setup-python@v5
+        with: { python-version: "3.12" }
+      - run: tools/setup
       - run: pip wheel . --wheel-dir dist -C cmake.define.ATTNCHECK_CUDA=OFF
       - run: cp tools/setup dist/
       - uses: actions/upload-artifact@v4
@@ -25,6 +27,8 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/download-artifact@v4
         with: { name: wheel, path: dist }
+      - uses: actions/setup-python@v5
+        with: { python-version: "3.12" }
       - run: bash dist/setup && pip install dist/*.whl torch # yours: what the kernel needs
       - name: Check a shard # yours: the kernel and its options
         run: >
@@ -45,6 +49,8 @@ jobs:
     steps:
       - uses: actions/download-artifact@v4
         with: { merge-multiple: true }
+      - uses: actions/setup-python@v5
+        with: { python-version: "3.12" }
       - run: bash setup && pip install ./*.whl
       - name: Merge the shards
         run: attncheck report shard*.json --markdown summary.md --html report.html

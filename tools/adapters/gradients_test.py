@@ -4,11 +4,10 @@ import json
 import shlex
 from pathlib import Path
 
+import attncheck
 import pytest
 import torch
 import torch.nn.functional as F
-
-import attncheck
 
 SOFTMAX = {"variant": "softmax", "params": {"align": "top_left"}, "gradients": True}
 QUICK = SOFTMAX | {"dtype": "f32", "cases": 10, "dims": {"Lq": "1..20", "Lk": "1..20", "D": 4}}

@@ -124,7 +124,7 @@ Traits traits_of(const std::string& name, const Declaration& own, const KernelOp
 // A tensor that is contiguous here is contiguous for the kernel too, in its own order of axes.
 Tensor in_layout(const Layout& layout, const Problem& problem, const std::string& name,
                  const Tensor& tensor) {
-  const Tensor converted = layout.convert(name, tensor, problem.variant->per_head);
+  Tensor converted = layout.convert(name, tensor, problem.variant->per_head);
   const bool runs_backward = std::ranges::any_of(tensor.strides(), [](int64_t s) { return s < 0; });
   if (!tensor.is_contiguous() && !runs_backward) {
     return converted;

@@ -211,7 +211,7 @@ class Worker final : public UserKernel {
     try {
       const Message reply = connection_->ask(text_of(request_for(problem, arena, limit)), payload,
                                              limit + (starter_->is_caller() ? kCallerGrace : 0));
-      const RunResult result = read_reply(problem, reply, arena, outputs, limit);
+      RunResult result = read_reply(problem, reply, arena, outputs, limit);
       if (result.status == RunResult::Status::done) {
         time_limits().note_answer(problem, stopwatch.seconds());
       }

@@ -1,8 +1,7 @@
 """The gate on kernels from other projects. With -s, these tests print what docs/peers.md lists."""
 
-import pytest
-
 import attncheck
+import pytest
 
 
 @pytest.fixture

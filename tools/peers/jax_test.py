@@ -1,9 +1,8 @@
 """jax.nn.dot_product_attention, with its XLA implementation."""
 
+import attncheck
 import numpy as np
 import pytest
-
-import attncheck
 
 pytestmark = pytest.mark.peer
 OPTIONS = {"arrays": "jax", "layout": "bshd", "dims": {"Dv": "D"}, "cases": 40}

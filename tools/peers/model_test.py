@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
+import attncheck
 import pytest
 import torch
 import torch.nn.functional as F
-
-import attncheck
 
 pytestmark = pytest.mark.peer
 MODEL = "distilbert/distilgpt2"

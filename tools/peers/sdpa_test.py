@@ -1,11 +1,10 @@
 """PyTorch's scaled_dot_product_attention, on each of its CPU back ends."""
 
+import attncheck
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-
-import attncheck
 
 pytestmark = pytest.mark.peer
 BACKENDS = {"math": (SDPBackend.MATH, {}), "flash": (SDPBackend.FLASH_ATTENTION, {"Dv": "D"})}

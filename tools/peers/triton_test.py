@@ -32,9 +32,8 @@ def prepare_interpreter():
 
 
 def check_parallel_attn(**options):
-    from fla.ops.attn import parallel_attn
-
     import attncheck
+    from fla.ops.attn import parallel_attn
 
     def attention(q, k, v, sinks, scale, window_left):
         window = None if window_left is None else window_left + 1
@@ -46,9 +45,18 @@ def check_parallel_attn(**options):
     )
 
 
+def check_parallel_attn_backward(**options):
+    return check_parallel_attn(gradients=True, property="gradients", **options)
+
+
 @pytest.mark.parametrize(
     ("kernel", "cases", "dtypes"),
-    [("parallel_attn", 48, "f32 f16"), ("linear", 20, "f32 f16"), ("gated_delta", 40, "f16")],
+    [
+        ("parallel_attn", 48, "f32 f16"),
+        ("parallel_attn_backward", 20, "f32 f16"),
+        ("linear", 20, "f32 f16"),
+        ("gated_delta", 40, "f16"),
+    ],
 )
 def test_it_passes(kernel, cases, dtypes):
     # Triton reads the variable on import, and PyTorch may have imported it here already.

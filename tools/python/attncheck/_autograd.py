@@ -76,8 +76,12 @@ def _watch_copies(torch: Any, leaves: Tensors, copies: list[tuple[str, Any]]) ->
         def __torch_function__(
             self, function: Any, _types: Any, arguments: Any = (), keywords: Any = None
         ) -> Any:
-            if function is torch.Tensor.copy_ and not torch.is_grad_enabled():
-                target, source = (*arguments, None)[:2]
+            if (
+                function is torch.Tensor.copy_
+                and len(arguments) > 1
+                and not torch.is_grad_enabled()
+            ):
+                target, source = arguments[:2]
                 known = any(target is copy for _, copy in copies)
                 if target.requires_grad and id(source) in names and not known:
                     copies.append((names[id(source)], target))

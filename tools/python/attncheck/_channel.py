@@ -36,7 +36,7 @@ class Channel:
     def send(self, header: Header, payload: Sequence[memoryview] = ()) -> None:
         text = json.dumps(header, ensure_ascii=False).encode(errors="replace")
         start = SIZES.pack(len(text), sum(part.nbytes for part in payload)) + text
-        for part in (start, *payload):
+        for part in (memoryview(start), *payload):
             self._connection.sendall(part, socket.MSG_NOSIGNAL)
 
     def _fill(self, memory: memoryview) -> memoryview:
