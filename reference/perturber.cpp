@@ -17,6 +17,10 @@ constexpr uint64_t kSignBit = 0x8000000000000000U;
 // constant data. Noise is therefore a function of the value, down to an eighth of a step.
 constexpr int kBitsBelowStep = 3;
 
+// A sum this far below its terms has digits that vary with the C library, so they must not choose
+// its noise: golden vectors have the same budgets everywhere.
+constexpr double kCancelled = 0x1p-10;
+
 // How many low bits of a double a format drops.
 int dropped_bits(const Format& format) {
   return 53 + std::ilogb(format.unit);
@@ -92,7 +96,8 @@ void Perturber::accumulate(int64_t terms, std::span<const double> squares, std::
   for (size_t i = 0; i < sums.size(); ++i) {
     const double partial = std::max(std::abs(sums[i]), std::sqrt(squares[i]));
     if (std::isfinite(partial)) {
-      sums[i] += drift * sums[i] + spread * partial * noise_for(seed, sums[i], dropped);
+      const double key = std::abs(sums[i]) < kCancelled * partial ? partial : sums[i];
+      sums[i] += drift * sums[i] + spread * partial * noise_for(seed, key, dropped);
     }
   }
 }

@@ -55,6 +55,47 @@ def test_safetensors_opens_every_vector(attncheck_cli, tmp_path):
         assert tensors["expected.out"].shape == tensors["budget.out"].shape
 
 
+# Stands for another C library: each inexact result is one step higher.
+OTHER_LIBM = r"""
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <math.h>
+#define NUDGE(name, parameters, arguments)                                  \
+  double name parameters {                                                  \
+    static double(*real) parameters;                                        \
+    real = real ? real : dlsym(RTLD_NEXT, #name);                           \
+    const double y = real arguments;                                        \
+    return isfinite(y) && y != rint(y) ? nextafter(y, INFINITY) : y;        \
+  }
+NUDGE(pow, (double x, double power), (x, power))
+""" + "".join(
+    f"NUDGE({name}, (double x), (x))\n"
+    for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh")
+)
+
+
+def test_the_last_bits_of_the_c_library_change_no_vector(attncheck_cli, tmp_path, monkeypatch):
+    compiler = [
+        "cc",
+        "-shared",
+        "-fPIC",
+        "-fno-builtin",
+        "-xc",
+        "-",
+        "-o",
+        "libm.so",
+        "-lm",
+        "-ldl",
+    ]
+    subprocess.run(compiler, input=OTHER_LIBM, text=True, check=True)
+    attncheck_cli("golden", "generate", "plain")
+    monkeypatch.setenv("LD_PRELOAD", str(tmp_path / "libm.so"))
+    assert subprocess.run([sys.executable, "-c", "from math import *; exit(exp(1) > e)"]).returncode
+    attncheck_cli("golden", "generate", "nudged")
+    pairs = zip(vectors_in(tmp_path / "plain"), vectors_in(tmp_path / "nudged"), strict=True)
+    assert [plain["id"] for plain, nudged in pairs if plain != nudged] == []
+
+
 def test_the_reader_in_the_docs_agrees_with_verify(attncheck_cli, tmp_path):
     (reader,) = re.findall(r"```python\n(.*?)```", DOCS.read_text(), re.DOTALL)
     selection = ["--variant", "softmax", "--dtype", "bf16", "--dim", "Lk=0..16"]
