@@ -176,7 +176,7 @@ class Job {
 }  // namespace
 }  // namespace attncheck::cli
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the macro's own signature.
+// NOLINTBEGIN(performance-unnecessary-value-param): the macro's own signature.
 NB_MODULE(_native, module) {
   namespace nb = nanobind;
   using attncheck::cli::Job;
@@ -197,3 +197,4 @@ NB_MODULE(_native, module) {
       .def("compare", &Job::compare, nb::arg(), nb::arg().none())
       .def("run", &Job::run);
 }
+// NOLINTEND(performance-unnecessary-value-param)
