@@ -40,7 +40,7 @@ Schedule::Schedule(const Variant& variant, const Names& named, const Params& fix
   // Probes and properties alternate, so that even a few cases have both.
   const size_t probes = wants_probes ? suite.probes.size() : 0;
   for (size_t i = 0; i < std::max(probes, own.size()); ++i) {
-    if (i < probes) {
+    if (i < probes && !(gradients && contains(suite.forward_probes, suite.probes[i].name))) {
       scenarios_.push_back({&find_property(gradients ? kGradients : kAgreement), suite.probes[i]});
     }
     if (i < own.size()) {
@@ -60,10 +60,12 @@ int64_t Schedule::share_of(int64_t cases) const {
   return gradients_ ? (cases + kCostOfGradients - 1) / kCostOfGradients : cases;
 }
 
-int64_t Schedule::default_cases() const {
+int64_t Schedule::default_cases(DType dtype) const {
   // A property that runs by itself gets more rounds, though not all the time of a whole run.
   constexpr int64_t kMostRounds = 4 * std::ssize(kSizes);
-  return std::min(share_of(suite_for(variant_.name).default_cases),
+  // Few kernels run in f64, and its oracle is the slowest.
+  const int64_t cases = suite_for(variant_.name).default_cases / (dtype == DType::f64 ? 2 : 1);
+  return std::min(share_of(cases),
                   kMostRounds * std::ssize(scenarios_));
 }
 

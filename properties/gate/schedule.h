@@ -17,7 +17,7 @@ class Schedule {
            bool gradients = false);
 
   bool empty() const { return scenarios_.empty(); }
-  int64_t default_cases() const;
+  int64_t default_cases(DType dtype) const;
   // How many it runs under --cases.
   int64_t share_of(int64_t cases) const;
   Recipe recipe(DType dtype, int64_t index) const;

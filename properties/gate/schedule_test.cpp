@@ -16,7 +16,7 @@ std::vector<Problem> default_problems(const std::string& variant, const Limits& 
   const Schedule schedule(find_variant(variant), {}, limits.params, 0);
   const bool limited = !limits.dims.items().empty() || !limits.params.empty() || limits.arguments;
   std::vector<Problem> problems;
-  for (int64_t i = 0; i < (limited ? 60 : schedule.default_cases()); ++i) {
+  for (int64_t i = 0; i < (limited ? 60 : schedule.default_cases(DType::f32)); ++i) {
     const Recipe recipe = schedule.recipe(DType::bf16, i);
     problems.push_back(
         (limited ? generate_first_fit(recipe, limits) : generate(recipe, limits)).problem);

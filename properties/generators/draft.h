@@ -19,6 +19,7 @@ class Draft {
 
   DType dtype() const { return recipe_.dtype; }
   Size size() const { return recipe_.size; }
+  bool has_gradients() const { return recipe_.gradients; }
   const std::string& probe() const { return recipe_.probe; }
   bool is(std::string_view probe) const { return recipe_.probe == probe; }
 

@@ -126,7 +126,7 @@ void add_queries_and_keys(Draft& draft, const Sizes& n) {
   }
   if (draft.is("very low scores") || draft.is("very high scores")) {
     // Past the range of exp.
-    const double level = draft.one_of("level", {128, 128, 2e4});
+    const double level = draft.has_gradients() ? 128 : draft.one_of("level", {128, 128, 2e4});
     const bool apart = level > 128 || (draft.size() <= Size::small && draft.chance("apart", 0.5));
     return add_scores_near(draft, n, scale, draft.is("very low scores") ? -level : level, apart);
   }
@@ -216,7 +216,9 @@ void add_key_limits(Draft& draft, const Sizes& n) {
 
 void add_head_terms(Draft& draft, const Sizes& n) {
   if (draft.uses("sinks", 0.2)) {
-    draft.add_wide("sinks", {n.hq}, gaussian(2, 1));
+    // A sink far above every score would leave no gradient.
+    const bool low = draft.has_gradients() && draft.is("very low scores");
+    draft.add_wide("sinks", {n.hq}, gaussian(2, low ? -128 : 1));
   }
   if (draft.uses("alibi_slopes", 0.2)) {
     // Gentle enough that the farthest keys still count.
@@ -304,6 +306,8 @@ Suite softmax() {
                                 {"hidden-nan", R"({"kv_len": true})"},
                                 {"hidden-bits", R"({"causal": true})"}},
       .largest_with_gradients = Size::very_large,
+      // Equal values leave the scores no gradient, and at 2.5e5 an lse in f32 gives no weights.
+      .forward_probes = {"flat scores", "constants", "lowest scores"},
       .sequence = "Lk",
       .key_dims = {"Lk"},
       .values = {"v"},

@@ -43,6 +43,7 @@ struct Suite {
 
   // The tape and the ensemble take long over anything larger.
   Size largest_with_gradients = Size::small;
+  Names forward_probes = {};  // those on which any backward pass would give only rounding error
 
   std::string sequence = {};  // the dimension along which it is causal
   Names key_dims = {};        // the dimensions that count keys
