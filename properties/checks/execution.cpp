@@ -58,7 +58,7 @@ Tensor strided_like(const Tensor& source, uint64_t seed) {
   Shape shape = source.shape();
   const int rank = source.rank();
   const auto marked = [&] { return GuardedBuffer(source.dtype(), shape).tensor(); };
-  const uint64_t style = seed % 4;
+  const uint64_t style = seed % kKindsOfView;
   if (rank >= 3 && style == 0) {
     std::swap(shape[1], shape[2]);
     return marked().swap_axes(1, 2);
@@ -85,8 +85,9 @@ Execution execute(const Implementation& implementation, const Problem& problem,
   Problem copy = problem;
   for (auto& [name, tensor] : copy.inputs) {
     const Tensor source = tensor;
-    tensor = stride_seed ? strided_like(source, mix(*stride_seed, name))
-                         : GuardedBuffer(source.dtype(), source.shape()).tensor();
+    tensor = stride_seed
+                 ? strided_like(source, mix(*stride_seed / kKindsOfView, name) + *stride_seed)
+                 : GuardedBuffer(source.dtype(), source.shape()).tensor();
     tensor.copy_from(source);
   }
   Execution execution;

@@ -9,6 +9,9 @@
 
 namespace attncheck {
 
+// Consecutive stride seeds, from a multiple of this, give each input each kind of view.
+inline constexpr uint64_t kKindsOfView = 4;
+
 // Repeated, it is a NaN in every floating type, with a payload that arithmetic does not make.
 inline constexpr uint16_t kUnwrittenMark = 0xfff5;
 

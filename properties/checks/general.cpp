@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "properties/checks/concealment.h"
+#include "properties/checks/execution.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
@@ -106,11 +107,9 @@ Check independence(Subject& subject) {
 
 Check strides(Subject& subject) {
   return [seed = subject.seed](Trial& trial) {
-    // Each run gives each input one of four kinds of view.
-    constexpr uint64_t kRuns = 3;
     const std::string when = "with the same inputs as strided views";
-    for (uint64_t run = 0; run < kRuns; ++run) {
-      if (const auto got = trial.run(trial.problem(), when, mix(seed, run))) {
+    for (uint64_t run = 0; run < kKindsOfView; ++run) {
+      if (const auto got = trial.run(trial.problem(), when, seed * kKindsOfView + run)) {
         trial.expect_right(*got, when);
       }
     }

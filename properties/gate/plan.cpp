@@ -108,8 +108,8 @@ void Plan::add_batches(const Variant& variant, const Limits& limits, const GateO
   generate_first_fit(schedule.recipe(DType::f32, 0), limits);
   for (const DType dtype : kFloatTypes) {
     if (options.dtypes.empty() || std::ranges::count(options.dtypes, dtype) > 0) {
-  const int64_t count =
-      options.cases ? schedule.share_of(*options.cases) : schedule.default_cases(dtype);
+      const int64_t count =
+          options.cases ? schedule.share_of(*options.cases) : schedule.default_cases(dtype);
       batches_.push_back({schedule, &variant, dtype, limits, size_, count, gradients});
       size_ += count;
     }

@@ -37,6 +37,11 @@ Schedule::Schedule(const Variant& variant, const Names& named, const Params& fix
                       property.smallest}});
     }
   }
+  // A backward pass has few properties, and would otherwise spend too few cases on each.
+  if (gradients && wants_probes) {
+    const std::vector<Scenario> once = own;
+    own.insert(own.end(), once.begin(), once.end());
+  }
   // Probes and properties alternate, so that even a few cases have both.
   const size_t probes = wants_probes ? suite.probes.size() : 0;
   for (size_t i = 0; i < std::max(probes, own.size()); ++i) {
@@ -65,8 +70,7 @@ int64_t Schedule::default_cases(DType dtype) const {
   constexpr int64_t kMostRounds = 4 * std::ssize(kSizes);
   // Few kernels run in f64, and its oracle is the slowest.
   const int64_t cases = suite_for(variant_.name).default_cases / (dtype == DType::f64 ? 2 : 1);
-  return std::min(share_of(cases),
-                  kMostRounds * std::ssize(scenarios_));
+  return std::min(share_of(cases), kMostRounds * std::ssize(scenarios_));
 }
 
 Recipe Schedule::recipe(DType dtype, int64_t index) const {

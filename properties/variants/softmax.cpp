@@ -24,6 +24,11 @@ struct Sizes {
   int64_t lk = 0;
 };
 
+// These probes look at the edges of long rows, with equal weights and tilted values.
+bool is_tilted(const Draft& draft) {
+  return draft.is("edge readout") || draft.is("long window readout") || draft.is("long square");
+}
+
 Sizes draw_sizes(Draft& draft, bool packed) {
   const bool is_long = draft.size() >= Size::large;
   const bool readout = draft.probe().ends_with("readout");
@@ -41,8 +46,11 @@ Sizes draw_sizes(Draft& draft, bool packed) {
 
   const double width = std::max(1.0, static_cast<double>(n.d + n.dv) / 40);
   const double heads = static_cast<double>(std::max<int64_t>(1, n.b * n.hq));
+  // Faults at the edges need rows of 512 keys, also where there are gradients.
+  const double effort = draft.effort() * (draft.has_gradients() && is_tilted(draft) ? 3 : 1);
   const double pairs =
-      (draft.is("long square") ? kPairsWhenSquare : kPairs) * draft.effort() / width / heads;
+      (draft.is("long square") ? kPairsWhenSquare * draft.effort() : kPairs * effort) / width /
+      heads;
   if (draft.is("one query")) {
     n.lq = draft.dim("Lq", {1});
     n.lk = draft.length("Lk", draft.size(), pairs);
@@ -102,11 +110,6 @@ void add_scores_by_key(Draft& draft, const Sizes& n, double scale, const Fill& s
   draft.add("q", {n.b, n.hq, n.lq, n.d}, [](const Element& e) { return e[-1] == 0 ? 1 : 0; });
   draft.add("k", {n.b, n.hkv, n.lk, n.d},
             [&](const Element& e) { return e[-1] == 0 ? score(e) / scale : e.normal(); });
-}
-
-// These probes look at the edges of long rows, with equal weights and tilted values.
-bool is_tilted(const Draft& draft) {
-  return draft.is("edge readout") || draft.is("long window readout") || draft.is("long square");
 }
 
 void add_queries_and_keys(Draft& draft, const Sizes& n) {

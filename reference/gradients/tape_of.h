@@ -197,7 +197,7 @@ class TapeOf final : public Tape {
   Node with_slope(Node a, const T& value, const T& slope) {
     const Node held = push(slope, {});
     const Node node = push(value, {Rule::slope, a, held});
-    if (recomputes_) {
+    if (recomputes_ && exact_[a] != values_[a]) {
       // To first order, which is as far as rounding errors count.
       exact_[node] += slope * (exact_[a] - values_[a]);
     }
