@@ -79,6 +79,59 @@ std::optional<WrongWeight> worst_weight(const Problem& problem,
   return worst;
 }
 
+// grad_out in which channel c marks query first + c, in one head of each group.
+Problem with_marked_queries(const Problem& problem, int64_t member, int64_t group, int64_t first) {
+  const Tensor& model = problem.input(kGradOut);
+  Problem marked = problem;
+  const Tensor marks = marked.inputs[kGradOut] = Tensor::zeros(model.dtype(), model.shape());
+  for (int64_t head = member; head < marks.dim(1); head += group) {
+    for (int64_t query = first; query < std::min(first + marks.dim(3), marks.dim(2)); ++query) {
+      marks.select(3, query - first).select(2, query).select(1, head).fill(1);
+    }
+  }
+  return marked;
+}
+
+// Under such a grad_out, grad.v holds the weights as the backward pass sees them.
+std::optional<WrongWeight> worst_backward_weight(const Problem& problem,
+                                                 const Implementation& implementation,
+                                                 const Contract& contract) {
+  const Suite& suite = suite_for(problem.variant->name);
+  if (suite.hidden_by == nullptr || !problem.has_gradients()) {
+    return std::nullopt;
+  }
+  const auto deadline = Clock::now() + kReadoutTime;
+  const Shape& shape = problem.input(kGradOut).shape();
+  const int64_t group = shape[1] / problem.input("v").dim(1);
+  const int64_t runs = (shape[2] + shape[3] - 1) / shape[3] * group;
+  std::optional<WrongWeight> worst;
+  for (int64_t run = runs - 1; run >= 0 && Clock::now() < deadline; --run) {
+    const int64_t first = run / group * shape[3];
+    Expectation expectation(with_marked_queries(problem, run % group, group, first),
+                            /*digits50_work=*/0);
+    const Execution execution = execute(implementation, expectation.problem());
+    if (!execution.done() || !execution.outputs.contains("grad.v")) {
+      return std::nullopt;
+    }
+    const auto& allowance = expectation.allowances(contract).outputs.at("grad.v");
+    const std::vector<double> got = execution.outputs.at("grad.v").values();
+    const std::vector<double> expected = expectation.outputs().at("grad.v").values();
+    for (int64_t i = 0; i < std::ssize(got); ++i) {
+      const double share = error_share(got[i], expected[i], slack(allowance, i));
+      const int64_t query = first + i % shape[3];
+      if (share > 1 && query < shape[2] && std::isfinite(got[i])) {
+        const Shape at = unravel(i, problem.input("v").shape());
+        const Shape row = {at[0], at[1] * group + run % group, query};
+        const auto hidden_by =
+            expected[i] == 0 ? suite.hidden_by(problem, row, at[2]) : std::nullopt;
+        const WrongWeight wrong{row, at[2], got[i], expected[i], share, hidden_by};
+        worst = !worst || wrong.rank() > worst->rank() ? wrong : worst;
+      }
+    }
+  }
+  return worst;
+}
+
 }  // namespace
 
 Problem with_marked_keys(const Problem& problem, int64_t first) {
@@ -99,8 +152,11 @@ Problem with_marked_keys(const Problem& problem, int64_t first) {
 std::optional<std::string> read_out_weights(const Problem& problem,
                                             const Implementation& implementation,
                                             const Contract& contract, const Limits& limits) {
-  const auto worst = worst_weight(problem, implementation, contract, limits);
-  return worst ? std::optional(describe(*worst, problem)) : std::nullopt;
+  if (const auto worst = worst_weight(problem, implementation, contract, limits)) {
+    return describe(*worst, problem);
+  }
+  const auto worst = worst_backward_weight(problem, implementation, contract);
+  return worst ? std::optional("in the backward pass, " + describe(*worst, problem)) : std::nullopt;
 }
 
 std::optional<Shape> locate_wrong_weight(const Problem& problem,

@@ -69,7 +69,7 @@ TEST(Gate, TheBuiltInsTakeANegativeScale) {
   }
   std::erase_if(candidates, [](const Candidate& candidate) { return candidate.name() == "cuda"; });
   const GateSummary summary = run_gate(candidates, options);
-  EXPECT_EQ(summary.cases, 48);
+  EXPECT_EQ(summary.cases, 64);
   EXPECT_TRUE(summary.failures.empty()) << summary.failures.front().message;
 }
 

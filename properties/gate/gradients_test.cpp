@@ -96,8 +96,14 @@ Failure first_failure(const char* fault, const char* property) {
 }
 
 TEST(GradientGate, ExplainsABackwardPassThatIgnoresCausal) {
-  const Failure failure = first_failure("softmax-backward-ignores-causal", kGradients);
+  const Failure failure = first_failure("linear-backward-ignores-causal", kGradients);
   EXPECT_TRUE(testing::mentions(join(failure.diagnosis), "the gradients match causal=false"));
+}
+
+TEST(GradientGate, SaysWhichHiddenKeyTheBackwardPassSees) {
+  const Failure failure = first_failure("softmax-backward-ignores-causal", kGradients);
+  EXPECT_TRUE(testing::mentions(failure.diagnosis.at(0), "in the backward pass, query 0"));
+  EXPECT_TRUE(testing::mentions(failure.diagnosis.at(0), "which causal=true hides"));
 }
 
 TEST(GradientGate, NamesTheGradientThatLacksItsScale) {

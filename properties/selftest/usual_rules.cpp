@@ -61,9 +61,10 @@ Names rejecting_rules(const Implementation& implementation, Expectation& expecta
         (name != "out" && !is_gradient(name))) {
       continue;
     }
+    const std::vector<double> got = execution.outputs.at(name).values();
+    const std::vector<double> wanted = right.values();
     for (const Rule& rule : kRules) {
-      if (!rule.accepts(execution.outputs.at(name).values(), right.values(),
-                        expectation.problem().storage)) {
+      if (!rule.accepts(got, wanted, expectation.problem().storage)) {
         names.emplace_back(rule.name);
       }
     }

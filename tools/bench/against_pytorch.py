@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Inputs = dict[str, Tensor]
-Form = Callable[[], Tensor]
+Form = Callable[[], Tensor | Inputs]
 Report = dict[str, Any]
 
 # The speed-up that each workload is meant to reach.
@@ -33,6 +33,7 @@ TARGETS = {
     "softmax-bf16": 1.5,
     "softmax-long": 1.2,
     "softmax-decode": 1.2,
+    "softmax-backward": 1.2,
     "linear": 3.0,
     "fractal": 1.5,
     "hybrid": 1.5,
@@ -52,6 +53,8 @@ def peer_forms(workload: str, inputs: Inputs) -> list[Form]:
     if workload == "softmax-decode":
         plain = partial(peers.sdpa, causal=False, **inputs)
         return [plain, partial(peers.sdpa_folded_decode, **inputs)]
+    if workload == "softmax-backward":
+        return [partial(peers.causal_sdpa_with_gradients, **inputs)]
     if workload.startswith("softmax"):
         return [partial(peers.sdpa, causal=True, **inputs)]
     if workload == "linear":
@@ -143,7 +146,9 @@ class Runner:
         outputs: list[str | Path] = []
         for index, form in enumerate(forms):
             result = self.folder / f"peer{index}.safetensors"
-            save_file({"out": form().contiguous()}, result)
+            returned = form()
+            named = returned if isinstance(returned, dict) else {"out": returned}
+            save_file({name: tensor.contiguous() for name, tensor in named.items()}, result)
             outputs += ["--output", result]
         self.attncheck("compare", case, *outputs)
 
@@ -211,7 +216,7 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     print(f"PyTorch {torch.__version__}, {options.threads} threads")
-    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         runner = Runner(options.program.resolve(), Path(folder), options.threads, options.rounds)
         if chosen != ["limits"]:
             print_header("work", "attncheck", "PyTorch", "ratio", "target", "GFLOP/s (of peak)")

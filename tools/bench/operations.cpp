@@ -38,7 +38,11 @@ double softmax(const Problem& problem) {
       pairs += visible_pairs(options, problem.dim("Lq"), keys);
     }
   }
-  return pairs * problem.dim("Hq") * (problem.dim("D") + problem.dim("Dv"));
+  const int64_t depth = problem.dim("D");
+  const int64_t width = problem.dim("Dv");
+  // The way back computes the scores again, and has two products for each one on the way there.
+  const int64_t per_pair = problem.has_gradients() ? 4 * depth + 3 * width : depth + width;
+  return pairs * problem.dim("Hq") * per_pair;
 }
 
 double linear(const Problem& problem) {

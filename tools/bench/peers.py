@@ -21,6 +21,16 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     return functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
 
 
+def causal_sdpa_with_gradients(
+    q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor
+) -> dict[str, Tensor]:
+    q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+    with torch.enable_grad():
+        out = sdpa(q, k, v, causal=True)
+    grad_q, grad_k, grad_v = torch.autograd.grad(out, (q, k, v), grad_out)
+    return {"out": out.detach(), "grad.q": grad_q, "grad.k": grad_k, "grad.v": grad_v}
+
+
 def sdpa_folded_decode(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Pass a group's heads as queries, so that its keys are read once."""
     batch, heads, _, width = q.shape

@@ -73,6 +73,14 @@ Case gated_delta_core() {
   return builder.built();
 }
 
+Case softmax_with_gradients() {
+  CaseBuilder builder("softmax", R"({"causal": true})");
+  for (const char* name : {"q", "k", "v", "grad_out"}) {
+    builder.gaussian(name, {1, 8, 2048, 64});
+  }
+  return builder.built();
+}
+
 constexpr int64_t kLayerLength = 2048;
 constexpr int64_t kLayerChannels = 512;
 
@@ -130,6 +138,7 @@ const std::vector<Workload>& all_workloads() {
       causal("softmax-bf16", "softmax", DType::bf16, {1, 8, 2048, 64}),
       causal("softmax-long", "softmax", DType::f32, {1, 2, 8192, 128}),
       core("softmax-decode", "softmax", "{}", DType::f32, {1, 32, 1, 128}, {1, 8, 16384, 128}),
+      {"softmax-backward", "softmax", softmax_with_gradients},
       causal("linear", "linear", DType::f32, {1, 8, 4096, 64}),
       {"gated-delta", "gated_delta", gated_delta_core},
       {"fractal", "fractal", fractal_layer},
