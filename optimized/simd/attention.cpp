@@ -109,8 +109,12 @@ class BlockPass {
   void compute_scores(int64_t first, int64_t count) const {
     const Source keys = load_keys(first, count);
     if (decoding_) {
-      dot_rows(queries_, size_, keys, count, queries_.stride(), scores_by_query_,
+      // These take longest, so they fetch both the values and the next keys.
+      const int64_t half = std::min(count, kKeyTile / 2);
+      dot_rows(queries_, size_, keys, half, queries_.stride(), scores_by_query_,
                values_.upcoming(first, count));
+      dot_rows(queries_, size_, keys.from(half), count - half, queries_.stride(),
+               scores_by_query_.from(0, half), keys_.upcoming(first + count, kKeyTile));
       transpose(scores_by_query_, kLanes, padded(count), scores_);
     } else {
       multiply({count, lanes_, keys_.width, as_is(keys), queries_, scores_},
@@ -167,7 +171,7 @@ class BlockPass {
     weigh_scores(count);
 
     const Source values = values_.slice(first, count).floats(spare_values_);
-    const Upcoming next_keys = keys_.upcoming(first + count, kKeyTile);
+    const Upcoming next_keys = decoding_ ? Upcoming() : keys_.upcoming(first + count, kKeyTile);
     if (cover == KeySight::Cover::all) {
       add_values(values, count, next_keys);
     } else {

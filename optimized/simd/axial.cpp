@@ -1,6 +1,7 @@
 // The axial block. Absent cells take no memory and no work unless pooling reads them.
 #include <algorithm>
-#include <optional>
+#include <functional>
+#include <memory>
 
 #include "optimized/simd/axial_attention.h"
 #include "optimized/simd/feed_forward.h"
@@ -23,22 +24,28 @@ class AxialBlock {
         h_(Buffer::uninitialized(cells_.rows(), channels_)) {}
 
   void run(const Rows& x, const Rows& out) const {
-    read(x);
+    read(x, norm_of("norms", 0));
     int64_t index = 0;
     for (int64_t layer = 0; layer < options_.layers; ++layer) {
-      normalize("norms", layer);
       for (const int64_t axis : options_.axes) {
         attend_along(cells_, axis, options_, weights_, index++, h_);
       }
-      project_out(layer);
-      if (options_.mixer != AxialOptions::Mixer::none) {
-        mix_time(layer);
+      const bool last = layer + 1 == options_.layers;
+      const Handover next = last ? Handover([](int64_t, int64_t) {}) : norm_of("norms", layer + 1);
+      if (options_.mixer == AxialOptions::Mixer::none) {
+        project_out(layer, next);
+      } else {
+        project_out(layer, norm_of("time_norms", layer));
+        mix_time(layer, next);
       }
     }
     write(out);
   }
 
  private:
+  // Takes rows from x_ to h_, while they are still in the cache.
+  using Handover = std::function<void(int64_t first, int64_t count)>;
+
   // Calls `task(row, stored_row)` on each row of x_ that holds a present cell, and zeroes the rest.
   template <class Task>
   void for_present_rows(int64_t first, int64_t count, const Task& task) const {
@@ -58,11 +65,12 @@ class AxialBlock {
     }
   }
 
-  void read(const Rows& x) const {
+  void read(const Rows& x, const Handover& next) const {
     for_each_row_block(cells_.rows(), channels_, [&](int64_t first, int64_t count) {
       for_present_rows(first, count, [&](int64_t row, int64_t stored_row) {
         x.slice(stored_row, 1).read(x_.from(row));
       });
+      next(first, count);
     });
   }
 
@@ -78,22 +86,19 @@ class AxialBlock {
     });
   }
 
-  // From x_ to h_.
-  void normalize(const char* name, int64_t layer) const {
-    std::optional<RowNorm> norm;
-    if (options_.norm) {
-      norm = RowNorm::layer(weights_.nested(name, layer));
-    }
-    for_each_row_block(cells_.rows(), channels_, [&](int64_t first, int64_t count) {
-      if (norm) {
-        norm->apply(x_.from(first), count, h_.from(first));
-      } else {
+  Handover norm_of(const char* name, int64_t layer) const {
+    if (!options_.norm) {
+      return [this](int64_t first, int64_t count) {
         Rows::of(x_.from(first), count, channels_).read(h_.from(first));
-      }
-    });
+      };
+    }
+    const auto norm = std::make_shared<RowNorm>(RowNorm::layer(weights_.nested(name, layer)));
+    return [this, norm](int64_t first, int64_t count) {
+      norm->apply(x_.from(first), count, h_.from(first));
+    };
   }
 
-  void project_out(int64_t layer) const {
+  void project_out(int64_t layer, const Handover& next) const {
     const Scope own = weights_.nested("out", layer);
     const Projection projection(own["weight"], &own["bias"]);
     for_each_row_block(cells_.rows(), channels_ * channels_, [&](int64_t first, int64_t count) {
@@ -106,17 +111,17 @@ class AxialBlock {
           std::copy_n(block[row - first], channels_, x_[row]);
         }
       });
+      next(first, count);
     });
   }
 
-  void mix_time(int64_t layer) const {
+  void mix_time(int64_t layer, const Handover& next) const {
     const int64_t steps = cells_.shape.steps;
     const Buffer histories(cells_.rows(), channels_, 0);
     const auto in_history = [&](int64_t row) {
       const int64_t frame = row / frame_rows_;
       return histories[(frame / steps * frame_rows_ + row % frame_rows_) * steps + frame % steps];
     };
-    normalize("time_norms", layer);
     for_each_row_block(cells_.rows(), channels_, [&](int64_t first, int64_t count) {
       for_present_rows(first, count, [&](int64_t row, int64_t /*stored_row*/) {
         std::copy_n(h_[row], channels_, in_history(row));
@@ -136,6 +141,7 @@ class AxialBlock {
       for_present_rows(first, count, [&](int64_t row, int64_t /*stored_row*/) {
         add_scaled(in_history(row), 1, channels_, x_[row]);
       });
+      next(first, count);
     });
   }
 
