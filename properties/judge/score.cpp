@@ -4,6 +4,7 @@
 #include <bit>
 #include <unordered_set>
 
+#include "core/parallel.h"
 #include "reference/budgets/error_model.h"
 
 namespace attncheck {
@@ -23,6 +24,9 @@ double grade_limit(double rows) {
 double bias_limit(double rows) {
   return std::max(0.35, 0.1 + 5 / std::sqrt(rows));
 }
+
+// Past this many distinct rows, neither limit falls any further.
+constexpr size_t kRowsThatCount = 400;
 
 // A bias points to truncation only where the output's own rounding is the one thing that can lean.
 bool bias_is_telling(const TensorSpec& spec, const Allowance& allowance,
@@ -63,9 +67,28 @@ class Scorer {
       // In f32, so that the oracle's own rounding does not tell equal rows apart.
       fingerprint = fingerprint * 31 + std::bit_cast<uint32_t>(static_cast<float>(expected_[i]));
     }
-    if (graded_ > graded_before) {
+    if (graded_ > graded_before && distinct_rows_.size() < kRowsThatCount) {
       distinct_rows_.insert(fingerprint);
     }
+  }
+
+  // `later` has scored the rows that follow.
+  void merge(const Scorer& later) {
+    const OutputScore& other = later.score_;
+    score_.elements += other.elements;
+    score_.over_budget += other.over_budget;
+    score_.exact += other.exact;
+    score_.uninformative += other.uninformative;
+    if (later.worst_ >= 0 && (worst_ < 0 || other.worst_share > score_.worst_share)) {
+      score_.worst_share = other.worst_share;
+      worst_ = later.worst_;
+    }
+    raise(score_.max_error, other.max_error);
+    raise(score_.max_ulps, other.max_ulps);
+    graded_ += later.graded_;
+    squares_ += later.squares_;
+    lean_ += later.lean_;
+    distinct_rows_.insert(later.distinct_rows_.begin(), later.distinct_rows_.end());
   }
 
   OutputScore finish(const Precision& precision) {
@@ -151,16 +174,25 @@ double error_share(double a, double b, double budget) {
 OutputScore score_output(const TensorSpec& spec, std::span<const double> got,
                          std::span<const double> expected, const Allowance& allowance,
                          const Precision& precision, const std::optional<RowFilter>& filter) {
-  Scorer scorer(spec, got, expected, allowance);
+  // The runs do not depend on the threads, so neither do the sums.
+  constexpr int64_t kElementsPerRun = 1 << 16;
   const int64_t width = spec.row_width();
+  const int64_t run = std::max<int64_t>(width, 1) * (kElementsPerRun / (width + 1) + 1);
   const int64_t stride = filter ? row_major_strides(spec.shape)[filter->axis] : 1;
-  for (int64_t row = 0; row < std::ssize(expected); row += width) {
-    const int64_t index = filter ? row / stride % spec.shape[filter->axis] : 0;
-    if (!filter || (index >= filter->range.begin && index < filter->range.end)) {
-      scorer.add_row(row, row + width);
+  std::vector<Scorer> scorers(std::ssize(expected) / run + 1,
+                              Scorer(spec, got, expected, allowance));
+  parallel_for(std::ssize(scorers), [&](int64_t i) {
+    for (int64_t row = i * run; row < std::min((i + 1) * run, std::ssize(expected)); row += width) {
+      const int64_t index = filter ? row / stride % spec.shape[filter->axis] : 0;
+      if (!filter || (index >= filter->range.begin && index < filter->range.end)) {
+        scorers[i].add_row(row, row + width);
+      }
     }
+  });
+  for (size_t i = 1; i < scorers.size(); ++i) {
+    scorers[0].merge(scorers[i]);
   }
-  return scorer.finish(precision);
+  return scorers[0].finish(precision);
 }
 
 Gap gap_between(std::span<const double> a, std::span<const double> b, const Allowance& of_a,

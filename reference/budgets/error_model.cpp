@@ -57,8 +57,8 @@ std::optional<std::string> RangeWatch::overflow(const Precision& precision) cons
 }
 
 Allowance allowance_for(const TensorSpec& output) {
-  const std::vector<double> zeros(element_count(output.shape));
-  return {zeros, zeros, zeros};
+  const auto zeros = [&] { return std::vector<double>(element_count(output.shape)); };
+  return {zeros(), zeros(), zeros()};
 }
 
 void add_output_rounding(const Problem& problem, const TensorMap& expected,

@@ -146,6 +146,9 @@ class QueryPanel {
     const double others = sums.errors[i] + sink_error(sums, i);
     const double rest = weight_of_the_rest(sums, i);
     const auto top_key = static_cast<int64_t>(sums.top_key[i]);
+    // Roundings of equal weights, and of their sum, do not average out.
+    const double common_variance =
+        weight_variance(keys) + square(sums.mean_sigma[i] * sink_share(sums, i));
     for (int64_t c = 0; c < dv && keys > 0; ++c) {
       const int64_t at = c * width_ + i;
       const int64_t position = (first_row_ + i) * dv + c;
@@ -158,12 +161,10 @@ class QueryPanel {
               : kAnyNumber;
       const double by_lead = to_top + (rest + tiny * keys) * (head_.largest_value + size);
       values[position] = o;
-      // fmin, since by_lead is ∞·0 where every value is 0.
-      out.budget[position] =
-          std::fmin(by_key, by_lead) + relative * (sums.sizes[at] + size) + tiny * keys * size;
-      // Roundings of equal weights, and of their sum, do not average out.
-      out.sigma[position] = sums.variance[at] + square(o) * weight_variance(keys) +
-                            square(o * sums.mean_sigma[i] * sink_share(sums, i));
+      // by_lead is ∞·0 where every value is 0.
+      out.budget[position] = (by_lead < by_key || std::isnan(by_key) ? by_lead : by_key) +
+                             relative * (sums.sizes[at] + size) + tiny * keys * size;
+      out.sigma[position] = sums.variance[at] + square(o) * common_variance;
       out.magnitude[position] = sums.sizes[at];
       range_.note(Role::accumulator, sums.sizes[at] * sums.total[i]);
     }
@@ -264,8 +265,12 @@ ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
   Shared shared{problem, model, form};
   const int64_t key_heads = problem.dim("Hkv");
   const auto sweep = [&](int64_t i) { sweep_key_head(shared, i / key_heads, i % key_heads); };
-  // Threads take whole heads where each has too few panels to share.
-  if (problem.dim("Lq") <= kPanelWidth) {
+  // Threads take whole heads where each has too few panels to share, or where there are enough
+  // heads to go round and each takes under 100 MB.
+  const bool many_small_heads =
+      problem.dim("B") * key_heads >= int64_t{4} * thread_count() &&
+      problem.dim("Lk") * (problem.dim("D") + problem.dim("Dv")) <= 1 << 21;
+  if (problem.dim("Lq") <= kPanelWidth || many_small_heads) {
     parallel_for(problem.dim("B") * key_heads, sweep);
   } else {
     for (int64_t i = 0; i < problem.dim("B") * key_heads; ++i) {

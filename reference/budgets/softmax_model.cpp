@@ -3,6 +3,16 @@
 #include <numeric>
 
 namespace attncheck::reference {
+namespace {
+
+void add_narrow_copies(fast::Moments& moments) {
+  if (std::ranges::all_of(moments.sizes, fast::is_moderate)) {
+    moments.narrow_sizes.assign(moments.sizes.begin(), moments.sizes.end());
+    moments.narrow_squares.assign(moments.squares.begin(), moments.squares.end());
+  }
+}
+
+}  // namespace
 
 fast::Moments moments_of(const Tensor& matrix, std::vector<WildValue>& wild, double factor) {
   fast::Moments moments{matrix.dim(1), matrix.values()};
@@ -29,6 +39,12 @@ KeyHead::KeyHead(const Problem& problem, int64_t b, int64_t h) {
     key_sizes.push_back(std::accumulate(row, row + k.columns, 0.0));
   }
   largest_value = v.sizes.empty() ? 0 : std::ranges::max(v.sizes);
+  // From here on, the copies take less time than they save. f64 kernels need a finer bound.
+  constexpr int64_t kManyRows = 512;
+  if (keys >= kManyRows && problem.dim("Lq") >= kManyRows && problem.storage != DType::f64) {
+    add_narrow_copies(k);
+    add_narrow_copies(v);
+  }
 }
 
 fast::ScoreErrors score_errors(const Problem& problem, const ErrorModel& model) {

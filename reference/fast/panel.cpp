@@ -14,25 +14,20 @@ HWY_BEFORE_NAMESPACE();
 namespace attncheck::reference::fast::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
-using Doubles = hn::ScalableTag<double>;
-constexpr int64_t kLanes = hn::MaxLanes(Doubles());
-// The sums of a tile fill half of the vector registers: 4x4 of 32, or 4x2 of 16.
-constexpr int kTileRows = 4;
-constexpr int kTileVectors = kLanes == 8 ? 4 : 2;
-
-template <int kRows, int kVectors>
-HWY_INLINE void multiply_tile(const Strided& a, int64_t row, const double* b, int64_t width,
-                              double* c, Into into) {
-  const Doubles d;
-  hn::Vec<Doubles> sums[kRows][kVectors];
-#pragma GCC unroll 16
+template <class T, int kRows, int kVectors>
+HWY_INLINE void multiply_tile(const StridedOf<T>& a, int64_t row, const T* b, int64_t width, T* c,
+                              Into into) {
+  const hn::ScalableTag<T> d;
+  constexpr int64_t kLanes = hn::MaxLanes(d);
+  hn::Vec<decltype(d)> sums[kRows][kVectors];
+#pragma GCC unroll 24
   for (int64_t i = 0; i < int64_t{kRows} * kVectors; ++i) {
-    const double* place = c + (row + i / kVectors) * width + i % kVectors * kLanes;
+    const T* place = c + (row + i / kVectors) * width + i % kVectors * kLanes;
     sums[i / kVectors][i % kVectors] = into == Into::add ? hn::LoadU(d, place) : hn::Zero(d);
   }
-  const double* column = a.data + row * a.row_stride;
+  const T* column = a.data + row * a.row_stride;
   for (int64_t k = 0; k < a.columns; ++k, column += a.column_stride, b += width) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
       const auto factor = hn::Set(d, column[r * a.row_stride]);
 #pragma GCC unroll 4
@@ -41,31 +36,46 @@ HWY_INLINE void multiply_tile(const Strided& a, int64_t row, const double* b, in
       }
     }
   }
-#pragma GCC unroll 16
+#pragma GCC unroll 24
   for (int64_t i = 0; i < int64_t{kRows} * kVectors; ++i) {
-    double* place = c + (row + i / kVectors) * width + i % kVectors * kLanes;
+    T* place = c + (row + i / kVectors) * width + i % kVectors * kLanes;
     hn::StoreU(sums[i / kVectors][i % kVectors], d, place);
   }
 }
 
-template <int kVectors>
-void multiply_columns(const Strided a, const double* b, int64_t width, double* c, Into into) {
+template <class T, int kRows, int kVectors>
+void multiply_columns(const StridedOf<T> a, const T* b, int64_t width, T* c, Into into) {
   int64_t row = 0;
-  for (; row + kTileRows <= a.rows; row += kTileRows) {
-    multiply_tile<kTileRows, kVectors>(a, row, b, width, c, into);
+  for (; row + kRows <= a.rows; row += kRows) {
+    multiply_tile<T, kRows, kVectors>(a, row, b, width, c, into);
+  }
+  for (; row + 4 <= a.rows; row += 4) {
+    multiply_tile<T, 4, kVectors>(a, row, b, width, c, into);
   }
   for (; row < a.rows; ++row) {
-    multiply_tile<1, kVectors>(a, row, b, width, c, into);
+    multiply_tile<T, 1, kVectors>(a, row, b, width, c, into);
   }
 }
 
+// A tile's sums fill up to three quarters of the vector registers: 32 of the widest, or else 16.
+constexpr bool kWidest = hn::MaxLanes(hn::ScalableTag<double>()) == 8;
+
 void panel_product(const Strided& a, const double* b, int64_t width, double* c, Into into) {
+  constexpr int64_t kLanes = hn::MaxLanes(hn::ScalableTag<double>());
+  constexpr int kVectors = kWidest ? 4 : 2;
   int64_t column = 0;
-  for (; column + kTileVectors * kLanes <= width; column += kTileVectors * kLanes) {
-    multiply_columns<kTileVectors>(a, b + column, width, c + column, into);
+  for (; column + kVectors * kLanes <= width; column += kVectors * kLanes) {
+    multiply_columns<double, 6, kVectors>(a, b + column, width, c + column, into);
   }
   for (; column < width; column += kLanes) {
-    multiply_columns<1>(a, b + column, width, c + column, into);
+    multiply_columns<double, 6, 1>(a, b + column, width, c + column, into);
+  }
+}
+
+void narrow_panel_product(const StridedOf<float>& a, const float* b, float* c, Into into) {
+  constexpr int64_t kLanes = hn::MaxLanes(hn::ScalableTag<float>());
+  for (int64_t column = 0; column < kPanelWidth; column += 2 * kLanes) {
+    multiply_columns<float, kWidest ? 8 : 6, 2>(a, b + column, kPanelWidth, c + column, into);
   }
 }
 
@@ -76,9 +86,15 @@ HWY_AFTER_NAMESPACE();
 namespace attncheck::reference::fast {
 
 HWY_EXPORT(panel_product);
+HWY_EXPORT(narrow_panel_product);
 
 void multiply_panel(const Strided& a, const double* b, int64_t width, double* c, Into into) {
   HWY_DYNAMIC_DISPATCH(panel_product)(a, b, width, c, into);
+}
+
+void multiply_panel(const StridedOf<float>& a, const float* b, int64_t /*width*/, float* c,
+                    Into into) {
+  HWY_DYNAMIC_DISPATCH(narrow_panel_product)(a, b, c, into);
 }
 
 void multiply(int64_t rows, int64_t depth, int64_t columns, const double* a, const double* b,

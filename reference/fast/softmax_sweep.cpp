@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "reference/fast/targets.h"
 
@@ -36,6 +37,16 @@ HWY_INLINE void put(Vec value, double* place) {
   hn::StoreU(value, Doubles(), place);
 }
 
+using Narrow = hn::Rebind<float, Doubles>;
+
+HWY_INLINE Vec get(const float* place) {
+  return hn::PromoteTo(Doubles(), hn::LoadU(Narrow(), place));
+}
+
+HWY_INLINE void put(Vec value, float* place) {
+  hn::StoreU(hn::DemoteTo(Narrow(), value), Narrow(), place);
+}
+
 // Below -700 it gives 0, since subnormal arithmetic is a hundred times slower.
 HWY_INLINE Vec exp_or_zero(Vec x) {
   return hn::IfThenElseZero(x > all(-700), hn::Exp(Doubles(), hn::Max(x, all(-700))));
@@ -57,35 +68,50 @@ Panel zero_panel(int64_t size) {
 }
 
 // Grows and is kept, since fresh pages for each panel of queries cost more than the arithmetic.
-double* scratch(int64_t size) {
-  thread_local Panel memory;
+template <class T, class Owner = void>
+T* scratch(int64_t size) {
+  thread_local hwy::AlignedFreeUniquePtr<T[]> memory;
   thread_local int64_t capacity = 0;
   if (size > capacity) {
     capacity = 2 * size;
-    memory = hwy::AllocateAligned<double>(capacity);
+    memory = hwy::AllocateAligned<T>(capacity);
   }
   return memory.get();
 }
 
+// Five of the seven products give only sizes and variances, and run in `Bound`. In f32 each tile's
+// sums are good to 2^-17, which the oracle's share of a budget covers.
+template <class Bound>
 class Sweep {
+  static constexpr bool kNarrow = std::is_same_v<Bound, float>;
+  // In f32, the factors of |v| and v² are at least this and are lifted, so that no product
+  // underflows.
+  static constexpr double kLeastWeight = kNarrow ? 0x1p-96 : 0;
+  static constexpr double kLift = kNarrow ? 0x1p32 : 1;
+
  public:
   explicit Sweep(const SweepInput& input)
       : in_(input), width_(input.width), keys_(input.end_key - input.first_key) {
     const int64_t tile = kKeyTile * width_;
     const int64_t query_size = in_.k.columns * width_;
-    scores_ = scratch(2 * keys_ * width_ + 4 * tile + 3 * query_size);
+    const int64_t sums_size = in_.v.columns * width_;
+    scores_ = scratch<double>(2 * keys_ * width_ + 2 * tile + query_size);
     terms_ = scores_ + keys_ * width_;
     raw_ = terms_ + keys_ * width_;
-    sizes_ = raw_ + tile;
-    squares_ = sizes_ + tile;
-    offsets_ = squares_ + tile;
+    offsets_ = raw_ + tile;
     q_ = offsets_ + tile;
-    q_sizes_ = q_ + query_size;
+    weights_ = scratch<Bound, Sweep>(3 * tile + 2 * query_size + sums_size);
+    sizes_ = weights_ + tile;
+    squares_ = sizes_ + tile;
+    q_sizes_ = squares_ + tile;
     q_squares_ = q_sizes_ + query_size;
+    tile_sums_ = q_squares_ + query_size;
     for (int64_t i = 0; i < query_size; ++i) {
       q_[i] = in_.queries[i];
-      q_sizes_[i] = std::abs(q_[i]);
-      q_squares_[i] = q_[i] * q_[i];
+      // Raising a size keeps it a bound.
+      const double size = std::max(std::abs(q_[i]), kNarrow ? 0x1p-30 : 0);
+      q_sizes_[i] = static_cast<Bound>(size);
+      q_squares_[i] = static_cast<Bound>(size * size);
     }
   }
 
@@ -110,10 +136,38 @@ class Sweep {
   // The raw score is the final one, and needs no second product.
   bool plain() const { return in_.softcap == 0 && !in_.offsets; }
 
-  void against_keys(const std::vector<double>& which, int64_t first, int64_t count,
-                    const double* queries, double* tile) const {
-    const Strided keys = in_.k.rows(which, in_.first_key + first, count);
-    multiply_panel(keys, queries, width_, tile, Into::overwrite);
+  static const std::vector<Bound>& either(const std::vector<double>& wide,
+                                          const std::vector<float>& narrow) {
+    return std::get<const std::vector<Bound>&>(std::tie(wide, narrow));
+  }
+
+  template <class T>
+  void against_keys(const std::vector<T>& which, int64_t first, int64_t count, const T* queries,
+                    T* tile) const {
+    multiply_panel(in_.k.rows(which, in_.first_key + first, count), queries, width_, tile,
+                   Into::overwrite);
+  }
+
+  template <class T>
+  void add_values(const std::vector<T>& which, int64_t first, int64_t count, const T* weights,
+                  Panel& sums) const {
+    const auto values = in_.v.rows(which, in_.first_key + first, count).transposed();
+    if constexpr (std::is_same_v<T, double>) {
+      multiply_panel(values, weights, width_, sums.get(), Into::add);
+    } else {
+      multiply_panel(values, weights, width_, tile_sums_, Into::overwrite);
+      for (int64_t i = 0; i < in_.v.columns * width_; i += kLanes) {
+        put(hn::MulAdd(get(tile_sums_ + i), all(1 / kLift), get(&sums[i])), &sums[i]);
+      }
+    }
+  }
+
+  // A key that is not visible stays at 0.
+  template <class Mask>
+  static void put_weight(Mask visible, Vec weight, Bound* place) {
+    put(kNarrow ? hn::IfThenElseZero(visible, hn::Max(weight, all(kLeastWeight)) * all(kLift))
+                : weight,
+        place);
   }
 
   void score_tile(int64_t first, int64_t count) {
@@ -168,19 +222,17 @@ class Sweep {
     if (!plain()) {
       against_keys(in_.k.values, first, count, q_, raw_);
     }
-    against_keys(in_.k.sizes, first, count, q_sizes_, sizes_);
-    against_keys(in_.k.squares, first, count, q_squares_, squares_);
+    against_keys(either(in_.k.sizes, in_.k.narrow_sizes), first, count, q_sizes_, sizes_);
+    against_keys(either(in_.k.squares, in_.k.narrow_squares), first, count, q_squares_, squares_);
     for (int64_t lane = 0; lane < width_; lane += kLanes) {
       weigh_lanes(first, count, lane);
     }
-    const auto add = [&](const std::vector<double>& which, const double* weights, Panel& sums) {
-      const Strided values = in_.v.rows(which, in_.first_key + first, count).transposed();
-      multiply_panel(values, weights, width_, sums.get(), Into::add);
-    };
-    add(in_.v.values, raw_, result_.out);
-    add(in_.v.sizes, raw_, result_.sizes);
-    add(in_.v.sizes, sizes_, result_.spread);
-    add(in_.v.squares, squares_, result_.variance);
+    const std::vector<Bound>& sizes = either(in_.v.sizes, in_.v.narrow_sizes);
+    add_values(in_.v.values, first, count, raw_, result_.out);
+    add_values(sizes, first, count, weights_, result_.sizes);
+    add_values(sizes, first, count, sizes_, result_.spread);
+    add_values(either(in_.v.squares, in_.v.narrow_squares), first, count, squares_,
+               result_.variance);
   }
 
   // Replaces the tiles raw_, sizes_ and squares_ by each key's weight, its error and its variance.
@@ -240,8 +292,9 @@ class Sweep {
       mean_sigma = hn::MulAdd(p, hn::Sqrt(variance), mean_sigma);
       largest = hn::Max(largest, hn::Abs(r));
       put(p, raw_ + at);
-      put(e + hn::IfThenElseZero(visible, all(in_.tiny)), sizes_ + at);
-      put(hn::MulAdd(p * p, relative, underflow * underflow), squares_ + at);
+      put_weight(visible, p, weights_ + at);
+      put_weight(visible, e + hn::IfThenElseZero(visible, all(in_.tiny)), sizes_ + at);
+      put_weight(visible, hn::MulAdd(p * p, relative, underflow * underflow), squares_ + at);
     }
     put(top_error, &result_.top_error[lane]);
     put(top_delta, &result_.top_delta[lane]);
@@ -258,12 +311,14 @@ class Sweep {
   double* scores_;  // panels over all keys
   double* terms_;
   double* raw_;  // panels over one tile of keys
-  double* sizes_;
-  double* squares_;
+  Bound* weights_;
+  Bound* sizes_;
+  Bound* squares_;
   double* offsets_;
   double* q_;  // panels over the channels
-  double* q_sizes_;
-  double* q_squares_;
+  Bound* q_sizes_;
+  Bound* q_squares_;
+  Bound* tile_sums_;
   PerQuery inverse_total_ = {};
   PerQuery concentration_ = {};  // Σ p²
   PerQuery weight_variance_ = {};
@@ -271,7 +326,12 @@ class Sweep {
 };
 
 SweepResult run_sweep(const SweepInput& input) {
-  return Sweep(input).run();
+  const double* queries = input.queries;
+  const bool narrow = input.width == kPanelWidth && !input.offsets &&
+                      !input.k.narrow_sizes.empty() && !input.v.narrow_sizes.empty() &&
+                      std::all_of(queries, queries + input.k.columns * kPanelWidth,
+                                  [](double q) { return is_moderate(std::max(std::abs(q), 1.0)); });
+  return narrow ? Sweep<float>(input).run() : Sweep<double>(input).run();
 }
 
 }  // namespace attncheck::reference::fast::HWY_NAMESPACE

@@ -16,6 +16,11 @@ namespace attncheck::reference::fast {
 
 using PerQuery = std::array<double, kPanelWidth>;
 
+// f32 holds the squares of such numbers, and their products with any weight that counts.
+inline bool is_moderate(double size) {
+  return size == 0 || (size > 0x1p-30 && size < 0x1p20);
+}
+
 // A row-major matrix, with the sizes and the squares of its elements.
 struct Moments {
   int64_t columns = 0;
@@ -23,7 +28,12 @@ struct Moments {
   std::vector<double> sizes;
   std::vector<double> squares;
 
-  Strided rows(const std::vector<double>& which, int64_t first, int64_t count) const {
+  // The same two in f32, where is_moderate() holds for every element and there are many.
+  std::vector<float> narrow_sizes = {};
+  std::vector<float> narrow_squares = {};
+
+  template <class T>
+  StridedOf<T> rows(const std::vector<T>& which, int64_t first, int64_t count) const {
     return {which.data() + first * columns, count, columns, columns, 1};
   }
 };
