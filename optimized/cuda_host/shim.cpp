@@ -202,7 +202,7 @@ class Scheduler {
   alignas(kCopyBytes) std::array<std::byte, kMostSharedBytes> shared_;
 };
 
-[[gnu::tls_model("initial-exec")]] constinit thread_local Scheduler* scheduler = nullptr;
+constinit thread_local Scheduler* scheduler = nullptr;
 
 // A thread that ends hands its stack to the next one if that has not started, so a kernel whose
 // threads never wait runs as a plain loop.

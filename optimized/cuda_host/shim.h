@@ -54,8 +54,8 @@ struct Running {
   int64_t work;
 };
 
-// Read at every memory access, so it gets the cheapest kind of thread-local storage.
-[[gnu::tls_model("initial-exec")]] extern constinit thread_local Running running;
+// Not in the initial-exec model: with the CUDA runtime's share, the Python module would not load.
+extern constinit thread_local Running running;
 
 // Stops the block. `what` outlives it, and has a {} for each argument that it shows.
 [[noreturn]] void fault(const char* what, const char* word = "", int64_t first = 0,
