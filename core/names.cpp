@@ -74,9 +74,8 @@ Names split(std::string_view text, char separator) {
 
 std::optional<int64_t> parse_count(std::string_view text) {
   uint64_t value = 0;
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, value);
-  if (error != std::errc() || stop != end || value > uint64_t{1} << 53) {
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || stop != text.data() + text.size() || value > uint64_t{1} << 53) {
     return std::nullopt;
   }
   return static_cast<int64_t>(value);

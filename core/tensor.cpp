@@ -42,6 +42,7 @@ struct Flag {
 
 template <class Visitor>
 void with_codec(DType dtype, Visitor visit) {
+  // NOLINTBEGIN(bugprone-branch-clone): the branches differ in their template arguments.
   switch (dtype) {
     case DType::f64:
       return visit(Native<double>{});
@@ -70,6 +71,7 @@ void with_codec(DType dtype, Visitor visit) {
     case DType::boolean:
       return visit(Flag{});
   }
+  // NOLINTEND(bugprone-branch-clone)
 }
 
 // Evenly spaced elements, the first of which is at row-major `position`.

@@ -29,6 +29,7 @@ class Written {
 
   std::vector<StoredVector> vectors() const {
     std::vector<StoredVector> loaded;
+    loaded.reserve(suite.entries.size());
     for (const Entry& entry : suite.entries) {
       loaded.push_back(load_vector(path(), entry));
     }

@@ -42,7 +42,7 @@ Matrix<T> load(const Tensor& tensor) {
 
 template <class T>
 void store(const Matrix<T>& matrix, const Tensor& tensor) {
-  const Matrix<double> values = matrix.template cast<double>();
+  const Matrix<double>& values = matrix.template cast<double>();
   tensor.assign(std::span<const double>(values.data(), values.size()));
 }
 

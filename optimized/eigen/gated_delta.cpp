@@ -88,8 +88,7 @@ Matrix<T> decay_factors(const Problem& problem, Index b, Index h, Index first, I
   if (log_decay == nullptr) {
     return Matrix<T>::Ones(end - first, problem.dim("D"));
   }
-  const Matrix<T> factors =
-      Ops<T>::exp(Ops<T>::read(head_of(*log_decay, b, h).slice(0, first, end)));
+  Matrix<T> factors = Ops<T>::exp(Ops<T>::read(head_of(*log_decay, b, h).slice(0, first, end)));
   if (log_decay->rank() == 4) {
     return factors;
   }

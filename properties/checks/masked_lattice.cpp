@@ -26,6 +26,7 @@ Tensor absent_cells(const Lattice& lattice) {
   Shape shape = lattice.shape;
   shape.push_back(1);
   std::vector<double> absent;
+  absent.reserve(lattice.present.size());
   for (const bool present : lattice.present) {
     absent.push_back(present ? 0 : 1);
   }

@@ -292,8 +292,8 @@ class GradientPanel {
     lse.error = lse.error <= 1 ? lse.error : kUnjudged;
     const Spread& of_delta = deltas_[i] = delta_spread(i, delta, lse);
     const Format& operand = g_.model.format(Role::operand);
-    const double queries =
-        static_cast<double>(g_.problem.dim("Lq") * g_.problem.dim("Hq") / g_.problem.dim("Hkv"));
+    const int64_t group = g_.problem.dim("Hq") / g_.problem.dim("Hkv");
+    const auto queries = static_cast<double>(g_.problem.dim("Lq") * group);
     const double over_queries = summation_variance(queries, g_.model.u);
     const double over_keys = summation_variance(static_cast<double>(pairs_[i].size()), g_.model.u);
     const GradientSums bias(form_, "bias", 0);

@@ -59,7 +59,7 @@ Matrix<T> add_to_rows(const Arithmetic<T>& m, Matrix<T> x, const Matrix<T>& row)
 }
 
 template <class T>
-Matrix<T> multiply_rows(const Arithmetic<T>& m, Matrix<T> x, const Matrix<T>& row) {
+Matrix<T> multiply_rows(const Arithmetic<T>& m, const Matrix<T>& x, const Matrix<T>& row) {
   return m.step(x.cwiseProduct(row.replicate(x.rows(), 1)));
 }
 

@@ -63,6 +63,7 @@ void fractal(const Arithmetic<T>& m, const Problem& problem, const TensorMap& ou
       return head_of(state.select(0, b), i / heads, i % heads);
     };
     std::vector<LinearState<T>> states;
+    states.reserve(problem.dim("N") * heads);
     for (int64_t i = 0; i < problem.dim("N") * heads; ++i) {
       states.push_back(
           initial_state<T>(problem, d, d, [&](const Tensor& s) { return part(s, i); }));

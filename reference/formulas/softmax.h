@@ -44,7 +44,7 @@ inline Mask visible_keys(const KeyRule& rule, const Tensor* mask, int64_t first,
 template <class T>
 Matrix<T> capped_scores(const Arithmetic<T>& m, const Matrix<T>& q, const Matrix<T>& k,
                         const T& scale, const T& softcap) {
-  const Matrix<T> t = m.round(Role::score, project<T>(m, m.round(Role::query, q * scale), k));
+  Matrix<T> t = m.round(Role::score, project<T>(m, m.round(Role::query, q * scale), k));
   if (softcap == 0) {
     return t;
   }

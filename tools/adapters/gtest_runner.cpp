@@ -37,6 +37,7 @@ int check_test(const std::string& program, const std::string& test, const std::s
     names_report = names_report || option.starts_with("--report");
   }
   command += names_report ? " 2>&1" : " --report '' 2>&1";
+  // NOLINTNEXTLINE(bugprone-command-processor): every word is quoted.
   std::FILE* output = popen(command.c_str(), "re");
   if (output == nullptr) {
     text = "cannot run " + program;

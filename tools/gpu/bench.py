@@ -105,7 +105,7 @@ def time_once(form: Form) -> float:
     form()
     stop.record()
     stop.synchronize()
-    return start.elapsed_time(stop) / 1e3
+    return float(start.elapsed_time(stop) / 1e3)
 
 
 def time_form(form: Form) -> float:
