@@ -15,34 +15,35 @@ float truncate_to_f32(double value) {
       std::bit_cast<double>(std::bit_cast<uint64_t>(value) & ~kExtraFractionBits));
 }
 
-void add_truncating(std::span<float> sum, std::span<const Term> terms) {
-  for (size_t first = 0; first < terms.size(); first += kProductsPerStep) {
-    const auto step = terms.subspan(first, std::min(kProductsPerStep, terms.size() - first));
-    for (size_t c = 0; c < sum.size(); ++c) {
-      double wide = sum[c];
-      for (const Term& term : step) {
-        wide += static_cast<double>(term.weight) * term.row[c];
-      }
-      sum[c] = truncate_to_f32(wide);
-    }
-  }
-}
-
-// A block's sums stay in registers. Returns the first channel that is left.
-template <size_t kWidth>
+// A block's sums stay in registers, as `Sum`, and are then truncated to f32. Returns the first
+// channel that is left.
+template <class Sum, size_t kWidth>
 size_t add_in_blocks(std::span<float> sum, size_t first, std::span<const Term> terms) {
   for (; first + kWidth <= sum.size(); first += kWidth) {
-    std::array<float, kWidth> block;
+    std::array<Sum, kWidth> block;
     std::copy_n(&sum[first], kWidth, block.begin());
     for (const Term term : terms) {
 #pragma GCC unroll 32
       for (size_t c = 0; c < kWidth; ++c) {
-        block[c] += term.weight * term.row[first + c];
+        block[c] += static_cast<Sum>(term.weight) * term.row[first + c];
       }
     }
-    std::copy_n(block.begin(), kWidth, &sum[first]);
+    if constexpr (std::is_same_v<Sum, float>) {
+      std::ranges::copy(block, &sum[first]);
+    } else {
+      std::ranges::transform(block, &sum[first], truncate_to_f32);
+    }
   }
   return first;
+}
+
+template <class Sum>
+void add_in(std::span<float> sum, std::span<const Term> terms) {
+  // Eight registers of 16 bytes.
+  size_t done = add_in_blocks<Sum, 128 / sizeof(Sum)>(sum, 0, terms);
+  done = add_in_blocks<Sum, 8>(sum, done, terms);
+  done = add_in_blocks<Sum, 4>(sum, done, terms);
+  add_in_blocks<Sum, 1>(sum, done, terms);
 }
 
 }  // namespace
@@ -106,14 +107,13 @@ void store(const Tensor& output, Matrix matrix, const Quirks& quirks) {
 }
 
 void add_terms(std::span<float> sum, std::span<const Term> terms, const Quirks& quirks) {
-  if (quirks.truncating_sums) {
-    add_truncating(sum, terms);
+  if (!quirks.truncating_sums) {
+    add_in<float>(sum, terms);
     return;
   }
-  size_t done = add_in_blocks<32>(sum, 0, terms);
-  done = add_in_blocks<8>(sum, done, terms);
-  done = add_in_blocks<4>(sum, done, terms);
-  add_in_blocks<1>(sum, done, terms);
+  for (size_t first = 0; first < terms.size(); first += kProductsPerStep) {
+    add_in<double>(sum, terms.subspan(first, std::min(kProductsPerStep, terms.size() - first)));
+  }
 }
 
 void add_product(std::span<float> sum, std::span<const float> left, const Matrix& right,
