@@ -1,5 +1,7 @@
 #include "optimized/builtins.h"
 
+#include <algorithm>
+
 #include "optimized/cuda/gpu.h"
 #include "optimized/cuda_host/host.h"
 #include "optimized/eigen/kernels.h"
@@ -30,6 +32,15 @@ const std::vector<ImplementationPtr>& builtin_implementations() {
       cuda::gpu_implementation(),
       cuda::host::implementation(),
   };
+  return implementations;
+}
+
+std::vector<ImplementationPtr> default_gate_implementations() {
+  // Over nine cases in ten stay under it. The others would add nearly a third to the gate's time.
+  constexpr int64_t kSmallCaseWork = 5'000'000;
+  const ImplementationPtr brief = cuda::host::implementation({.work_limit = kSmallCaseWork});
+  std::vector<ImplementationPtr> implementations = builtin_implementations();
+  *std::ranges::find(implementations, brief->name(), &Implementation::name) = brief;
   return implementations;
 }
 

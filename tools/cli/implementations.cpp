@@ -147,9 +147,12 @@ std::vector<Candidate> select_candidates(const Options& options, Report& report)
       selected.push_back(open_implementation(name, options));
     }
   }
+  if (selected.empty()) {
+    selected =
+        options.command == "check" ? default_gate_implementations() : builtin_implementations();
+  }
   std::vector<Candidate> candidates;
-  for (const ImplementationPtr& implementation :
-       selected.empty() ? builtin_implementations() : selected) {
+  for (const ImplementationPtr& implementation : selected) {
     const Traits& traits = implementation->traits();
     const Contract contract =
         options.precision.empty() ? traits.contract : Contract::parse(options.precision);
