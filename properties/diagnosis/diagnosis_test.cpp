@@ -56,6 +56,21 @@ TEST(Diagnosis, NamesAnIgnoredStateAndTheOtherHeadMapping) {
   EXPECT_TRUE(mentions(diagnosis_of(grouped, answer(tiled)), "h mod Hkv"));
 }
 
+TEST(Diagnosis, BlamesEmptyRowsOnlyIfTheOthersAreRight) {
+  Case given = testing::load_vector("softmax-top-left");
+  const Tensor& mask = given.inputs["mask"] =
+      Tensor::zeros(DType::boolean, {given.inputs.at("q").dim(2), 1});
+  mask.fill(1);
+  mask.select(0, 1).fill(0);
+  const Tensor out = answer(given);
+  for (const double wrong : {0.5, double{NAN}}) {
+    out.select(2, 1).fill(wrong);
+    EXPECT_TRUE(mentions(diagnosis_of(given, out), "rows that see no key"));
+  }
+  out.select(2, 2).fill(7);
+  EXPECT_FALSE(mentions(diagnosis_of(given, out), "rows that see no key"));
+}
+
 TEST(Diagnosis, SaysThatAKeyBelongsToAnotherSequence) {
   const Kernel joins_sequences = [](const Problem& problem, const TensorMap& outputs) {
     const Case joined = without_inputs(problem, {"cu_seqlens", "cu_seqlens_k", "state_s"});

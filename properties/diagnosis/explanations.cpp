@@ -58,7 +58,7 @@ class Investigation {
     constexpr int64_t kFocusRows = 32;
     const Judgement judgement =
         judge_part(problem_, witness.outputs, witness.part, contract, witness.grading);
-    const Shape& worst = judgement.scores.front().worst_index;
+    const Shape& worst = worst_ = judgement.scores.front().worst_index;
     if (row_dim(problem_) == "Lq" && !worst.empty()) {
       const Range rows = witness.part.rows.value_or(Range{0, problem_.dim("Lq")});
       const int64_t first = std::max(rows.begin, std::min(worst[2], rows.end - kFocusRows));
@@ -73,6 +73,7 @@ class Investigation {
     const auto add = [&](const std::string& what, const Case& reading, const TensorMap& outputs) {
       all.push_back({what, "the output matches " + what, reading, outputs});
     };
+    add_empty_rows(all);
     const auto conventions = suite_for(problem_.variant->name).conventions;
     for (const Convention& convention : conventions ? conventions(problem_) : Conventions()) {
       add(convention.description, convention.reading, witness_.outputs);
@@ -167,6 +168,39 @@ class Investigation {
     }
   }
 
+  bool worst_row_sees_no_key() const {
+    const auto hidden_by = suite_for(problem_.variant->name).hidden_by;
+    bool sees_none = hidden_by != nullptr && !worst_.empty();
+    for (int64_t key = 0; sees_none && key < problem_.input("v").dim(-2); ++key) {
+      sees_none = hidden_by(problem_, worst_, key).has_value();
+    }
+    return sees_none;
+  }
+
+  void add_empty_rows(std::vector<Hypothesis>& all) const {
+    if (!worst_row_sees_no_key()) {
+      return;
+    }
+    Expectation expectation(oracle_part(problem_, witness_.part), /*digits50_work=*/0);
+    const std::vector<double> right = expectation.outputs().at("out").values();
+    std::vector<double> values = judged_out(witness_.outputs).values();
+    const int64_t width = problem_.dim("Dv");
+    for (int64_t row = 0; row < std::ssize(values); row += width) {
+      if (std::count(&right[row], &right[row] + width, 0.0) == width) {
+        std::fill_n(&values[row], width, 0.0);
+      }
+    }
+    all.push_back({"empty rows", "out is right except in rows that see no key, which should be 0",
+                   problem_.to_case(), with_judged_out(values)});
+  }
+
+  // A result whose `out` holds these values in the part that is judged.
+  TensorMap with_judged_out(const std::vector<double>& values) const {
+    TensorMap outputs = {{"out", Tensor::zeros(DType::f64, witness_.outputs.at("out").shape())}};
+    judged_out(outputs).assign(values);
+    return outputs;
+  }
+
   std::vector<double> focused_out(const Problem& problem) const {
     return Expectation(oracle_part(problem, focus_), /*digits50_work=*/0)
         .outputs()
@@ -227,8 +261,7 @@ class Investigation {
     std::vector<double> values = judged_out(witness_.outputs).values();
     std::ranges::transform(values, values.begin(), [&](double x) { return x / factor; });
     TensorMap outputs = witness_.outputs;
-    outputs["out"] = Tensor::zeros(DType::f64, outputs["out"].shape());
-    judged_out(outputs).assign(values);
+    outputs["out"] = with_judged_out(values).at("out");
     all.push_back({"factor", fmt::format("the output is the right one times {:.4g}", factor),
                    problem_.to_case(), outputs});
   }
@@ -237,6 +270,7 @@ class Investigation {
   const Problem& problem_;
   const Contract& contract_;
   Part focus_;
+  Shape worst_;
 };
 
 std::optional<std::string> common_hypothesis(const std::vector<Investigation>& cases) {
