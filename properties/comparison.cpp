@@ -87,13 +87,25 @@ class Comparer {
     return lines;
   }
 
+  // With zeros in the rows that are not judged.
+  std::vector<double> judged_values(const TensorSpec& spec, const SavedResult& result) const {
+    const Tensor& output = result.outputs.at(spec.name);
+    const auto filter = row_filter(expectation_.problem(), spec, part_.rows);
+    if (!filter) {
+      return output.values();
+    }
+    const auto [begin, end] = filter->range;
+    const Tensor kept = Tensor::zeros(DType::f64, output.shape());
+    kept.slice(filter->axis, begin, end).assign(output.slice(filter->axis, begin, end).values());
+    return kept.values();
+  }
+
   void add_distances(const SavedResult& a, const SavedResult& b) {
-    for (const TensorSpec& spec : problem_.output_specs) {
+    for (const TensorSpec& spec : expectation_.problem().output_specs) {
       if (a.outputs.contains(spec.name) && b.outputs.contains(spec.name)) {
-        const Gap gap =
-            gap_between(a.outputs.at(spec.name).values(), b.outputs.at(spec.name).values(),
-                        expectation_.allowances(a.contract).outputs.at(spec.name),
-                        expectation_.allowances(b.contract).outputs.at(spec.name));
+        const Gap gap = gap_between(judged_values(spec, a), judged_values(spec, b),
+                                    expectation_.allowances(a.contract).outputs.at(spec.name),
+                                    expectation_.allowances(b.contract).outputs.at(spec.name));
         comparison_.distances.push_back({a.name, b.name, spec.name, gap.max_difference, gap.share});
       }
     }

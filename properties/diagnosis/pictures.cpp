@@ -49,10 +49,9 @@ Shares shares_of(Expectation& judged, const std::string& output, const Tensor& g
   for (const std::string& axis : spec.axes) {
     shares.first.push_back(problem.first_along(axis));
   }
-  const auto axis = spec.axis_of(row_dim(problem));
-  if (rows && axis && !problem.origins.contains(row_dim(problem))) {
-    shares.values = shares.values.slice(*axis, rows->begin, rows->end);
-    shares.first[*axis] = rows->begin;
+  if (const auto filter = row_filter(problem, spec, rows)) {
+    shares.values = shares.values.slice(filter->axis, filter->range.begin, filter->range.end);
+    shares.first[filter->axis] = filter->range.begin;
   }
   return shares;
 }

@@ -80,11 +80,7 @@ class Judge {
  private:
   OutputScore score(const TensorSpec& spec, const reference::Allowance& allowance,
                     const Contract& contract) {
-    std::optional<RowFilter> filter;
-    const std::string rows = row_dim(problem_);
-    if (options_.rows && spec.axis_of(rows) && !problem_.origins.contains(rows)) {
-      filter = {*spec.axis_of(rows), *options_.rows};
-    }
+    const auto filter = row_filter(problem_, spec, options_.rows);
     const Tensor& expected = expectation_.outputs().at(spec.name);
     OutputScore result = score_output(
         spec, got_.at(spec.name),

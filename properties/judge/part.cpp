@@ -89,6 +89,15 @@ Problem oracle_part(const Problem& whole, const Part& part) {
   return problem;
 }
 
+std::optional<RowFilter> row_filter(const Problem& part, const TensorSpec& output,
+                                    const std::optional<Range>& rows) {
+  const auto axis = output.axis_of(row_dim(part));
+  if (!rows || !axis || part.origins.contains(row_dim(part))) {
+    return std::nullopt;
+  }
+  return RowFilter{*axis, *rows};
+}
+
 TensorMap result_part(const Problem& part, const TensorMap& outputs) {
   TensorMap result = outputs;
   for (auto& [name, tensor] : result) {

@@ -27,7 +27,17 @@ std::string head_dim(const Problem& problem);
 // Rows that depend on earlier ones stay, and the judge leaves them out. Refuses a part outside it.
 Problem oracle_part(const Problem& whole, const Part& part);
 
-// The same cut of a whole result.
+// Rows of an output to judge, on one of its axes.
+struct RowFilter {
+  int axis;
+  Range range;
+};
+
+// What oracle_part() has left of `rows` to do in an output of `part`.
+std::optional<RowFilter> row_filter(const Problem& part, const TensorSpec& output,
+                                    const std::optional<Range>& rows);
+
+// A whole result, cut as by oracle_part().
 TensorMap result_part(const Problem& part, const TensorMap& outputs);
 
 }  // namespace attncheck

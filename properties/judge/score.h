@@ -5,7 +5,7 @@
 #include <span>
 
 #include "core/contract.h"
-#include "core/slicing.h"
+#include "properties/judge/part.h"
 #include "reference/allowance.h"
 #include "reports/report.h"
 
@@ -18,12 +18,6 @@ inline bool same_value(double a, double b) {
 
 // |a − b| as a share of `budget`. NaN and Inf are compared by class, and give 0 or infinity.
 double error_share(double a, double b, double budget);
-
-// Rows of an output to judge, on one of its axes.
-struct RowFilter {
-  int axis;
-  Range range;
-};
 
 OutputScore score_output(const TensorSpec& spec, std::span<const double> got,
                          std::span<const double> expected, const reference::Allowance& allowance,

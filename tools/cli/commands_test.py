@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 VECTORS = Path(__file__).parents[2] / "testdata" / "vectors"
 CASE = VECTORS / "softmax-everything.safetensors"
@@ -26,6 +26,23 @@ def test_run_writes_a_result_that_compare_passes(attncheck_cli, tmp_path):
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["format"], report["verdict"]) == (1, "pass")
     assert len(report["comparisons"][0]["distances"]) == 6
+
+
+def test_distances_leave_out_the_rows_that_are_not_judged(attncheck_cli, tmp_path):
+    case = VECTORS / "rope.safetensors"
+    attncheck_cli("run", case, "--impl", "loop", "-o", "right")
+    spoilt = load_file(tmp_path / "right")["out"].copy()
+    spoilt[:, :, 0] += 1
+    save_file({"out": spoilt}, tmp_path / "spoilt")
+
+    def distance(rows):
+        outputs = ["--output", "right", "--output", "spoilt"]
+        attncheck_cli("compare", case, *outputs, "--rows", rows, "--report", "r.json")
+        report = json.loads((tmp_path / "r.json").read_text())
+        return report["comparisons"][0]["distances"][0]["max_difference"]
+
+    assert distance("1..2") == 0
+    assert distance("0..2") == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
