@@ -7,6 +7,7 @@
 #include "core/parallel.h"
 #include "reference/budgets/error_model.h"
 #include "reference/evaluate.h"
+#include "reference/gradients/differentiate.h"
 #include "reference/perturber.h"
 
 namespace attncheck::reference {
@@ -49,8 +50,8 @@ std::vector<TensorSpec> judged_specs(const Problem& problem) {
   return specs;
 }
 
-Run run_formula(const Problem& problem, Perturber perturber) {
-  const TensorMap outputs = problem.has_gradients() ? differentiate_f64(problem, &perturber)
+Run run_formula(const Problem& problem, Perturber perturber, size_t form = 0) {
+  const TensorMap outputs = problem.has_gradients() ? differentiate_f64(problem, &perturber, form)
                                                     : evaluate_f64(problem, &perturber);
   Run run;
   for (const TensorSpec& spec : judged_specs(problem)) {
@@ -109,10 +110,30 @@ class Ensemble {
   void sample() {
     const bool narrow = problem_.output_specs[0].shape.back() < kNarrowRow;
     members_.assign(narrow ? kMembersForNarrowRows : kMembers, {});
+    const size_t forms = problem_.has_gradients() ? count_forms(problem_) : 1;
     parallel_for(std::ssize(members_), [&](int64_t i) {
-      members_[i] = run_formula(
-          problem_, Perturber(precision_, mix(0, i), &fragility_, /*recomputes=*/i % 2 == 1));
+      const auto run = [&](size_t form) {
+        const bool recomputes = i % 2 == 1;
+        return run_formula(problem_, {precision_, mix(form, i), &fragility_, recomputes}, form);
+      };
+      members_[i] = run(0);
+      for (size_t form = 1; form < forms; ++form) {
+        add_errors(run(form), members_[i]);
+      }
     });
+  }
+
+  // So that a member is as noisy as the noisiest form. Another form may read a NaN that the
+  // formula does not.
+  void add_errors(const Run& other, Run& member) const {
+    for (auto& [name, values] : member.outputs) {
+      const std::vector<double>& exact = exact_.outputs.at(name);
+      const std::vector<double>& others = other.outputs.at(name);
+      for (size_t i = 0; i < values.size(); ++i) {
+        values[i] += std::isnan(others[i]) ? 0 : others[i] - exact[i];
+      }
+    }
+    member.overflow = member.overflow ? member.overflow : other.overflow;
   }
 
   double rms(double sum_of_squares) const {

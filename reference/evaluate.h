@@ -14,6 +14,7 @@ TensorMap evaluate_f64(const Problem& problem, Perturber* perturber = nullptr);
 // The outputs `grad.*` of a problem that has them. The functions above take one that has none.
 TensorMap differentiate_digits50(const Problem& problem);
 TensorMap differentiate_extended(const Problem& problem);
-TensorMap differentiate_f64(const Problem& problem, Perturber* perturber = nullptr);
+TensorMap differentiate_f64(const Problem& problem, Perturber* perturber = nullptr,
+                            size_t form = 0);
 
 }  // namespace attncheck::reference

@@ -9,9 +9,9 @@ TensorMap evaluate_f64(const Problem& problem, Perturber* perturber) {
   return evaluate_formula(problem, Arithmetic<double>(perturber));
 }
 
-TensorMap differentiate_f64(const Problem& problem, Perturber* perturber) {
+TensorMap differentiate_f64(const Problem& problem, Perturber* perturber, size_t form) {
   TapeOf<double> tape(perturber);
-  return differentiate(problem, tape);
+  return differentiate(problem, tape, form);
 }
 
 }  // namespace attncheck::reference

@@ -11,9 +11,11 @@
 namespace attncheck::reference {
 
 template <class T>
-TensorMap evaluate_formula(const Problem& problem, const Arithmetic<T>& m) {
-  using Formula = void (*)(const Arithmetic<T>&, const Problem&, const TensorMap&);
-  static const std::map<std::string, Formula> kFormulas = {
+using Formula = void (*)(const Arithmetic<T>&, const Problem&, const TensorMap&);
+
+template <class T>
+Formula<T> formula_of(const Problem& problem) {
+  static const std::map<std::string, Formula<T>> kFormulas = {
       {"softmax", softmax<T>},
       {"linear", linear<T>},
       {"gated_delta", gated_delta<T>},
@@ -26,12 +28,17 @@ TensorMap evaluate_formula(const Problem& problem, const Arithmetic<T>& m) {
       {"transformer_layer", transformer_layer<T>},
       {"axial", axial<T>},
   };
+  return kFormulas.at(problem.variant->name);
+}
+
+template <class T>
+TensorMap evaluate_formula(const Problem& problem, const Arithmetic<T>& m, Formula<T> formula) {
   if (is_packed(problem)) {
     const std::vector<Sequence> sequences = sequences_of(problem);
     std::vector<TensorMap> parts;
     parts.reserve(sequences.size());
     for (const Sequence& sequence : sequences) {
-      parts.push_back(evaluate_formula(sequence.problem, m));
+      parts.push_back(evaluate_formula(sequence.problem, m, formula));
     }
     return join_outputs(problem, sequences, parts);
   }
@@ -42,9 +49,14 @@ TensorMap evaluate_formula(const Problem& problem, const Arithmetic<T>& m) {
     empty = empty && outputs[spec.name].size() == 0;
   }
   if (!empty) {
-    kFormulas.at(problem.variant->name)(m, problem, outputs);
+    formula(m, problem, outputs);
   }
   return outputs;
+}
+
+template <class T>
+TensorMap evaluate_formula(const Problem& problem, const Arithmetic<T>& m) {
+  return evaluate_formula(problem, m, formula_of<T>(problem));
 }
 
 }  // namespace attncheck::reference

@@ -32,7 +32,21 @@ Matrix<T> delta_step(const Arithmetic<T>& m, const DeltaTokens<T>& tokens, Index
   return m.advance(s + m.product(k.transpose(), u));
 }
 
+// Fills an output for each of the queries, and returns the last state.
 template <class T>
+Matrix<T> scan_by_token(const Arithmetic<T>& m, const DeltaTokens<T>& tokens,
+                        const std::vector<Matrix<T>>& queries, Matrix<T> s,
+                        std::vector<Matrix<T>>& outs) {
+  for (Index t = 0; t < tokens.k.rows(); ++t) {
+    s = delta_step(m, tokens, t, std::move(s));
+    for (size_t i = 0; i < queries.size(); ++i) {
+      outs[i].row(t) = m.product(queries[i].row(t), s);
+    }
+  }
+  return s;
+}
+
+template <class T, auto scan>
 void gated_delta_head(const Arithmetic<T>& m, const Problem& problem, int64_t b, int64_t h,
                       const TensorMap& outputs) {
   const Index d = problem.dim("D");
@@ -53,25 +67,20 @@ void gated_delta_head(const Arithmetic<T>& m, const Problem& problem, int64_t b,
     queries.push_back(m.round(Role::query, q * scale));
   }
 
-  Matrix<T> s = per_token("state_s").value_or(Matrix<T>::Zero(d, tokens.v.cols()));
+  const Matrix<T> start = per_token("state_s").value_or(Matrix<T>::Zero(d, tokens.v.cols()));
   std::vector<Matrix<T>> outs(queries.size(), tokens.v);
-  for (Index t = 0; t < tokens.k.rows(); ++t) {
-    s = delta_step(m, tokens, t, std::move(s));
-    for (size_t i = 0; i < queries.size(); ++i) {
-      outs[i].row(t) = m.product(queries[i].row(t), s);
-    }
-  }
+  const Matrix<T> s = scan(m, tokens, queries, start, outs);
   for (int64_t i = 0; i < readers.size(); ++i) {
     store(outs[i], head_of(outputs.at("out"), b, readers.begin + i));
   }
   store(s, head_of(outputs.at("final_s"), b, h));
 }
 
-template <class T>
+template <class T, auto scan = scan_by_token<T>>
 void gated_delta(const Arithmetic<T>& m, const Problem& problem, const TensorMap& outputs) {
   for (int64_t b = 0; b < problem.dim("B"); ++b) {
     for (int64_t h = 0; h < problem.dim("H"); ++h) {
-      gated_delta_head(m, problem, b, h, outputs);
+      gated_delta_head<T, scan>(m, problem, b, h, outputs);
     }
   }
 }

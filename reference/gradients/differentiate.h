@@ -6,7 +6,11 @@ namespace attncheck::reference {
 
 class Tape;
 
-// Every `grad.*` of a problem that has gradients, as f64, from its variant's formula.
-TensorMap differentiate(const Problem& problem, Tape& tape);
+// How many ways kernels have to compute a variant that round very differently. Form 0 is its
+// formula.
+size_t count_forms(const Problem& problem);
+
+// Every `grad.*` of a problem that has gradients, as f64.
+TensorMap differentiate(const Problem& problem, Tape& tape, size_t form = 0);
 
 }  // namespace attncheck::reference

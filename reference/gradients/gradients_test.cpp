@@ -30,6 +30,25 @@ TEST(Gradients, MatchEveryOutsideVectorInEveryNumberType) {
   }
 }
 
+TEST(Gradients, TheDeltaRuleInChunksMatchesItsRecurrence) {
+  int64_t longest = 0;
+  for (const auto& file : testing::vector_files()) {
+    Case stored = load_case(file);
+    if (stored.variant != "gated_delta") {
+      continue;
+    }
+    stored.inputs[kGradOut] = stored.expected.at("out").cast(stored.inputs.at("q").dtype());
+    stored.expected.clear();
+    const Problem problem = validate(stored);
+    longest = std::max(longest, problem.dim("L"));
+    const TensorMap chunkwise = differentiate_f64(problem, nullptr, /*form=*/1);
+    for (const auto& [name, gradient] : differentiate_f64(problem)) {
+      EXPECT_TRUE(testing::matches(chunkwise.at(name), gradient, 1e-11)) << file << " " << name;
+    }
+  }
+  EXPECT_GT(longest, 64);
+}
+
 TEST(Gradients, SoftmaxInPanelsMatchesTheTape) {
   Case big = testing::softmax_case(
       DType::f32, 2, 71, 93, 5,

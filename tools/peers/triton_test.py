@@ -49,6 +49,11 @@ def check_parallel_attn_backward(**options):
     return check_parallel_attn(gradients=True, property="gradients", **options)
 
 
+def check_gated_delta_backward(**options):
+    check = runpy.run_path(str(ADAPTERS))["check_gated_delta"]
+    return check(gradients=True, property="gradients", **options)
+
+
 @pytest.mark.parametrize(
     ("kernel", "cases", "dtypes"),
     [
@@ -56,6 +61,7 @@ def check_parallel_attn_backward(**options):
         ("parallel_attn_backward", 20, "f32 f16"),
         ("linear", 20, "f32 f16"),
         ("gated_delta", 40, "f16"),
+        ("gated_delta_backward", 120, "f16"),
     ],
 )
 def test_it_passes(kernel, cases, dtypes):
