@@ -48,6 +48,12 @@ Tensor Layout::convert(std::string_view name, const Tensor& tensor, bool variant
     refuse("tensor '{}': layout bshd needs batch, sequence and head axes, found shape {}", name,
            to_string(tensor.shape()));
   }
+  if (tensor.rank() == 3 && contains({"q", "k", "v"}, name)) {
+    refuse(
+        "tensor '{}': layout bshd needs 4 axes, found shape {}. Packed sequences need a batch axis "
+        "of 1 in front",
+        name, to_string(tensor.shape()));
+  }
   return tensor.swap_axes(1, 2);
 }
 

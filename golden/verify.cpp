@@ -131,7 +131,8 @@ class Verifier {
       // As in the gate: a kernel that has only a forward pass is not wrong.
       if (vector.problem.has_gradients() &&
           !contains(implementation.traits().differentiates, variant)) {
-        return {{Outcome::skipped, "it claims no gradients of " + variant + " (see --gradients)"}};
+        return {{Outcome::skipped, "it claims no gradients of " + variant +
+                                       " (for your own kernel, see --gradients)"}};
       }
       return judge_execution(vector, execute(implementation, vector.problem));
     }

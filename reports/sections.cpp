@@ -103,16 +103,12 @@ Incident incident_of(const Failure& failure) {
 
 Names gate_row(const GateSummary& gate, const Cell& total) {
   Names dtypes;
-  Names contracts;
   for (const Cell& cell : gate.cells) {
     if (cell.variant != total.variant || cell.implementation != total.implementation) {
       continue;
     }
     if (outcome_of(cell) != Outcome::skipped && !contains(dtypes, cell.dtype)) {
       dtypes.push_back(cell.dtype);
-    }
-    if (cell.tightest_contract && !contains(contracts, *cell.tightest_contract)) {
-      contracts.push_back(*cell.tightest_contract);
     }
   }
   return {total.variant,
@@ -126,7 +122,7 @@ Names gate_row(const GateSummary& gate, const Cell& total) {
           count(total.count(Outcome::out_of_range)),
           figure(total.worst_share),
           total.worst_grade > 0 ? figure(total.worst_grade) : "-",
-          contracts.empty() ? "-" : join(contracts, ",")};
+          total.tightest_contract.value_or("-")};
 }
 
 Section gate_section(const GateSummary& gate) {

@@ -93,12 +93,6 @@ std::optional<std::string> explain_gradients(const std::vector<Witness>& witness
   if (const auto reading = common_reading(witnesses, contract)) {
     return start + *reading;
   }
-  for (const Contract& looser : Contract::ladder(witnesses[0].problem.storage)) {
-    const auto meets = [&](const Witness& w) { return passes(w, w.problem.to_case(), looser); };
-    if (std::ranges::all_of(witnesses, meets)) {
-      return start + rounds_too_much("the backward pass", contract, looser);
-    }
-  }
   Names wrong;
   for (const Witness& witness : witnesses) {
     for (const OutputScore& score :
@@ -112,6 +106,13 @@ std::optional<std::string> explain_gradients(const std::vector<Witness>& witness
     if (const auto factor = factor_of(witness, wrong[0], contract)) {
       return start + fmt::format("at {}, {} is the right one times {:.4g}",
                                  witness.problem.describe_dims(), wrong[0], *factor);
+    }
+  }
+  // Last, since a small mistake in a formula fits a looser contract too.
+  for (const Contract& looser : Contract::ladder(witnesses[0].problem.storage)) {
+    const auto meets = [&](const Witness& w) { return passes(w, w.problem.to_case(), looser); };
+    if (std::ranges::all_of(witnesses, meets)) {
+      return start + rounds_too_much("the backward pass", contract, looser);
     }
   }
   return wrong.empty() ? std::nullopt : std::optional(start + "the error is in " + join(wrong));

@@ -45,7 +45,11 @@ class Examiner {
           {agreement, exam.judgement.outcome, exam.judgement.symptom, exam.judgement.reason});
     }
     Names constants = exam.judgement.not_judged;
-    std::erase_if(constants, std::not_fn(is_gradient));
+    // Autograd does not reach an input that has no effect.
+    std::erase_if(constants, [&](const std::string& name) {
+      const Tensor& expected = subject_.expectation.outputs().at(name);
+      return !is_gradient(name) || !find_element(expected, [](double x) { return x != 0; });
+    });
     if (!constants.empty() && wants(kGradients)) {
       exam.checks.push_back({kGradients, Outcome::skipped, "", "it gives no " + join(constants)});
     }

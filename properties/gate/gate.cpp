@@ -228,6 +228,11 @@ void decide(Report& report, const GateOptions& options, const Names& named_imple
   for (const auto& [names, field] : asked) {
     if (const auto name = unjudged(gate.cells, names, field, options.properties)) {
       report.reason = fmt::format("nothing could be judged of '{}'", *name);
+      if (std::ranges::count(gate.cells, *name, field) == 0) {
+        report.reason +=
+            ", because no case applied. A kernel gets none for a variant, a backward pass or an "
+            "argument such as cu_seqlens that it does not declare";
+      }
       return;
     }
   }

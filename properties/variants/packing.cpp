@@ -43,8 +43,10 @@ bool draw_packing(Draft& draft) {
   if (cuts || !draft.accepts("cu_seqlens") || !draft.allows("B", 1)) {
     return false;
   }
-  // Other probes are about long rows or about masks, unless they ask for packing.
-  return property == "packing" || draft.chance("cu_seqlens", draft.is("random") ? 0.1 : 0);
+  // Other probes are about long rows or about masks, unless they or a rule for N ask for packing.
+  const double usual = draft.is("random") ? 0.1 : 0;
+  const double share = draft.dim_rules().limits("N") ? 0.5 : usual;
+  return property == "packing" || draft.chance("cu_seqlens", share);
 }
 
 int64_t draw_batch(Draft& draft, bool packed) {

@@ -111,3 +111,11 @@ def test_the_docs_name_every_option(attncheck_cli):
         help_text = attncheck_cli(*command.split(), "--help").stdout.split("Examples:")[0]
         for option in set(re.findall(r"--[a-z]+", help_text)) - {"--help"}:
             assert f"`{option}" in page, f"{command} {option}"
+
+
+def test_a_run_to_which_no_case_applies_says_why(attncheck_cli):
+    result = attncheck_cli(
+        "check", "--impl", "simd", "--variant", "rope", "--property", "gradients"
+    )
+    assert result.returncode == 2
+    assert "a backward pass" in result.stdout

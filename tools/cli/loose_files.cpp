@@ -34,7 +34,13 @@ std::string schema_name(std::string name) {
       {"causal", {"is_causal"}},
       {"scale", {"sm_scale", "softmax_scale"}},
       {"out", {"o", "output", "attn_output"}},
-      {"lse", {"softmax_lse", "logsumexp"}}};
+      {"lse", {"softmax_lse", "logsumexp"}},
+      {"cu_seqlens", {"cu_seqlens_q"}},
+      {"cu_seqlens_k", {"cu_seqlens_kv"}},
+      {"grad_out", {"do", "dout", "grad_output"}},
+      {"grad.q", {"dq", "grad_q", "q.grad"}},
+      {"grad.k", {"dk", "grad_k", "k.grad"}},
+      {"grad.v", {"dv", "grad_v", "v.grad"}}};
   for (char& letter : name) {
     letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   }

@@ -328,3 +328,23 @@ def test_the_example_in_the_docs_writes_a_case(attncheck_cli, tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True)
     assert attncheck_cli("compare", "case.safetensors", "--impl", "loop").returncode == 0
+
+
+def test_a_packed_backward_dump_is_read_by_its_usual_names(compare, attncheck_cli, tmp_path):
+    q, k, v = (x[:1] for x in (Q, K, V))
+    offsets = {"cu_seqlens_q": [0, 2, q.shape[2]], "cu_seqlens_kv": [0, 2, k.shape[2]]}
+    np.savez(tmp_path / "dump.npz", q=q, k=k, v=v, dout=OUT[:1], **offsets)
+    run = ["run", "--variant", "softmax", "--input", "dump.npz", "--impl", "loop", "-o", "r.npz"]
+    assert attncheck_cli(*run).returncode == 0
+    right = np.load(tmp_path / "r.npz")
+    for factor, status in [(1, 0), (2, 1)]:
+        gradients = {"dq": right["grad.q"], "grad_k": factor * right["grad.k"]}
+        np.savez(tmp_path / "mine.npz", out=right["out"], **gradients)
+        assert compare("--input", "dump.npz", "--output", "mine.npz").returncode == status
+
+
+def test_a_packed_dump_without_its_batch_axis_says_so(compare, tmp_path):
+    np.save(tmp_path / "q.npy", Q[0])
+    result = compare("--input", "q.npy", *KV, *RESULT, "--layout", "bshd")
+    assert result.returncode == 2
+    assert "need a batch axis" in result.stderr

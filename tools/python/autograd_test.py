@@ -160,6 +160,58 @@ def test_autograd_passes(kernel):
     assert report.passed, report
 
 
+def chunkwise_delta(q, k, v, scale, log_decay, beta):
+    """The WY form as fused kernels compute it: in f32, with rounded operands."""
+    if beta is None or (log_decay is not None and log_decay.dim() > 3):
+        raise attncheck.Unsupported("it takes a beta and at most one decay for each token")
+    dtype = q.dtype
+
+    def product(a, b):
+        return a.to(dtype).float() @ b.to(dtype).float()
+
+    logs = torch.zeros(beta.shape) if log_decay is None else log_decay
+    state = torch.zeros(*k.shape[:2], k.shape[3], v.shape[3])
+    rows = []
+    tensors = (q, k, v, logs[..., None], beta[..., None])
+    chunks = (x.float().split(64, 2) for x in tensors)
+    for queries, keys, values, steps, betas in zip(*chunks, strict=True):
+        sums = steps.cumsum(2)
+        decays = (sums - sums.mT).tril().exp().tril()
+        eye = torch.eye(keys.shape[2])
+        below = (product(betas * keys, keys.mT) * decays).tril(-1)
+        inverse = torch.linalg.solve_triangular(eye + below, eye, upper=False)
+        readers = product(inverse, betas * keys * sums.exp())
+        updates = product(inverse, betas * values) - product(readers, state)
+        weights = product(queries, keys.mT) * decays
+        rows.append(scale * (product(queries, state) * sums.exp() + product(weights, updates)))
+        last = sums[:, :, -1:]
+        state = state * last.exp() + product(keys.mT, updates * (last - sums).exp())
+    return torch.cat(rows, 2).to(dtype)
+
+
+def test_the_backward_of_a_chunkwise_delta_rule_passes_on_a_repeated_key():
+    torch.manual_seed(0)
+    q, v, grad_out = torch.randn(3, 1, 1, 96, 8).bfloat16()
+    k = functional.normalize(torch.randn(8), dim=0).repeat(1, 1, 96, 1).bfloat16()
+    inputs = {"q": q, "k": k, "v": v, "beta": torch.full((1, 1, 96), 0.9).bfloat16()}
+    leaves = {name: x.clone().requires_grad_() for name, x in inputs.items()}
+    out = chunkwise_delta(scale=8**-0.5, log_decay=None, **leaves)
+    out.backward(grad_out)
+    result = {"out": out.detach()} | {f"grad.{name}": x.grad for name, x in leaves.items()}
+    judge = partial(attncheck.compare, "gated_delta", inputs | {"grad_out": grad_out})
+    assert (report := judge(result)).passed, report
+    assert judge(result | {"grad.v": result["grad.v"] * 1.5}).verdict == "fail"
+
+
+def test_the_backward_of_a_chunkwise_delta_rule_passes_the_gate():
+    dims = {"Hq": "H", "B": "1n", "L": "1n"}
+    options = {"gradients": True, "property": "gradients", "cases": 2 * CASES, "seed": SEED}
+    report = attncheck.check(
+        chunkwise_delta, variant="gated_delta", dtype="bf16", dims=dims, **options
+    )
+    assert report.passed, report
+
+
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
 def test_a_layer_that_detaches_its_gate_fails(dtype):
     def detached(x, weights):
@@ -169,3 +221,12 @@ def test_a_layer_that_detaches_its_gate_fails(dtype):
     report = check_gradients(detached, "swiglu", dtype=dtype)
     assert report.verdict == "fail"
     assert "the forward pass is right" in str(report)
+
+
+def test_a_gradient_that_is_slightly_too_large_is_not_put_down_to_rounding():
+    torch.manual_seed(0)
+    q, k, v, grad_out = torch.randn(4, 1, 2, 128, 32).bfloat16()
+    inputs = {"q": q, "k": k, "v": v, "grad_out": grad_out}
+    result = attncheck.run("softmax", inputs)
+    result["grad.k"] = (result["grad.k"].float() * 1.02).bfloat16()
+    assert "grad.k is the right one times 1.02" in str(attncheck.compare("softmax", inputs, result))
