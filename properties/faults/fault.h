@@ -206,6 +206,8 @@ enum class Fault {
   grad_k_unscaled,
   last_query_tile_dropped,
   late_diagonal_skipped,
+  grad_q_summed_in_storage_type,
+  grad_v_summed_in_storage_type,
   padding_gradients_unwritten,
   sink_gradient_dropped,
   bias_gradient_overwritten,

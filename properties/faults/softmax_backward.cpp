@@ -43,6 +43,9 @@ class SoftmaxBackward {
     Matrix grad_q(head.q.rows, head.q.cols);
     for (int64_t i = 0; i < head.q.rows; ++i) {
       add_row(head, {b, h, i, (b * problem_.dim("Hq") + h) * head.q.rows + i}, grad_q.row(i));
+      if (quirks_.has(grad_v_summed_in_storage_type) && (i + 1) % quirks_.tile_keys == 0) {
+        round_to_storage(grad_v_.values);
+      }
     }
     const auto scaled = [&](float x) { return x * head.scale; };
     store(own("grad.q", b, h), mapped(grad_q, scaled), quirks_);
@@ -158,7 +161,17 @@ class SoftmaxBackward {
         head.sink == -INFINITY) {
       terms.push_back({NAN, k_.row(0).data()});
     }
-    add_terms(grad_q, terms, quirks_);
+    std::span<const Term> rest = terms;
+    while (quirks_.has(grad_q_summed_in_storage_type) && std::ssize(rest) > quirks_.tile_keys) {
+      add_terms(grad_q, rest.first(quirks_.tile_keys), quirks_);
+      round_to_storage(grad_q);
+      rest = rest.subspan(quirks_.tile_keys);
+    }
+    add_terms(grad_q, rest, quirks_);
+  }
+
+  void round_to_storage(std::span<float> sums) const {
+    std::ranges::transform(sums, sums.begin(), [&](float x) { return quirks_.stored(x); });
   }
 
   void add_to_options(const SoftmaxHead& head, const Row& row, int64_t key, float grad_score) {

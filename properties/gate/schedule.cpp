@@ -57,6 +57,11 @@ Schedule::Schedule(const Variant& variant, const Names& named, const Params& fix
     scenario.probe.largest = std::min(scenario.probe.largest, most);
     scenario.probe.smallest = std::min(scenario.probe.smallest, most);
   }
+  if (gradients && wants_probes) {
+    for (const Probe& probe : suite.backward_probes) {
+      scenarios_.push_back({&find_property(kGradients), probe});
+    }
+  }
 }
 
 int64_t Schedule::share_of(int64_t cases) const {

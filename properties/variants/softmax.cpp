@@ -29,7 +29,27 @@ bool is_tilted(const Draft& draft) {
   return draft.is("edge readout") || draft.is("long window readout") || draft.is("long square");
 }
 
+// A gradient that is summed in 16 bits stands out only after hundreds of tiles, and over enough
+// rows for the grade.
+Sizes draw_long_sums(Draft& draft, bool packed) {
+  constexpr double kLongest = 33'000;
+  Sizes n{draw_batch(draft, packed), 0, draft.dim("Hkv", {1})};
+  n.hq = draft.dim("Hq", {n.hkv}, [&](int64_t heads) { return heads % n.hkv == 0; });
+  n.d = draft.dim("D", {8});
+  n.dv = draft.same_length("Dv", n.d);
+  const bool tall = draft.is("sums over queries");
+  const int64_t few = (tall ? n.lk : n.lq) = draft.dim(tall ? "Lk" : "Lq", {32});
+  // --dim may ask for more of everything else.
+  const double room = 32.0 * 8 / static_cast<double>(std::max<int64_t>(1, n.b * n.hq * few * n.d));
+  (tall ? n.lq : n.lk) =
+      draft.length(tall ? "Lq" : "Lk", Size::huge, kLongest * std::min(1.0, 16 * room));
+  return n;
+}
+
 Sizes draw_sizes(Draft& draft, bool packed) {
+  if (draft.probe().starts_with("sums over") && byte_size(draft.dtype()) == 2) {
+    return draw_long_sums(draft, packed);
+  }
   const bool is_long = draft.size() >= Size::large;
   const bool readout = draft.probe().ends_with("readout");
   Sizes n{draw_batch(draft, packed)};
@@ -177,6 +197,10 @@ Fill values_for(Draft& draft, const Sizes& n) {
     // 2,048 terms of 64 overflow an f16 sum; 1.1 makes every addition round.
     return constant(draft.one_of("value", {1.1, 64}));
   }
+  if (draft.is("sums over keys")) {
+    // The scores' gradients would otherwise be subnormal in f16.
+    return gaussian(64);
+  }
   if (draft.is("last keys")) {
     // They are a few in a thousand, yet they alone make the output.
     const int64_t first = n.lk - std::max<int64_t>(1, n.lk / 256);
@@ -252,6 +276,9 @@ Suite softmax() {
   const std::string all_keys =
       R"({"causal": false, "window_left": false, "window_right": false, "kv_len": false,
           "mask": false, "alibi_slopes": false, "more queries than keys": false})";
+  const std::string plain =
+      R"({"causal": false, "window_left": false, "window_right": false, "kv_len": false,
+          "mask": false, "bias": false, "alibi_slopes": false, "softcap": false, "scale": false})";
   const std::string causal_square =
       R"({"causal": true, "window_left": false, "lengths differ": false, "kv_len": false})";
   const std::string long_rows = R"({"window_left": false, "more queries than keys": false})";
@@ -311,6 +338,8 @@ Suite softmax() {
       .largest_with_gradients = Size::very_large,
       // Equal values leave the scores no gradient, and at 2.5e5 an lse in f32 gives no weights.
       .forward_probes = {"flat scores", "constants", "lowest scores"},
+      .backward_probes = {{"sums over keys", Size::huge, plain, kGraded, Size::huge},
+                          {"sums over queries", Size::huge, plain, kGraded, Size::huge}},
       .sequence = "Lk",
       .key_dims = {"Lk"},
       .values = {"v"},

@@ -44,6 +44,7 @@ struct Suite {
   // The tape and the ensemble take long over anything larger.
   Size largest_with_gradients = Size::small;
   Names forward_probes = {};  // those on which any backward pass would give only rounding error
+  std::vector<Probe> backward_probes = {};  // only with gradients, and of any size
 
   std::string sequence = {};  // the dimension along which it is causal
   Names key_dims = {};        // the dimensions that count keys
