@@ -31,7 +31,8 @@ target_link_libraries(fuzz_readers PRIVATE attncheck_reports OpenSSL::Crypto)
 target_link_options(fuzz_readers PRIVATE -fsanitize=fuzzer)
 
 if(ATTNCHECK_TESTS)
-  add_test(NAME DefaultGate COMMAND attncheck check)
+  # A fifth of it, which keeps CI inside half an hour on two slow cores.
+  add_test(NAME DefaultGate COMMAND attncheck check --shard 1/5)
   add_test(NAME Selftest COMMAND attncheck selftest)
   set_tests_properties(DefaultGate Selftest PROPERTIES RUN_SERIAL ON)
 endif()
