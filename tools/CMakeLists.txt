@@ -31,8 +31,9 @@ target_link_libraries(fuzz_readers PRIVATE attncheck_reports OpenSSL::Crypto)
 target_link_options(fuzz_readers PRIVATE -fsanitize=fuzzer)
 
 if(ATTNCHECK_TESTS)
-  # A fifth of it, which keeps CI inside half an hour on two slow cores.
+  # The faults meet the whole gate. The rest is cut to keep CI inside half an hour on two slow cores.
   add_test(NAME DefaultGate COMMAND attncheck check --shard 1/5)
-  add_test(NAME Selftest COMMAND attncheck selftest)
-  set_tests_properties(DefaultGate Selftest PROPERTIES RUN_SERIAL ON)
+  add_test(NAME SelftestFaults COMMAND attncheck selftest --impl faults)
+  add_test(NAME SelftestControls COMMAND attncheck selftest --impl controls --cases 60)
+  set_tests_properties(DefaultGate SelftestFaults SelftestControls PROPERTIES RUN_SERIAL ON)
 endif()

@@ -27,12 +27,15 @@ struct Roster {
 
 Roster select_kernels(const GateOptions& options, const Names& only) {
   Roster roster;
-  Names known;
+  Names known = {"faults", "controls"};
+  const auto is_named = [&](const std::string& name, const char* kind) {
+    return is_selected(only, name) || contains(only, kind);
+  };
   for (const FaultyKernel& fault : faulty_kernels()) {
     known.push_back(fault.implementation->name());
     std::vector<DType> dtypes = fault.dtypes;
     std::erase_if(dtypes, [&](DType dtype) { return !is_selected(options.dtypes, dtype); });
-    if (is_selected(only, known.back()) && is_selected(options.variants, fault.variant) &&
+    if (is_named(known.back(), "faults") && is_selected(options.variants, fault.variant) &&
         !dtypes.empty()) {
       roster.candidates.push_back({fault.implementation, fault.implementation->traits().contract,
                                    dtypes, fault.required, is_backward(*fault.implementation)});
@@ -41,7 +44,7 @@ Roster select_kernels(const GateOptions& options, const Names& only) {
   }
   for (const ImplementationPtr& control : control_kernels()) {
     known.push_back(control->name());
-    if (is_selected(only, control->name())) {
+    if (is_named(control->name(), "controls")) {
       // The controls keep every promise, so breaking one is a false alarm too.
       Names promises;
       for (const Property& property : all_properties()) {
