@@ -32,14 +32,14 @@ bool is_tilted(const Draft& draft) {
 // A gradient that is summed in 16 bits stands out only after hundreds of tiles, and over enough
 // rows for the grade.
 Sizes draw_long_sums(Draft& draft, bool packed) {
-  constexpr double kLongest = 33'000;
+  constexpr double kLongest = 33'000;  // just past 32,768
   Sizes n{draw_batch(draft, packed), 0, draft.dim("Hkv", {1})};
   n.hq = draft.dim("Hq", {n.hkv}, [&](int64_t heads) { return heads % n.hkv == 0; });
   n.d = draft.dim("D", {8});
   n.dv = draft.same_length("Dv", n.d);
   const bool tall = draft.is("sums over queries");
   const int64_t few = (tall ? n.lk : n.lq) = draft.dim(tall ? "Lk" : "Lq", {32});
-  // --dim may ask for more of everything else.
+  // --dim may ask for more than 32 rows of 8 channels. Past 16 times that, the sums get shorter.
   const double room = 32.0 * 8 / static_cast<double>(std::max<int64_t>(1, n.b * n.hq * few * n.d));
   (tall ? n.lq : n.lk) =
       draft.length(tall ? "Lq" : "Lk", Size::huge, kLongest * std::min(1.0, 16 * room));
@@ -148,7 +148,7 @@ void add_queries_and_keys(Draft& draft, const Sizes& n) {
     return add_scores_near(draft, n, scale, draft.chance("low", 0.3) ? -level : level, false);
   }
   if (draft.is("very low scores") || draft.is("very high scores")) {
-    // Past the range of exp.
+    // Past the range of exp. At 2e4 the rounding of lse would leave no gradient to judge.
     const double level = draft.has_gradients() ? 128 : draft.one_of("level", {128, 128, 2e4});
     const bool apart = level > 128 || (draft.size() <= Size::small && draft.chance("apart", 0.5));
     return add_scores_near(draft, n, scale, draft.is("very low scores") ? -level : level, apart);
