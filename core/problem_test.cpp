@@ -140,5 +140,34 @@ TEST(Contract, ResolvesRolesForAStorageType) {
   EXPECT_TRUE(refused([] { Contract::parse("fused,stat=bf16"); }, "did you mean 'state'"));
 }
 
+TEST(Contract, ComposesRelaxationsInAnyOrder) {
+  const auto in_f16 = [](const char* text) {
+    return Contract::parse(text).for_storage(DType::f16);
+  };
+  EXPECT_EQ(in_f16("flush-f16"), in_f16("fused,flush-f16"));
+  EXPECT_EQ(in_f16("strict,truncated,state=f16"), in_f16("strict,state=f16,truncated"));
+  EXPECT_EQ(in_f16("truncated,truncated-operands"), in_f16("truncated"));
+  EXPECT_TRUE(in_f16("eager,flush-f16")[Role::score].flushes);
+  EXPECT_TRUE(in_f16("truncated").of_output(DType::f16).truncates);
+  EXPECT_FALSE(in_f16("truncated").of_output(DType::f32).truncates);
+  EXPECT_FALSE(in_f16("truncated-operands").of_output(DType::f16).truncates);
+  EXPECT_EQ(Contract::parse("tf32,3xtf32").for_storage(DType::f32),
+            Contract::parse("tf32").for_storage(DType::f32));
+  EXPECT_TRUE(refused([] { Contract::parse("3xtf33"); }, "did you mean '3xtf32'"));
+  EXPECT_TRUE(refused([] { Contract::parse("fused,flush"); }, "flush-f16"));
+}
+
+TEST(Contract, ListsTheRelaxationsThatChangeAStorageType) {
+  for (const DType storage : {DType::f32, DType::f16, DType::bf16}) {
+    for (const Relaxation& relaxation : Contract::hardware(storage)) {
+      const Contract relaxed = Contract::strict().with(relaxation.text);
+      EXPECT_EQ(relaxed.name(), "strict," + relaxation.text);
+      EXPECT_NE(relaxed.for_storage(storage), Contract::strict().for_storage(storage));
+    }
+  }
+  EXPECT_EQ(Contract::hardware(DType::f32).front().text, "3xtf32");
+  EXPECT_TRUE(Contract::hardware(DType::f64).empty());
+}
+
 }  // namespace
 }  // namespace attncheck

@@ -16,8 +16,8 @@ constexpr double kSmallestGraded = 1e-130;
 
 // In the order of Role.
 constexpr const char* kRoleValues[kRoleCount] = {
-    "an operand", "the scaled query", "a summand", "a score",
-    "a sum",      "the state",        "tanh",      "an intermediate"};
+    "an operand", "the scaled query", "a summand",      "a score",          "a sum", "the state",
+    "tanh",       "an intermediate",  "an exponential", "the sum of values"};
 
 }  // namespace
 

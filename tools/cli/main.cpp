@@ -58,7 +58,10 @@ void add_option(CLI::App& app, Options& o, const std::string& name) {
       {"--dtype",
        [&] { list(o.dtypes, "TYPE", "f64, f32, f16 or bf16; on a given case also TENSOR=TYPE"); }},
       {"--precision",
-       [&] { text(o.precision, "CONTRACT", "strict, fused, eager or tf32, then ,ROLE=TYPE"); }},
+       [&] {
+         text(o.precision, "CONTRACT",
+              "strict, fused, eager or tf32, then ,RELAXATION or ,ROLE=TYPE");
+       }},
       {"--param", [&] { list(o.params, "NAME=VALUE", "Fix a parameter: JSON or a bare word"); }},
       {"--dim", [&] { list(o.dims, "RULE", "Supported shapes: D=64,128  Lq=128n  Dv=D  B=1..4"); }},
       {"--require",
