@@ -22,6 +22,8 @@ struct GateOptions {
   int64_t shard = 1;
   int64_t shards = 1;
   bool cross_check = true;
+  bool large = false;      // adds offsets past 32 bits and grids past 65,535
+  bool untrusted = false;  // an output that is left out of only some results fails
   // A candidate that has failed in a variant and type gets no further cases there.
   bool stop_at_first_failure = false;
   // Which candidates' failures are shrunk and diagnosed. By default all.

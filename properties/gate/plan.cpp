@@ -87,7 +87,7 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
   require_known_names(variants, options);
   for (const Variant* variant : variants) {
     const Limits limits{options.dims, params_for(*variant, options.params),
-                        common_arguments(candidates)};
+                        common_arguments(candidates), options.large};
     add_batches(*variant, limits, options, /*gradients=*/false);
     const auto differentiates = [&](const Candidate& candidate) {
       return contains(candidate.implementation->traits().differentiates, variant->name);

@@ -34,6 +34,7 @@ struct Limits {
   Params params;
   // The optional tensors and parameters that may be used, if not all.
   std::optional<Names> arguments;
+  bool large = false;  // as with --large
 
   bool accepts(std::string_view argument) const;
 

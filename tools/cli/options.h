@@ -39,6 +39,8 @@ struct Options {
   std::string device;
   std::string arrays;
   bool gradients = false;
+  bool large = false;
+  bool untrusted = false;
   std::string report;
   std::string junit;
   std::string markdown;
