@@ -1,6 +1,7 @@
 #include "core/tensor.h"
 
 #include <fmt/format.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -126,28 +127,63 @@ void write_values(const Tensor& tensor, std::span<const T> values) {
 
 enum class Direction { pack, unpack };
 
+template <class Word>
+void transfer_words(const Run& run, std::byte* packed, Direction direction) {
+  auto* apart = reinterpret_cast<Word*>(run.data);
+  Word* together = reinterpret_cast<Word*>(packed) + run.position;
+  if (run.stride == 1) {
+    const bool packs = direction == Direction::pack;
+    std::memmove(packs ? together : apart, packs ? apart : together, run.count * sizeof(Word));
+  } else if (direction == Direction::pack) {
+    for (int64_t i = 0; i < run.count; ++i) {
+      std::memcpy(together + i, apart + i * run.stride, sizeof(Word));
+    }
+  } else {
+    for (int64_t i = 0; i < run.count; ++i) {
+      std::memcpy(apart + i * run.stride, together + i, sizeof(Word));
+    }
+  }
+}
+
 // Moves bits between a strided tensor and row-major memory.
 void transfer(const Tensor& tensor, std::byte* packed, Direction direction) {
-  const int64_t width = byte_size(tensor.dtype());
-  for_each_run(tensor, [&](const Run& run) {
-    const int64_t piece = run.stride == 1 ? run.count : 1;
-    for (int64_t i = 0; i < run.count; i += piece) {
-      std::byte* from = run.data + i * run.stride * width;
-      std::byte* to = packed + (run.position + i) * width;
-      if (direction == Direction::unpack) {
-        std::swap(from, to);
-      }
-      std::memmove(to, from, piece * width);
-    }
+  with_codec(tensor.dtype(), [&]<class Codec>(Codec) {
+    for_each_run(tensor, [&](const Run& run) {
+      transfer_words<typename Codec::Stored>(run, packed, direction);
+    });
   });
+}
+
+// Touching new memory for the first time costs several times what copying into it does, unless its
+// pages are huge.
+void prefer_huge_pages(void* start, size_t bytes) {
+  constexpr size_t kHugePage = size_t{1} << 21;
+  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+}
+
+// Half a MiB of doubles stays in the cache.
+constexpr int64_t kPiece = int64_t{1} << 16;
+
+// Visits matching views of two tensors of one shape, which are small unless both are contiguous.
+void for_each_pair(const Tensor& a, const Tensor& b,
+                   const std::function<void(const Tensor&, const Tensor&)>& visit) {
+  if (a.size() <= kPiece || (a.is_contiguous() && b.is_contiguous())) {
+    visit(a, b);
+    return;
+  }
+  const int axis =
+      std::ranges::find_if(a.shape(), [](int64_t size) { return size > 1; }) - a.shape().begin();
+  const int64_t half = a.dim(axis) / 2;
+  for_each_pair(a.slice(axis, 0, half), b.slice(axis, 0, half), visit);
+  for_each_pair(a.slice(axis, half, a.dim(axis)), b.slice(axis, half, a.dim(axis)), visit);
 }
 
 // Visits views that follow each other in row-major order, each with the position of its first
 // element, so that a big tensor is never held as doubles all at once.
 void for_each_piece(const Tensor& tensor, const std::function<void(const Tensor&, int64_t)>& visit,
                     int64_t position = 0) {
-  // Half a MiB of doubles stays in the cache.
-  constexpr int64_t kPiece = int64_t{1} << 16;
   if (tensor.size() <= kPiece) {
     visit(tensor, position);
     return;
@@ -219,6 +255,7 @@ Tensor Tensor::zeros(DType dtype, const Shape& shape) {
   if (!memory) {
     throw std::bad_alloc();
   }
+  prefer_huge_pages(memory.get(), count * byte_size(dtype));
   return {dtype, shape, row_major_strides(shape), static_cast<std::byte*>(memory.get()), memory};
 }
 
@@ -358,7 +395,10 @@ void Tensor::read_into(T* destination) const {
 
 template <class T>
 std::vector<T> Tensor::values() const {
-  std::vector<T> result(size());
+  std::vector<T> result;
+  result.reserve(size());
+  prefer_huge_pages(result.data(), size() * sizeof(T));
+  result.resize(size());
   read_into(result.data());
   return result;
 }
@@ -380,12 +420,24 @@ void Tensor::copy_from(const Tensor& source) const {
   if (source.shape_ != shape_) {
     throw std::logic_error("copy between different shapes");
   }
-  const Tensor packed = source.cast(dtype_).contiguous();
-  transfer(*this, packed.data_, Direction::unpack);
+  const auto copy = [](const Tensor& to, const Tensor& from) {
+    transfer(to, from.cast(to.dtype_).contiguous().data_, Direction::unpack);
+  };
+  // Two views of one memory may overlap, so all is read before anything is written.
+  const bool may_overlap = owner_ != nullptr && owner_ == source.owner_;
+  for_each_pair(*this, may_overlap ? source.clone() : source, copy);
 }
 
 void Tensor::fill(double value) const {
-  assign(std::vector<double>(size(), value));
+  with_codec(dtype_, [&]<class Codec>(Codec) {
+    const auto element = Codec::store(value);
+    for_each_run(*this, [&](const Run& run) {
+      auto* stored = reinterpret_cast<typename Codec::Stored*>(run.data);
+      for (int64_t i = 0; i < run.count; ++i) {
+        stored[i * run.stride] = element;
+      }
+    });
+  });
 }
 
 Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
@@ -420,8 +472,12 @@ bool same_bits(const Tensor& a, const Tensor& b) {
   if (a.dtype() != b.dtype() || a.shape() != b.shape()) {
     return false;
   }
-  return a.size() == 0 ||
-         std::memcmp(a.contiguous().data(), b.contiguous().data(), a.byte_count()) == 0;
+  bool same = true;
+  for_each_pair(a, b, [&](const Tensor& x, const Tensor& y) {
+    same = same && (x.size() == 0 ||
+                    std::memcmp(x.contiguous().data(), y.contiguous().data(), x.byte_count()) == 0);
+  });
+  return same;
 }
 
 }  // namespace attncheck
