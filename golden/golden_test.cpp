@@ -140,8 +140,8 @@ bool shows_in_a_result(const FaultyKernel& fault) {
   const Names in_memory = {"short-query-strides-ignored",   "value-uses-key-strides",
                            "query-scaled-in-place",         "writes-past-output",
                            "linear-state-updated-in-place", "softmax-backward-strides-ignored"};
-  return fault.kind != "repeatability" && fault.name != "softmax-backward-order-varies" &&
-         !contains(in_memory, fault.name);
+  return fault.kind != "repeatability" && fault.kind != "memory" &&
+         fault.name != "softmax-backward-order-varies" && !contains(in_memory, fault.name);
 }
 
 bool is_caught(const FaultyKernel& fault, const std::vector<StoredVector>& vectors) {

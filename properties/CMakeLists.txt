@@ -8,14 +8,20 @@ attncheck_library(properties
   SOURCES
     comparison.cpp
     checks/concealment.cpp
+    checks/derived_cases.cpp
     checks/execution.cpp
     checks/general.cpp
     checks/gradients.cpp
+    checks/large_grids.cpp
+    checks/large_offsets.cpp
     checks/masked_lattice.cpp
     checks/packing.cpp
     checks/properties.cpp
+    checks/repetition.cpp
+    checks/reuse.cpp
     checks/rotation.cpp
     checks/softmax_splits.cpp
+    checks/sparse.cpp
     checks/state_carry.cpp
     checks/trial.cpp
     diagnosis/explanations.cpp
@@ -26,6 +32,7 @@ attncheck_library(properties
     gate/examine.cpp
     gate/explain.cpp
     gate/gate.cpp
+    gate/optional_outputs.cpp
     gate/plan.cpp
     gate/schedule.cpp
     generators/dim_rules.cpp

@@ -8,6 +8,7 @@ attncheck_library(reports
     junit.cpp
     markdown.cpp
     merge.cpp
+    output_use.cpp
     report.cpp
     sections.cpp
     table.cpp

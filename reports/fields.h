@@ -128,6 +128,16 @@ void fields(auto& key, Failure& failure) {
   key("pictures", failure.pictures);
 }
 
+void fields(auto& key, OutputUse& use) {
+  key("variant", use.variant);
+  key("implementation", use.implementation);
+  key("output", use.output);
+  key("returned", use.returned);
+  key("left_out", use.left_out);
+  key("first_left_out", use.first_left_out);
+  key("example", use.example);
+}
+
 void fields(auto& key, GateSummary& gate) {
   key("seed", gate.seed);
   key("shard", gate.shard);
@@ -140,6 +150,7 @@ void fields(auto& key, GateSummary& gate) {
   key("failures", gate.failures);
   key("cells", gate.cells);
   key("exercised", gate.exercised);
+  key("outputs", gate.outputs);
 }
 
 void fields(auto& key, FaultResult& fault) {

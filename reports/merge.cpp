@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/variant.h"
 #include "reports/digest.h"
+#include "reports/output_use.h"
 #include "reports/text.h"
 
 namespace attncheck {
@@ -124,6 +125,9 @@ GateSummary merge_gates(const std::vector<SavedReport>& saved) {
     whole.failures.insert(whole.failures.end(), gate.failures.begin(), gate.failures.end());
     whole.budget_kinds.insert(gate.budget_kinds.begin(), gate.budget_kinds.end());
     add_counts(whole.oracles, gate.oracles);
+    for (const OutputUse& use : gate.outputs.value_or(std::vector<OutputUse>())) {
+      add_output_use(whole, use);
+    }
     for (const auto& [variant, features] : gate.exercised) {
       add_counts(whole.exercised[variant], features);
     }

@@ -182,6 +182,17 @@ struct Failure {
 // Puts them in order, and joins those that have one diagnosis or one smallest case.
 std::vector<Failure> distinct_faults(std::vector<Failure> failures);
 
+// How often an implementation returned an output that it may leave out, such as `lse`.
+struct OutputUse {
+  std::string variant;
+  std::string implementation;
+  std::string output;
+  int64_t returned = 0;
+  int64_t left_out = 0;
+  int64_t first_left_out = 0;  // its case
+  std::string example;         // that case's dimensions and options
+};
+
 struct GateSummary {
   uint64_t seed = 0;
   int64_t shard = 1;  // 0 for a merge that lacks a shard or repeats one
@@ -194,6 +205,7 @@ struct GateSummary {
   std::map<std::string, int64_t> oracles;                           // cases by oracle
   std::map<std::string, std::string> budget_kinds;                  // by variant
   std::map<std::string, std::map<std::string, int64_t>> exercised;  // cases by variant and feature
+  std::optional<std::vector<OutputUse>> outputs;
 };
 
 // `selftest`: one faulty kernel.

@@ -5,6 +5,7 @@
 
 #include "core/params.h"
 #include "reports/digest.h"
+#include "reports/output_use.h"
 #include "reports/text.h"
 
 namespace attncheck {
@@ -139,6 +140,7 @@ Section gate_section(const GateSummary& gate) {
                                           total.implementation, total.skip_reason));
     }
   }
+  std::ranges::copy(output_use_notes(gate), std::back_inserter(section.notes));
   Names oracles;
   for (const auto& [oracle, cases] : gate.oracles) {
     oracles.push_back(fmt::format("{} by {}", cases, oracle));

@@ -81,7 +81,7 @@ bool repeats(Trial& trial, const Problem& problem, const TensorMap& first) {
   for (int run = 0; run < kRuns; ++run) {
     const auto again = trial.run(problem, "when run again");
     const auto same = [&](const auto& output) {
-      return same_bits(output.second, again->at(output.first));
+      return again->contains(output.first) && same_bits(output.second, again->at(output.first));
     };
     if (!again || !std::ranges::all_of(first, same)) {
       return false;
@@ -94,7 +94,8 @@ void check_variation(Trial& trial, const Variation& variation, const Protected& 
   const auto got = trial.run(variation.problem, variation.when);
   const auto compare = [&](double budgets) {
     for (const TensorSpec& spec : trial.problem().output_specs) {
-      if (!got->contains(spec.name) || !safe.contains(spec.name)) {
+      if (!got->contains(spec.name) || !trial.outputs().contains(spec.name) ||
+          !safe.contains(spec.name)) {
         continue;
       }
       const reference::Allowance& allowance = trial.allowance(spec.name);

@@ -3,10 +3,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstring>
 
 #include "core/hash.h"
+#include "properties/checks/sparse.h"
 
 namespace attncheck {
 namespace {
@@ -14,41 +16,50 @@ namespace {
 // Four of the widest vector stores.
 constexpr int64_t kGuardBytes = 256;
 
+template <class Word>
+std::optional<int64_t> first_marked(const std::byte* data, int64_t count) {
+  const auto mark = static_cast<Word>(0x0001'0001'0001'0001U * kUnwrittenMark);
+  const auto* first = reinterpret_cast<const Word*>(data);
+  const int64_t position = std::find(first, first + count, mark) - first;
+  return position < count ? std::optional(position) : std::nullopt;
+}
+
 class GuardedBuffer {
  public:
-  GuardedBuffer(DType dtype, const Shape& shape) : bytes_(element_count(shape) * byte_size(dtype)) {
-    const int64_t marks = (bytes_ + 1) / 2 + kGuardBytes;
-    memory_ = std::make_shared<std::vector<uint16_t>>(marks, kUnwrittenMark);
-    tensor_ = Tensor(dtype, shape, row_major_strides(shape), start() + kGuardBytes, memory_);
+  GuardedBuffer(DType dtype, const Shape& shape)
+      : words_((element_count(shape) * byte_size(dtype) + 1) / 2),
+        memory_(Tensor::zeros(DType::u64, {(words_ + 2 * kGuardWords) / 4 + 1})),
+        tensor_(dtype, shape, row_major_strides(shape), memory_.data() + kGuardBytes,
+                std::make_shared<Tensor>(memory_)) {
+    mark();
   }
 
   const Tensor& tensor() const { return tensor_; }
 
+  void mark() const { std::fill_n(start(), words_ + 2 * kGuardWords, kUnwrittenMark); }
+
   bool guards_intact() const {
-    const auto* after = memory_->data() + kGuardBytes / 2 + (bytes_ + 1) / 2;
-    return is_marked(memory_->data(), kGuardBytes) && is_marked(after, kGuardBytes);
+    return std::count(start(), start() + kGuardWords, kUnwrittenMark) == kGuardWords &&
+           std::count(end(), end() + kGuardWords, kUnwrittenMark) == kGuardWords;
   }
 
+  // Of a floating tensor.
   std::optional<int64_t> first_unwritten() const {
     const int64_t width = byte_size(tensor_.dtype());
-    for (int64_t i = 0; i < bytes_ / width; ++i) {
-      if (is_marked(memory_->data() + (kGuardBytes + i * width) / 2, width)) {
-        return i;
-      }
-    }
-    return std::nullopt;
+    const auto search = width == 2   ? first_marked<uint16_t>
+                        : width == 4 ? first_marked<uint32_t>
+                                     : first_marked<uint64_t>;
+    return search(tensor_.data(), tensor_.size());
   }
 
  private:
-  std::byte* start() const { return reinterpret_cast<std::byte*>(memory_->data()); }
+  static constexpr int64_t kGuardWords = kGuardBytes / 2;
 
-  static bool is_marked(const uint16_t* first, int64_t bytes) {
-    return std::all_of(first, first + bytes / 2,
-                       [](uint16_t word) { return word == kUnwrittenMark; });
-  }
+  uint16_t* start() const { return reinterpret_cast<uint16_t*>(memory_.data()); }
+  uint16_t* end() const { return start() + kGuardWords + words_; }
 
-  int64_t bytes_;
-  std::shared_ptr<std::vector<uint16_t>> memory_;
+  int64_t words_;
+  Tensor memory_;
   Tensor tensor_;
 };
 
@@ -78,49 +89,140 @@ Tensor strided_like(const Tensor& source, uint64_t seed) {
   return marked().slice(-1, source.dim(-1), 2 * source.dim(-1));
 }
 
+const IsolatedImplementation* as_isolated(const Implementation& implementation) {
+  return dynamic_cast<const IsolatedImplementation*>(&implementation);
+}
+
 }  // namespace
 
-Execution execute(const Implementation& implementation, const Problem& problem,
-                  std::optional<uint64_t> stride_seed) {
-  Problem copy = problem;
-  for (auto& [name, tensor] : copy.inputs) {
-    const Tensor source = tensor;
-    tensor = stride_seed
-                 ? strided_like(source, mix(*stride_seed / kKindsOfView, name) + *stride_seed)
-                 : GuardedBuffer(source.dtype(), source.shape()).tensor();
-    tensor.copy_from(source);
-  }
-  Execution execution;
-  std::vector<GuardedBuffer> buffers;
-  for (const TensorSpec& spec : problem.output_specs) {
-    execution.outputs[spec.name] = buffers.emplace_back(spec.dtype, spec.shape).tensor();
+// The memory that a kernel gets for problems of one shape.
+class CallBuffers {
+ public:
+  CallBuffers(const Implementation& implementation, const Problem& problem, const Views& views)
+      : implementation_(implementation), isolated_(as_isolated(implementation)) {
+    for (const auto& [name, source] : problem.inputs) {
+      if (views.spread && views.spread->input == name) {
+        inputs_[name] = spread_copy(source, views.spread->axis, views.spread->stride);
+      } else if (const auto seed = views.stride_seed) {
+        inputs_[name] = strided_like(source, mix(*seed / kKindsOfView, name) + *seed);
+      } else if (isolated_ == nullptr) {
+        inputs_[name] = GuardedBuffer(source.dtype(), source.shape()).tensor();
+      }
+    }
+    for (const TensorSpec& spec : problem.output_specs) {
+      outputs_[spec.name] = guarded_.emplace_back(spec.dtype, spec.shape).tensor();
+    }
   }
 
-  const auto start = std::chrono::steady_clock::now();
-  execution.result = implementation.run(copy, execution.outputs);
-  execution.seconds =
-      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  if (!execution.done()) {
+  Execution run(const Problem& problem, const std::optional<Turn>& turn) const {
+    Problem given = problem;
+    for (auto& [name, tensor] : given.inputs) {
+      if (inputs_.contains(name)) {
+        inputs_.at(name).copy_from(tensor);
+      }
+      tensor = inputs_.contains(name) ? inputs_.at(name) : tensor.contiguous();
+    }
+    Execution execution{.outputs = outputs_};
+    const auto start = std::chrono::steady_clock::now();
+    execution.result = isolated_ != nullptr ? isolated_->run_turn(given, outputs_, turn)
+                                            : implementation_.run(given, outputs_);
+    execution.seconds =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    if (execution.done()) {
+      inspect(problem, execution);
+    }
     return execution;
   }
 
-  execution.changed_input = execution.result.changed_input;
-  execution.bad_write = execution.result.stray_write;
-  for (const auto& [name, tensor] : problem.inputs) {
-    if (!same_bits(tensor, copy.input(name))) {
-      execution.changed_input = fmt::format("it changed its input '{}'", name);
+  void mark_outputs() const {
+    for (const GuardedBuffer& buffer : guarded_) {
+      buffer.mark();
     }
   }
-  for (size_t i = buffers.size(); i-- > 0;) {
-    const TensorSpec& spec = problem.output_specs[i];
-    if (i > 0 && contains(execution.result.omitted, spec.name)) {
-      execution.outputs.erase(spec.name);
-    } else if (!buffers[i].guards_intact()) {
-      execution.bad_write = fmt::format("it wrote outside '{}'", spec.name);
-    } else if (const auto position = buffers[i].first_unwritten()) {
-      execution.bad_write =
-          fmt::format("{}{} was never written, or comes from memory outside the inputs", spec.name,
-                      to_string(unravel(*position, spec.shape)));
+
+  // Copies the outputs, so that a later write to them shows.
+  const TensorMap& remember_outputs() {
+    for (const auto& [name, tensor] : outputs_) {
+      remembered_[name] = tensor.clone();
+    }
+    return remembered_;
+  }
+
+  std::optional<std::string> overwritten_output() const {
+    for (const auto& [name, tensor] : remembered_) {
+      if (!same_bits(tensor, outputs_.at(name))) {
+        return name;
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  void inspect(const Problem& problem, Execution& execution) const {
+    execution.changed_input = execution.result.changed_input;
+    execution.bad_write = execution.result.stray_write;
+    for (const auto& [name, tensor] : inputs_) {
+      if (isolated_ == nullptr && !same_bits(tensor, problem.input(name))) {
+        execution.changed_input = fmt::format("it changed its input '{}'", name);
+      }
+    }
+    for (size_t i = guarded_.size(); i-- > 0;) {
+      const TensorSpec& spec = problem.output_specs[i];
+      if (i > 0 && contains(execution.result.omitted, spec.name)) {
+        execution.outputs.erase(spec.name);
+      } else if (!guarded_[i].guards_intact()) {
+        execution.bad_write = fmt::format("it wrote outside '{}'", spec.name);
+      } else if (const auto position = guarded_[i].first_unwritten()) {
+        execution.bad_write =
+            fmt::format("{}{} was never written, or comes from memory outside the inputs",
+                        spec.name, to_string(unravel(*position, spec.shape)));
+      }
+    }
+  }
+
+  const Implementation& implementation_;
+  const IsolatedImplementation* isolated_;
+  TensorMap inputs_;  // those that need memory of their own
+  std::vector<GuardedBuffer> guarded_;
+  TensorMap outputs_;
+  TensorMap remembered_;
+};
+
+Execution execute(const Implementation& implementation, const Problem& problem,
+                  const Views& views) {
+  std::optional<CallBuffers> buffers;
+  try {
+    buffers.emplace(implementation, problem, views);
+  } catch (const Unsupported& refusal) {
+    return {{RunResult::Status::unsupported, refusal.what()}};
+  }
+  return buffers->run(problem, std::nullopt);
+}
+
+Series::Series(const Implementation& implementation) : implementation_(implementation) {
+  static std::atomic<int64_t> begun = 0;
+  number_ = ++begun;
+  if (const IsolatedImplementation* isolated = as_isolated(implementation)) {
+    reservation_ = isolated->reserve();
+  }
+}
+
+Execution Series::execute(const Problem& problem, Turn turn) {
+  std::shared_ptr<CallBuffers>& buffers = places_[turn.place];
+  if (buffers) {
+    buffers->mark_outputs();
+  } else {
+    buffers = std::make_shared<CallBuffers>(implementation_, problem, Views());
+  }
+  turn.series = number_;
+  Execution execution = buffers->run(problem, turn);
+  const TensorMap& copies = buffers->remember_outputs();
+  for (auto& [name, tensor] : execution.outputs) {
+    tensor = copies.at(name);
+  }
+  for (const auto& [place, other] : places_) {
+    if (const auto name = other->overwritten_output()) {
+      execution.bad_write = fmt::format("it wrote to the '{}' of an earlier call", *name);
     }
   }
   return execution;

@@ -1,7 +1,10 @@
-// One guarded run of an implementation: it gets copies of the inputs and marked outputs, each
+// Guarded runs of an implementation: it gets copies of the inputs and marked outputs, each
 // between guard zones, so that nothing it does to memory goes unseen or reaches another run.
 #pragma once
 
+#include <map>
+#include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 
@@ -25,8 +28,59 @@ struct Execution {
   bool done() const { return result.status == RunResult::Status::done; }
 };
 
-// With `stride_seed`, the inputs are views with strides drawn from it. Otherwise contiguous.
+// One axis of one input gets a stride that only sparse memory can hold.
+struct Spread {
+  std::string input;
+  int axis;
+  int64_t stride;
+};
+
+// How the inputs lie in memory. By default they are contiguous.
+struct Views {
+  std::optional<uint64_t> stride_seed = {};  // all are views with strides drawn from it
+  std::optional<Spread> spread = {};
+};
+
 Execution execute(const Implementation& implementation, const Problem& problem,
-                  std::optional<uint64_t> stride_seed = {});
+                  const Views& views = {});
+
+// One call of a series.
+struct Turn {
+  int place = 0;  // calls with the same place have the same shapes, and get the same memory
+  bool interleaved = false;  // under autograd, another forward pass runs before the backward one
+  int64_t series = 0;        // the same for all calls of one series, which sets it
+};
+
+// A kernel in another process. It guards copies of its own, and so is handed the inputs themselves.
+class IsolatedImplementation : public Implementation {
+ public:
+  using Implementation::Implementation;
+
+  RunResult run(const Problem& problem, const TensorMap& outputs) const final {
+    return run_turn(problem, outputs, std::nullopt);
+  }
+  virtual RunResult run_turn(const Problem& problem, const TensorMap& outputs,
+                             const std::optional<Turn>& turn) const = 0;
+
+  // Keeps the calls of other threads out while the lock is held.
+  virtual std::unique_lock<std::recursive_mutex> reserve() const { return {}; }
+};
+
+class CallBuffers;
+
+// Calls that follow each other directly, on memory that lasts as long as the series. Writing to
+// what an earlier call was given, or has returned, is a bad write.
+class Series {
+ public:
+  explicit Series(const Implementation& implementation);
+
+  Execution execute(const Problem& problem, Turn turn);
+
+ private:
+  const Implementation& implementation_;
+  int64_t number_;
+  std::unique_lock<std::recursive_mutex> reservation_;
+  std::map<int, std::shared_ptr<CallBuffers>> places_;
+};
 
 }  // namespace attncheck

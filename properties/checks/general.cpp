@@ -109,7 +109,8 @@ Check strides(Subject& subject) {
   return [seed = subject.seed](Trial& trial) {
     const std::string when = "with the same inputs as strided views";
     for (uint64_t run = 0; run < kKindsOfView; ++run) {
-      if (const auto got = trial.run(trial.problem(), when, seed * kKindsOfView + run)) {
+      if (const auto got =
+              trial.run(trial.problem(), when, {.stride_seed = seed * kKindsOfView + run})) {
         trial.expect_right(*got, when);
       }
     }
@@ -119,10 +120,17 @@ Check strides(Subject& subject) {
 Check determinism(Subject& /*subject*/) {
   return [](Trial& trial) {
     constexpr int kRuns = 2;
+    const std::string when = "when run again";
+    // All are judged before any bits are compared, so that a finding cannot hide a wrong result.
+    std::vector<TensorMap> results;
+    Series series = trial.begin_series();
     for (int run = 0; run < kRuns; ++run) {
-      if (const auto got = trial.run(trial.problem(), "when run again")) {
-        trial.expect_same_bits(*got, trial.outputs(), "when run again");
+      if (auto got = trial.run(series, trial.problem(), {.place = run}, when)) {
+        results.push_back(std::move(*got));
       }
+    }
+    for (const TensorMap& got : results) {
+      trial.expect_same_bits(got, trial.outputs(), when);
     }
   };
 }
@@ -135,15 +143,20 @@ Check batch_invariance(Subject& subject) {
   const int64_t item = subject.draw("item", problem.dim("B"));
   Case alone = problem.to_case();
   slice_inputs(problem, "B", {item, item + 1}, alone.inputs);
-  return [item, single = validate(alone)](Trial& trial) {
+  return [item, single = Subject::derive(alone)](Trial& trial) {
     const std::string when = fmt::format("with batch item {} run alone", item);
-    if (const auto got = trial.run(single, when)) {
+    if (const auto got = trial.run(single->problem(), when)) {
       TensorMap wanted;
       for (const auto& [name, tensor] : trial.outputs()) {
         wanted[name] =
             slice_along(trial.problem().output_spec(name), tensor, "B", {item, item + 1});
       }
-      trial.expect_same_bits(*got, wanted, when);
+      try {
+        trial.expect_same_bits(*got, wanted, when);
+      } catch (const Violation&) {
+        trial.expect_answer(*single, *got, when);
+        throw;
+      }
     }
   };
 }

@@ -3,7 +3,9 @@
 #include "properties/checks/concealment.h"
 #include "properties/checks/general.h"
 #include "properties/checks/gradients.h"
+#include "properties/checks/large.h"
 #include "properties/checks/packing.h"
+#include "properties/checks/reuse.h"
 #include "properties/checks/state_carry.h"
 #include "properties/variants/suite.h"
 
@@ -24,6 +26,18 @@ Property on(Property::Pass pass, Property property, std::string claimed_as = {})
   property.pass = pass;
   property.claimed_as = std::move(claimed_as);
   return property;
+}
+
+Property under_large(std::string name, std::string summary, Prepare prepare, Size size,
+                     int64_t cases) {
+  return {.name = std::move(name),
+          .summary = std::move(summary) + " (with --large)",
+          .scope = Scope::every_variant,
+          .largest = size,
+          .prepare = prepare,
+          .smallest = size,
+          .pass = Property::Pass::either,
+          .large_cases = cases};
 }
 
 Check hidden_nan(Subject& subject) {
@@ -70,6 +84,14 @@ const std::vector<Property>& all_properties() {
        Size::medium, independence},
       on(either, {"strides", "strided inputs give what contiguous ones give", Scope::every_variant,
                   Size::medium, strides}),
+      on(either, {"reuse", "no call depends on an earlier one, or disturbs its result",
+                  Scope::every_variant, Size::large, reuse}),
+      // An axis that is longer than 1 in half of the cases is missed once in 4,000 runs.
+      under_large("large-offsets", "offsets past 2^31 and 2^32 give what small ones give",
+                  large_offsets, Size::small, 12),
+      // Each case tries every kind of grid, but one tiny case in six is empty.
+      under_large("large-grids", "more than 65,535 items, heads or tiles are all right",
+                  large_grids, Size::tiny, 3),
       on(backward, {kGradients, "gradients match the reference", Scope::every_case}),
       on(backward,
          {"hidden-gradients", "no gradient reaches a future token, a hidden key or an absent cell",

@@ -33,6 +33,7 @@ struct Property {
   Size smallest = Size::tiny;
   Pass pass = Pass::forward;
   std::string claimed_as = {};  // the name in a schema's claims, if it is another
+  int64_t large_cases = 0;      // if above 0, it runs only under --large, on this many cases
 
   bool applies_to(const Variant& variant) const;
   bool runs_with(bool gradients) const {

@@ -42,8 +42,10 @@ void check_decoding(Trial& trial, int64_t query, const std::vector<Problem>& ste
     if (const auto got = trial.run(step, when)) {
       TensorMap patched;
       for (const auto& [name, tensor] : trial.outputs()) {
-        patched[name] = tensor.clone();
-        patched[name].slice(2, query, query + 1).copy_from(got->at(name));
+        if (got->contains(name)) {
+          patched[name] = tensor.clone();
+          patched[name].slice(2, query, query + 1).copy_from(got->at(name));
+        }
       }
       trial.expect_right(patched, when);
       return;

@@ -2,12 +2,25 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <cmath>
+
 #include "core/hash.h"
-#include "properties/checks/execution.h"
 #include "properties/judge/score.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
+namespace {
+
+// Only a promise says what a kernel does with NaN and Inf. A bias of -inf is an ordinary input.
+bool is_poisoned(const Problem& problem) {
+  return std::ranges::any_of(problem.input_specs, [&](const TensorSpec& spec) {
+    const auto is_poison = [&](double x) { return !std::isfinite(x) && !(spec.optional && x < 0); };
+    return find_element(problem.input(spec.name), is_poison).has_value();
+  });
+}
+
+}  // namespace
 
 Subject::Subject(Problem problem, const Limits& case_limits, uint64_t case_seed)
     : expectation(std::move(problem), reference::kDigits50WorkInGate),
@@ -32,29 +45,83 @@ const reference::Allowance& Trial::allowance(Expectation& derived,
   return derived.allowances(contract_).outputs.at(output);
 }
 
-std::optional<TensorMap> Trial::run(const Problem& problem, const std::string& when,
-                                    std::optional<uint64_t> stride_seed) {
-  if (const auto objection = subject_.limits.objection(problem)) {
+bool Trial::is_inside_limits(const Problem& problem, const std::string& when) {
+  const auto objection = subject_.limits.objection(problem);
+  if (objection) {
     skip(when + ", " + *objection);
+  }
+  return !objection;
+}
+
+std::optional<TensorMap> Trial::run(const Problem& problem, const std::string& when,
+                                    const Views& views) {
+  if (!is_inside_limits(problem, when)) {
     return std::nullopt;
   }
-  Execution execution = execute(implementation_, problem, stride_seed);
+  return accept(problem, execute(implementation_, problem, views), when);
+}
+
+std::optional<TensorMap> Trial::run(Series& series, const Problem& problem, const Turn& turn,
+                                    const std::string& when) {
+  if (!is_inside_limits(problem, when)) {
+    return std::nullopt;
+  }
+  return accept(problem, series.execute(problem, turn), when);
+}
+
+std::optional<TensorMap> Trial::accept(const Problem& problem, Execution execution,
+                                       const std::string& when) {
   if (execution.result.status == RunResult::Status::unsupported) {
     skip(execution.result.message);
     return std::nullopt;
   }
+  std::optional<std::string> fault;
   if (!execution.done()) {
-    throw Violation(fmt::format("{}, the kernel failed: {}", when, execution.result.message));
+    fault = "the kernel failed: " + execution.result.message;
+  } else if (first_.clean) {
+    fault = execution.bad_write ? execution.bad_write : execution.changed_input;
+  }
+  if (fault && is_poisoned(problem)) {
+    throw Violation(when + ", " + *fault);
+  }
+  if (fault) {
+    throw BadRerun(when + ", " + *fault);
+  }
+  if (&problem == &subject_.problem() && first_.right) {
+    judge_repeat(execution.outputs, when);
   }
   return std::move(execution.outputs);
 }
 
+void Trial::judge_repeat(const TensorMap& got, const std::string& when) {
+  const auto is_as_before = [&](const auto& output) {
+    return outputs().contains(output.first) && same_bits(output.second, outputs().at(output.first));
+  };
+  if (std::ranges::all_of(got, is_as_before)) {
+    return;
+  }
+  const Judgement judgement =
+      judge(subject_.expectation, got, contract_, {first_.grading, /*find_tightest=*/false});
+  if (judgement.outcome == Outcome::fail) {
+    throw BadRerun(when + ", " + judgement.reason);
+  }
+}
+
+void Trial::expect_answer(Expectation& expectation, const TensorMap& got, const std::string& when) {
+  const Judgement judgement =
+      judge(expectation, got, contract_, {Grading::off, /*find_tightest=*/false});
+  if (judgement.outcome == Outcome::fail) {
+    throw BadRerun(when + ", " + judgement.reason);
+  }
+  compared_ = compared_ || judgement.outcome == Outcome::pass;
+}
+
 void Trial::expect_right(const TensorMap& got, const std::string& when) {
   for (const TensorSpec& spec : problem().output_specs) {
-    if (got.contains(spec.name) && outputs_.contains(spec.name)) {
+    if (got.contains(spec.name) && outputs().contains(spec.name)) {
       const reference::Allowance& own = allowance(spec.name);
       const auto both = [&](int64_t i) { return 2 * slack(own, i); };
-      expect_near(spec.name, got.at(spec.name), outputs_.at(spec.name), both, when);
+      expect_near(spec.name, got.at(spec.name), outputs().at(spec.name), both, when);
     }
   }
 }
@@ -89,7 +156,12 @@ void Trial::expect_near(const std::string& output, const Tensor& got, const Tens
 void Trial::expect_same_bits(const TensorMap& got, const TensorMap& wanted,
                              const std::string& when) {
   for (const TensorSpec& spec : problem().output_specs) {
-    if (got.contains(spec.name) && wanted.contains(spec.name)) {
+    if (!got.contains(spec.name) || !wanted.contains(spec.name)) {
+      continue;
+    }
+    if (same_bits(got.at(spec.name), wanted.at(spec.name))) {
+      compared_ = compared_ || got.at(spec.name).size() > 0;
+    } else {
       expect_near(
           spec.name, got.at(spec.name), wanted.at(spec.name), [](int64_t) { return 0.0; }, when);
     }

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "properties/checks/execution.h"
 #include "properties/generators/recipe.h"
 #include "properties/judge/judge.h"
 
@@ -38,29 +39,53 @@ class Violation : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// More than the property is broken: a rerun crashed, was wrong or strayed in memory. That fails the
+// gate even where the property is an optional promise.
+class BadRerun : public Violation {
+ public:
+  using Violation::Violation;
+};
+
+// What the first plain run showed. A fault of its own is not counted again in the reruns.
+struct FirstRun {
+  TensorMap outputs;
+  bool right = true;
+  bool clean = true;  // in its use of memory
+  Grading grading = Grading::off;
+};
+
 // One implementation on one subject, after a first plain run.
 class Trial {
  public:
   Trial(Subject& subject, const Implementation& implementation, const Contract& contract,
-        TensorMap outputs)
+        FirstRun first)
       : subject_(subject),
         implementation_(implementation),
         contract_(contract),
-        outputs_(std::move(outputs)) {}
+        first_(std::move(first)) {}
 
   const Problem& problem() const { return subject_.problem(); }
   const Contract& contract() const { return contract_; }
-  const TensorMap& outputs() const { return outputs_; }
+  const TensorMap& outputs() const { return first_.outputs; }
 
   // The subject's own budget for an output, or a derived problem's.
   const reference::Allowance& allowance(const std::string& output = "out") const;
   const reference::Allowance& allowance(Expectation& derived,
                                         const std::string& output = "out") const;
 
-  // Nothing if the problem is outside the limits or unsupported. A crash is a violation.
+  // Nothing if the problem is outside the limits or unsupported. A crash is a violation, and so is
+  // a stray write, a changed input, or a wrong answer to `problem()` itself.
   // `when` completes messages, as in "when split into 3+0+5".
   std::optional<TensorMap> run(const Problem& problem, const std::string& when,
-                               std::optional<uint64_t> stride_seed = {});
+                               const Views& views = {});
+
+  // The same for calls between which the kernel gets no other.
+  Series begin_series() const { return Series(implementation_); }
+  std::optional<TensorMap> run(Series& series, const Problem& problem, const Turn& turn,
+                               const std::string& when);
+
+  // `got` is inside the budgets of that problem.
+  void expect_answer(Expectation& expectation, const TensorMap& got, const std::string& when);
 
   // `got` is a right answer to the subject, and so within both budgets of the first run.
   void expect_right(const TensorMap& got, const std::string& when);
@@ -75,14 +100,25 @@ class Trial {
   bool compared() const { return compared_; }
   const std::string& skip_reason() const { return skip_reason_; }
   void skip(std::string reason) { skip_reason_ = std::move(reason); }
+  void note_compared() { compared_ = true; }
+
+  // Parts of the check that could not run. Each counts as a skip, whatever the rest shows.
+  const Names& left_out() const { return left_out_; }
+  void leave_out(std::string reason) { left_out_.push_back(std::move(reason)); }
 
  private:
+  bool is_inside_limits(const Problem& problem, const std::string& when);
+  std::optional<TensorMap> accept(const Problem& problem, Execution execution,
+                                  const std::string& when);
+  void judge_repeat(const TensorMap& got, const std::string& when);
+
   Subject& subject_;
   const Implementation& implementation_;
   const Contract& contract_;
-  TensorMap outputs_;
+  FirstRun first_;
   bool compared_ = false;
   std::string skip_reason_;
+  Names left_out_;
 };
 
 // An element's budget, or no limit where either branch of a guard is right.

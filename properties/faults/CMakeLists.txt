@@ -15,6 +15,7 @@ attncheck_library(faults
     linear.cpp
     linear_backward.cpp
     matrix.cpp
+    memory.cpp
     packing.cpp
     packing_table.cpp
     rope.cpp

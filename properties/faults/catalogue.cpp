@@ -1,6 +1,7 @@
 #include "properties/faults/catalogue.h"
 
 #include "properties/faults/kernels.h"
+#include "properties/faults/memory.h"
 #include "properties/faults/table.h"
 
 namespace attncheck {
@@ -46,6 +47,9 @@ std::vector<FaultyKernel> make_catalogue() {
         kernels.push_back(make_kernel(group, entry));
       }
     }
+  }
+  for (const FaultyKernel& kernel : faults::memory_faults()) {
+    kernels.push_back(kernel);
   }
   return kernels;
 }

@@ -140,6 +140,7 @@ Counterexample load_counterexample(const std::filesystem::path& file) {
     refuse("{}: its replay record is damaged: {}", file.string(), error.what());
   }
   const Property& property = find_property(example.violated);
+  example.limits.large = example.limits.large || property.large_cases > 0;
   if (!property.applies_to(*example.problem.variant) ||
       (!property.runs_with(example.problem.has_gradients()) && !is_agreement(property.name))) {
     refuse("{}: {} has no property {}", file.string(), stored.variant, example.violated);

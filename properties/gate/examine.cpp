@@ -37,6 +37,7 @@ class Examiner {
     const JudgeOptions options{agenda_.graded ? Grading::random_inputs : Grading::off,
                                agenda_.find_tightest && wants(agreement)};
     exam.judgement = judge(subject_.expectation, exam.outputs, candidate.contract, options);
+    exam.clean = !execution.bad_write && !execution.changed_input;
     add_memory_check(exam, kOutputsWritten, execution.bad_write);
     add_memory_check(exam, kInputsUnchanged, execution.changed_input);
     agreement = wants(kAgreement) && fails_forward(exam.judgement) ? kAgreement : agreement;
@@ -68,9 +69,14 @@ class Examiner {
     if (!*check_) {
       return;
     }
-    Trial trial(subject_, *candidate.implementation, candidate.contract, exam.outputs);
+    Trial trial(subject_, *candidate.implementation, candidate.contract,
+                {exam.outputs, exam.judgement.outcome != Outcome::fail, exam.clean,
+                 agenda_.graded ? Grading::random_inputs : Grading::off});
     try {
       (*check_)(trial);
+    } catch (const BadRerun& fault) {
+      exam.checks.push_back({property_.name, Outcome::fail, "", fault.what()});
+      return;
     } catch (const Violation& violation) {
       const bool optional = property_.is_promise &&
                             !candidate.implementation->traits().keeps_promises &&
@@ -81,8 +87,11 @@ class Examiner {
     }
     if (trial.compared()) {
       exam.checks.push_back({property_.name, outcome_if_held(exam)});
-    } else if (!trial.skip_reason().empty()) {
+    } else if (!trial.skip_reason().empty() && trial.left_out().empty()) {
       exam.checks.push_back({property_.name, Outcome::skipped, "", trial.skip_reason()});
+    }
+    for (const std::string& reason : trial.left_out()) {
+      exam.checks.push_back({property_.name, Outcome::skipped, "", reason});
     }
   }
 

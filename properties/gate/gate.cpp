@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "properties/gate/explain.h"
+#include "properties/gate/optional_outputs.h"
 
 namespace attncheck {
 namespace {
@@ -109,6 +110,9 @@ class Gate {
     });
     tally_.finish();
     summary_.failures = explain(tally_.sightings, plan_, candidates_, options_);
+    if (options_.untrusted) {
+      fail_erratic_outputs(plan_, summary_);
+    }
     summary_.interrupted = interrupted();
     return summary_;
   }
@@ -160,6 +164,7 @@ class Gate {
     }
     for (size_t i = 0; i < active.size(); ++i) {
       tally_.add(number, batch, active[i] - candidates_.data(), *active[i], exams[i], empty_case);
+      count_optional_outputs(number, subject.problem(), *active[i], exams[i], summary_);
       const CheckResult* violation = exams[i].violation();
       if (options_.stop_at_first_failure && violation != nullptr &&
           violation->outcome == Outcome::fail) {

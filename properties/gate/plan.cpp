@@ -100,18 +100,33 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
 
 void Plan::add_batches(const Variant& variant, const Limits& limits, const GateOptions& options,
                        bool gradients) {
-  const Schedule schedule(variant, options.properties, limits.params, options.seed, gradients);
-  if (schedule.empty()) {
-    return;
+  const auto add = [&](const Names& named, int64_t most) {
+    const Schedule schedule(variant, named, limits.params, options.seed, gradients);
+    if (schedule.empty()) {
+      return;
+    }
+    // Refuses at once limits that nothing fits.
+    generate_first_fit(schedule.recipe(DType::f32, 0), limits);
+    for (const DType dtype : kFloatTypes) {
+      if (options.dtypes.empty() || std::ranges::count(options.dtypes, dtype) > 0) {
+        const int64_t count = std::min(most, options.cases ? schedule.share_of(*options.cases)
+                                                           : schedule.default_cases(dtype));
+        batches_.push_back({schedule, &variant, dtype, limits, size_, count, gradients});
+        size_ += count;
+      }
+    }
+  };
+  // The properties of --large have batches of their own, so the flag changes no other case.
+  Names usual = options.properties;
+  std::erase_if(usual, [](const std::string& name) { return find_property(name).large_cases > 0; });
+  if (options.properties.empty() || !usual.empty()) {
+    add(usual, INT64_MAX);
   }
-  // Refuses at once limits that nothing fits.
-  generate_first_fit(schedule.recipe(DType::f32, 0), limits);
-  for (const DType dtype : kFloatTypes) {
-    if (options.dtypes.empty() || std::ranges::count(options.dtypes, dtype) > 0) {
-      const int64_t count =
-          options.cases ? schedule.share_of(*options.cases) : schedule.default_cases(dtype);
-      batches_.push_back({schedule, &variant, dtype, limits, size_, count, gradients});
-      size_ += count;
+  for (const Property& property : all_properties()) {
+    const bool wanted =
+        options.properties.empty() ? options.large : contains(options.properties, property.name);
+    if (property.large_cases > 0 && wanted) {
+      add({property.name}, property.large_cases);
     }
   }
 }

@@ -22,8 +22,8 @@ Schedule::Schedule(const Variant& variant, const Names& named, const Params& fix
   bool wants_probes = false;
   for (const Property& property : all_properties()) {
     const bool forced = contains(named, property.name);
-    if ((!named.empty() && !forced) || !property.applies_to(variant) ||
-        !property.runs_with(gradients)) {
+    if (((!named.empty() || property.large_cases > 0) && !forced) ||
+        !property.applies_to(variant) || !property.runs_with(gradients)) {
       continue;
     }
     if (property.scope == Property::Scope::every_case) {
