@@ -1,6 +1,7 @@
 # What users link: attncheck_serve and the GoogleTest assertion. It is static and uses no other part
 # of the project, so it brings no library with it.
-add_library(attncheck_worker STATIC channel.cpp cuda_memory.cpp gtest_runner.cpp serve.cpp)
+add_library(attncheck_worker STATIC
+  call_memory.cpp channel.cpp cuda_memory.cpp gtest_runner.cpp serve.cpp stragglers.cpp)
 attncheck_unite(attncheck_worker)
 add_library(attncheck::attncheck ALIAS attncheck_worker)
 target_include_directories(attncheck_worker

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "properties/checks/execution.h"
+#include "properties/checks/sparse.h"
 
 namespace attncheck::adapters {
 namespace {
@@ -15,30 +16,39 @@ constexpr int64_t kAlignment = 256;
 // A row of 256 f32, the largest head size that is generated.
 constexpr int64_t kGuardBytes = 1024;
 
-int64_t bytes_spanned(const Tensor& tensor) {
-  int64_t last = 0;
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    last += (tensor.dim(axis) - 1) * tensor.strides()[axis];
-  }
-  return tensor.size() == 0 ? 0 : (last + 1) * byte_size(tensor.dtype());
-}
-
 }  // namespace
 
 Tensor Slot::view(std::byte* arena) const {
-  return {source.dtype(), source.shape(), source.strides(), arena + begin, nullptr};
+  return {source.dtype(), source.shape(), strides, arena + begin, nullptr};
 }
 
 void Arena::add(const std::string& name, bool is_output, const Tensor& source) {
-  const int64_t begin = size_ + kGuardBytes;
-  const int64_t end = begin + bytes_spanned(source);
-  slots_.push_back({name, is_output, source, begin, end});
-  size_ = (end + kGuardBytes + kAlignment - 1) / kAlignment * kAlignment;
+  Slot slot{name, is_output, source, size_ + kGuardBytes, 0, spread_axis(source), source.strides()};
+  if (slot.spread) {
+    slot.strides[*slot.spread] =
+        bytes_spanned(source.slice(*slot.spread, 0, 1)) / byte_size(source.dtype());
+  }
+  slot.end =
+      slot.begin + bytes_spanned({source.dtype(), source.shape(), slot.strides, nullptr, nullptr});
+  size_ = (slot.end + kGuardBytes + kAlignment - 1) / kAlignment * kAlignment;
+  slots_.push_back(slot);
 }
 
 const Pages& Arena::fill() {
   pages_ = Pages(size_);
-  std::fill_n(reinterpret_cast<uint16_t*>(pages_.data()), size_ / 2, kUnwrittenMark);
+  int64_t marked = 0;
+  const auto mark_up_to = [&](int64_t end) {
+    std::fill(reinterpret_cast<uint16_t*>(pages_.data()) + marked / 2,
+              reinterpret_cast<uint16_t*>(pages_.data()) + (end + 1) / 2, kUnwrittenMark);
+  };
+  for (const Slot& slot : slots_) {
+    // An input without gaps is about to cover its own bytes.
+    if (!slot.is_output && slot.end - slot.begin == slot.source.byte_count()) {
+      mark_up_to(slot.begin);
+      marked = slot.end;
+    }
+  }
+  mark_up_to(size_);
   for (const Slot& slot : slots_) {
     if (!slot.is_output) {
       slot.view(pages_.data()).copy_from(slot.source);

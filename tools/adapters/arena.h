@@ -17,6 +17,9 @@ struct Slot {
   Tensor source;  // with the strides that the kernel gets
   int64_t begin;  // its bytes, from the first element to the last
   int64_t end;
+  // Along this axis the kernel's stride is huge. The arena has no gaps there: the worker adds them.
+  std::optional<int> spread;
+  Shape strides;  // in the arena
 
   Tensor view(std::byte* arena) const;
 };

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <system_error>
 
@@ -71,15 +72,29 @@ std::pair<Descriptor, Descriptor> socket_pair() {
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
+size_t next_shift() {
+  // What DLPack promises, and cudaMalloc gives.
+  constexpr size_t kStep = 256;
+  static std::atomic<size_t> shifts = 0;
+  return kStep * shifts++ % kMostShift;
+}
+
 Pages::Pages(size_t size) : size_(size) {
   if (size == 0) {
     return;
   }
-  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const size_t mapped = size + kMostShift;
+  void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) {
     throw std::bad_alloc();
   }
-  start_.reset(static_cast<std::byte*>(start), [size](std::byte* first) { munmap(first, size); });
+  // Faults on small pages would cost more than sending the bytes does.
+  constexpr size_t kHugePage = size_t{1} << 21;
+  if (size >= kHugePage) {
+    madvise(start, mapped, MADV_HUGEPAGE);
+  }
+  start_.reset(static_cast<std::byte*>(start) + next_shift(),
+               [start, mapped](std::byte* /*first*/) { munmap(start, mapped); });
 }
 
 void send_message(int socket, const std::string& header, std::span<const std::byte> payload,

@@ -36,12 +36,20 @@ class Descriptor {
 
 std::pair<Descriptor, Descriptor> socket_pair();
 
+// Blocks start this much further in at most. See next_shift.
+inline constexpr size_t kMostShift = size_t{1} << 20;
+
+// An allocator hands the same address out again and again. Starting each block this far in gives a
+// call the address of none of the 4,096 before it, so a failure outside `reuse` replays by itself.
+size_t next_shift();
+
 // Pages of their own, so that a kernel that strays far from its tensors does not reach the heap.
 class Pages {
  public:
   explicit Pages(size_t size = 0);
 
   std::byte* data() const { return start_.get(); }
+  const std::shared_ptr<std::byte>& shared() const { return start_; }
   size_t size() const { return size_; }
   std::span<const std::byte> bytes() const { return {data(), size_}; }
 

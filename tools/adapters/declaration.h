@@ -26,6 +26,7 @@ struct Declaration {
   std::string precision;
   std::string device;
   bool strided = false;
+  bool spreads = false;   // its worker can lay a tensor out on sparse memory
   bool autograd = false;  // its worker can differentiate it
 
   bool writes(const std::string& output) const;

@@ -52,12 +52,13 @@ class Program final : public UserKernel {
     if (!options.timed) {
       // glibc then fills new memory with 0xfe, so an output left unwritten is not 0 by luck.
       launch_.environment.emplace_back("MALLOC_PERTURB_=1");
+      launch_.environment.push_back(without_malloc_cache());
     }
   }
 
  private:
-  RunResult call(const Problem& problem, const TensorMap& inputs,
-                 const TensorMap& outputs) const override {
+  RunResult call(const Problem& problem, const TensorMap& inputs, const TensorMap& outputs,
+                 const std::optional<Turn>& /*turn*/) const override {
     const TemporaryFolder folder(janitor_);
     const std::string case_file = folder.file("case.safetensors");
     const std::string result_file = folder.file("result.safetensors");
@@ -83,7 +84,7 @@ class Program final : public UserKernel {
       return hang(limit, printed);
     }
     if (!ending->by_signal && ending->code == kSkipStatus) {
-      return skip(printed.empty() ? ending->describe() : printed);
+      return declined(printed.empty() ? ending->describe() : printed);
     }
     if (ending->by_signal || ending->code != 0) {
       return failure(ending->describe(), ending->describe(), printed);

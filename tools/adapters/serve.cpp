@@ -9,14 +9,16 @@
 
 #include <chrono>
 #include <cmath>
+#include <cstring>
 #include <deque>
 #include <filesystem>
 #include <iterator>
 #include <optional>
 #include <sstream>
 
-#include "tools/adapters/cuda_memory.h"
+#include "tools/adapters/call_memory.h"
 #include "tools/adapters/library.h"
+#include "tools/adapters/stragglers.h"
 
 namespace attncheck::adapters {
 namespace {
@@ -45,9 +47,9 @@ DLDataType dlpack_type(const std::string& name) {
 // Owns what an attncheck_call points to.
 class Call {
  public:
-  Call(const Json& request, std::byte* arena, DLDevice device, void* stream)
-      : inputs_(tensors(request.at("inputs"), arena, device)),
-        outputs_(tensors(request.at("outputs"), arena, device)) {
+  Call(const Json& request, const CallMemory& memory, DLDevice device, void* stream)
+      : inputs_(tensors(request.at("inputs"), memory, device)),
+        outputs_(tensors(request.at("outputs"), memory, device)) {
     add_params(request.at("params"), "");
     call_ = {.variant = keep(request.at("variant")),
              .inputs = inputs_.data(),
@@ -74,11 +76,12 @@ class Call {
     return sizes.data();
   }
 
-  std::vector<attncheck_tensor> tensors(const Json& list, std::byte* arena, DLDevice device) {
+  std::vector<attncheck_tensor> tensors(const Json& list, const CallMemory& memory,
+                                        DLDevice device) {
     std::vector<attncheck_tensor> named;
     for (const Json& item : list) {
       named.push_back({keep(item.at("name")),
-                       {.data = arena + item.at("begin").get<int64_t>(),
+                       {.data = memory.address(item),
                         .device = device,
                         .ndim = static_cast<int>(item.at("shape").size()),
                         .dtype = dlpack_type(item.at("dtype")),
@@ -117,7 +120,7 @@ class Server {
  public:
   // Throws if the kernel cannot be served.
   Server(const attncheck_kernel* kernel, const Json& setup)
-      : kernel_(kernel), poisons_(setup.at("poison")) {
+      : kernel_(kernel), poisons_(setup.at("poison")), untrusted_(setup.value("untrusted", false)) {
     if (kernel != nullptr && kernel->abi_version != ATTNCHECK_ABI_VERSION) {
       throw std::runtime_error("its abi_version is " + std::to_string(kernel->abi_version) +
                                ", and this release takes ATTNCHECK_ABI_VERSION " +
@@ -127,6 +130,7 @@ class Server {
       throw std::runtime_error("its attncheck_kernel needs at least `run` and `variants`");
     }
     choose_device(setup.at("device"));
+    memory_ = CallMemory(gpu_ ? &*gpu_ : nullptr);
   }
 
   Json greeting() const {
@@ -141,15 +145,18 @@ class Server {
             {"layout", words_in(kernel_->layout)},
             {"precision", kernel_->precision != nullptr ? kernel_->precision : ""},
             {"device", device_name_},
+            {"spreads", true},
             {"strided", kernel_->strided != 0}};
   }
 
   // Leaves the results in the payload.
   Json answer(const Message& request) try {
-    std::byte* arena = gpu_ ? gpu_->upload(request.payload) : request.payload.data();
-    const Call call(Json::parse(request.header), arena, device_, gpu_ ? gpu_->stream() : nullptr);
+    const Json header = Json::parse(request.header);
+    memory_.load(header, request.payload);
+    const Call call(header, memory_, device_, gpu_ ? gpu_->stream() : nullptr);
+    const Pages at_return(untrusted_ ? request.payload.size() : 0);
     const auto start = Clock::now();
-    const int status = run(call);
+    const int status = run(call, at_return);
     const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
     const std::string code = "it returned " + std::to_string(status);
     if (status == ATTNCHECK_UNSUPPORTED) {
@@ -159,10 +166,20 @@ class Server {
     if (status != ATTNCHECK_OK) {
       return failure(code, call.message().empty() ? code : call.message());
     }
-    if (gpu_) {
-      gpu_->download(request.payload);
+    memory_.read(request.payload);
+    if (untrusted_ &&
+        std::memcmp(at_return.data(), request.payload.data(), at_return.size()) != 0) {
+      return failure("late work",
+                     "its tensors changed after it had returned: it leaves work on another thread, "
+                     "or on a stream that call->stream does not wait for");
     }
-    return {{"status", "done"}, {"seconds", seconds}};
+    Json reply = {{"status", "done"}, {"seconds", seconds}};
+    if (memory_.disturbed_earlier_call()) {
+      reply["stray"] = "it wrote to the tensors of an earlier call";
+    }
+    return reply;
+  } catch (const NoRoom& refusal) {
+    return {{"status", "unavailable"}, {"message", refusal.what()}};
   } catch (const std::exception& error) {
     return failure("exception", error.what());
   }
@@ -186,10 +203,17 @@ class Server {
     }
   }
 
-  int run(const Call& call) const {
+  int run(const Call& call, const Pages& at_return) {
+    if (untrusted_) {
+      stragglers_.before_call();
+    }
     mallopt(M_PERTURB, poisons_ ? kPerturbWithNan : 0);
     const int status = kernel_->run(call.get(), kernel_->context);
     mallopt(M_PERTURB, 0);
+    if (untrusted_) {
+      memory_.read(at_return, CudaMemory::Order::of_stream);
+      stragglers_.wait();
+    }
     if (gpu_) {
       gpu_->wait();
     }
@@ -204,9 +228,12 @@ class Server {
 
   const attncheck_kernel* kernel_;
   bool poisons_;
+  bool untrusted_;
   std::string device_name_;
   DLDevice device_ = {kDLCPU, 0};
   std::optional<CudaMemory> gpu_;
+  CallMemory memory_{nullptr};
+  Stragglers stragglers_;
 };
 
 void send(int socket, const Json& header, std::span<const std::byte> payload = {}) {

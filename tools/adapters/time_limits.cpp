@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "properties/checks/large.h"
+
 namespace attncheck::adapters {
 namespace {
 
@@ -39,7 +41,12 @@ double TimeLimits::for_loading() const {
 
 double TimeLimits::for_call(const Problem& problem) const {
   const std::lock_guard lock(mutex_);
-  return timeout_ + (answered_.contains({problem.variant, problem.storage}) ? 0 : extra_);
+  const Shape& out = problem.output_specs[0].shape;
+  const bool has_large_grid =
+      element_count(out) / problem.output_specs[0].row_width() > kLargestGrid;
+  const bool is_answered = answered_.contains({problem.variant, problem.storage});
+  // A kernel that loops over items in Python is slow on a large grid, and has not hung.
+  return timeout_ + (is_answered && !has_large_grid ? 0 : extra_);
 }
 
 void TimeLimits::note_answer(const Problem& problem, double seconds) {

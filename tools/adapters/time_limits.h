@@ -30,7 +30,7 @@ class TimeLimits {
   explicit TimeLimits(std::optional<double> timeout);
 
   double for_loading() const;
-  // With extra until a call in that variant and type has been answered.
+  // With extra until a call in that variant and type has been answered, and for a large grid.
   double for_call(const Problem& problem) const;
 
   void note_answer(const Problem& problem, double seconds);

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdlib>
 
 #include "core/error.h"
+#include "properties/checks/sparse.h"
 #include "reports/json.h"
 
 namespace attncheck::adapters {
@@ -114,6 +116,9 @@ Traits traits_of(const std::string& name, const Declaration& own, const KernelOp
   if (own.by_signature && !options.arrays.empty()) {
     traits.replay_options = {"--arrays", options.arrays};
   }
+  if (options.untrusted) {
+    traits.replay_options.emplace_back("--untrusted");
+  }
   if (options.timeout) {
     traits.replay_options.insert(traits.replay_options.end(),
                                  {"--timeout", fmt::format("{}", *options.timeout)});
@@ -149,11 +154,13 @@ std::optional<std::string> wrong_output(const TensorSpec& spec, const Tensor& go
                                         const Tensor& wanted) {
   if (got.shape() != wanted.shape()) {
     const bool swapped = got.rank() >= 3 && got.swap_axes(1, 2).shape() == wanted.shape();
-    return fmt::format(
-        "'{}' has shape {}, expected {}{}", spec.name, to_string(got.shape()),
-        to_string(wanted.shape()),
-        swapped ? fmt::format(". Heads and sequence are swapped: see --layout {}=bshd", spec.name)
-                : "");
+    const std::string advice =
+        wanted.shape() == spec.shape
+            ? fmt::format("If it returns the sequence first, pass --layout {}=bshd", spec.name)
+            : fmt::format("Leave out --layout bshd, or pass --layout {}=bhsd", spec.name);
+    return fmt::format("'{}' has shape {}, expected {}{}", spec.name, to_string(got.shape()),
+                       to_string(wanted.shape()),
+                       swapped ? ". Heads and sequence are swapped. " + advice : "");
   }
   // A state or lse may come in any floating type: the judge sees what it has lost.
   const bool fits =
@@ -169,10 +176,11 @@ std::optional<std::string> wrong_output(const TensorSpec& spec, const Tensor& go
 
 UserKernel::UserKernel(const std::string& name, const Declaration& own,
                        const KernelOptions& options, const std::string& replay_function)
-    : Implementation(traits_of(name, own, options, replay_function)),
+    : IsolatedImplementation(traits_of(name, own, options, replay_function)),
       declaration_(with_options(name, own, options)),
       dims_(DimRules::parse(declaration_.dims)),
       layout_(Layout::parse(declaration_.layout)),
+      untrusted_(options.untrusted),
       interrupted_(options.interrupted),
       time_limits_(options.timeout) {
   Names tensors;
@@ -190,10 +198,6 @@ UserKernel::UserKernel(const std::string& name, const Declaration& own,
 }
 
 std::optional<std::string> UserKernel::objection(const Problem& problem) const {
-  const std::vector<DType>& dtypes = declaration_.dtypes;
-  if (!dtypes.empty() && std::ranges::count(dtypes, problem.storage) == 0) {
-    return "it does not take " + name_of(problem.storage);
-  }
   if (auto misfit = declaration_.misfit(problem)) {
     return misfit;
   }
@@ -204,12 +208,23 @@ std::optional<std::string> UserKernel::objection(const Problem& problem) const {
   return need ? need : time_limits_.reason_to_stop(problem);
 }
 
-RunResult UserKernel::run(const Problem& problem, const TensorMap& outputs) const {
+RunResult UserKernel::run_turn(const Problem& problem, const TensorMap& outputs,
+                               const std::optional<Turn>& turn) const {
+  const std::vector<DType>& dtypes = declaration_.dtypes;
+  if (!dtypes.empty() && std::ranges::count(dtypes, problem.storage) == 0) {
+    return declined("it does not take " + name_of(problem.storage));
+  }
   if (const auto reason = interrupted() ? "interrupted" : objection(problem)) {
     return skip(*reason);
   }
   TensorMap inputs;
   for (const auto& [name, tensor] : problem.inputs) {
+    if (!(declaration_.strided && declaration_.spreads) && spread_axis(tensor)) {
+      return skip(fmt::format(
+          "it gets contiguous inputs only, so offsets past 2^31 are not checked: each tensor "
+          "would take {} GiB of real memory",
+          in_gibibytes(static_cast<double>(kPastInt32 * byte_size(problem.storage)))));
+    }
     if (!declaration_.strided && !tensor.is_contiguous()) {
       return skip("it gets contiguous inputs only, so strides are not checked");
     }
@@ -219,7 +234,7 @@ RunResult UserKernel::run(const Problem& problem, const TensorMap& outputs) cons
   for (const auto& [name, tensor] : outputs) {
     views[name] = layout_.convert(name, tensor, problem.variant->per_head);
   }
-  RunResult result = call(problem, inputs, views);
+  RunResult result = call(problem, inputs, views, turn);
   if (result.status == RunResult::Status::failed) {
     result.message += empty_case_hint(problem);
   }
@@ -268,6 +283,18 @@ RunResult UserKernel::hang(double seconds, const std::string& printed) {
 
 RunResult UserKernel::skip(const std::string& reason) {
   return {RunResult::Status::unsupported, excerpt(reason)};
+}
+
+RunResult UserKernel::declined(const std::string& reason) const {
+  return untrusted_
+             ? failure("skip", "it skipped the case, which fails under --untrusted: " + reason)
+             : skip(reason);
+}
+
+std::string without_malloc_cache() {
+  const char* others = std::getenv("GLIBC_TUNABLES");
+  return fmt::format("GLIBC_TUNABLES={}glibc.malloc.tcache_count=0",
+                     others != nullptr ? std::string(others) + ":" : "");
 }
 
 bool names_user_kernel(std::string_view name) {

@@ -8,6 +8,7 @@
 
 #include "core/implementation.h"
 #include "core/layout.h"
+#include "properties/checks/execution.h"
 #include "properties/generators/dim_rules.h"
 #include "tools/adapters/declaration.h"
 #include "tools/adapters/time_limits.h"
@@ -29,12 +30,13 @@ struct KernelOptions {
   bool guess_variant = false;  // none was named, so a function has to fit one best
   bool gradients = false;      // check them, though the kernel does not say that it gives them
   bool timed = false;          // leave out the checks that would slow it down
+  bool untrusted = false;      // a skip fails, and so does work that goes on after a call
   std::optional<int> caller;   // the socket of a process that is already waiting to be the worker
   int last_resort = 2;  // where to say that the caller has crashed, and cannot show the report
   const std::atomic<bool>* interrupted = nullptr;
 };
 
-class UserKernel : public Implementation {
+class UserKernel : public IsolatedImplementation {
  public:
   // `replay_function` is as in Traits.
   UserKernel(const std::string& name, const Declaration& own, const KernelOptions& options,
@@ -43,12 +45,13 @@ class UserKernel : public Implementation {
   // With the options folded in.
   const Declaration& declaration() const { return declaration_; }
 
-  RunResult run(const Problem& problem, const TensorMap& outputs) const final;
+  RunResult run_turn(const Problem& problem, const TensorMap& outputs,
+                     const std::optional<Turn>& turn) const final;
 
  protected:
   // `inputs` and `outputs` are in the kernel's layout.
-  virtual RunResult call(const Problem& problem, const TensorMap& inputs,
-                         const TensorMap& outputs) const = 0;
+  virtual RunResult call(const Problem& problem, const TensorMap& inputs, const TensorMap& outputs,
+                         const std::optional<Turn>& turn) const = 0;
 
   // Copies what the kernel returned into `outputs`, or says what is wrong with it.
   static RunResult deliver(const Problem& problem, const TensorMap& returned,
@@ -58,6 +61,8 @@ class UserKernel : public Implementation {
                            const std::string& printed = "");
   static RunResult hang(double seconds, const std::string& printed);
   static RunResult skip(const std::string& reason);
+  // A skip that is the kernel's own choice.
+  RunResult declined(const std::string& reason) const;
 
   bool interrupted() const { return interrupted_ != nullptr && *interrupted_; }
   TimeLimits& time_limits() const { return time_limits_; }
@@ -68,6 +73,7 @@ class UserKernel : public Implementation {
   Declaration declaration_;
   DimRules dims_;
   Layout layout_;
+  bool untrusted_;
   const std::atomic<bool>* interrupted_;
   mutable TimeLimits time_limits_;
 };
@@ -81,6 +87,10 @@ UserKernelPtr open_user_kernel(const std::string& name, const KernelOptions& opt
 
 UserKernelPtr open_program(const std::string& name, const KernelOptions& options);
 UserKernelPtr open_worker(const std::string& name, const KernelOptions& options);
+
+// The environment entry under which glibc fills small allocations too. Its cache for each thread
+// would hand them out as they are.
+std::string without_malloc_cache();
 
 // What a kernel said, at a bounded length, without colours, and with further lines indented.
 std::string excerpt(std::string_view text);

@@ -26,12 +26,17 @@ std::string text_of(const Json& json) {
 
 Launch launch_for(const std::string& name, const KernelOptions& options) {
   const std::string target = name.substr(name.find(':') + 1);
+  Launch launch;
   if (name.starts_with("worker:")) {
-    return {command_words(target)};
+    launch.command = command_words(target);
+  } else {
+    launch = name.starts_with("py:") ? python_launch("_worker", options.python)
+                                     : Launch{{options.program, kLibraryFlag}};
+    launch.command.push_back(target);
   }
-  Launch launch = name.starts_with("py:") ? python_launch("_worker", options.python)
-                                          : Launch{{options.program, kLibraryFlag}};
-  launch.command.push_back(target);
+  if (!options.timed) {
+    launch.environment.push_back(without_malloc_cache());
+  }
   if (!options.timed && std::getenv("OMP_WAIT_POLICY") == nullptr) {
     // Between calls, the kernel's threads would spin on the cores that the oracle needs.
     launch.environment.emplace_back("OMP_WAIT_POLICY=passive");
@@ -74,7 +79,8 @@ class Starter {
     const Json setup = {{"protocol", kProtocol},
                         {"device", options_.device},
                         {"arrays", options_.arrays},
-                        {"poison", !options_.timed}};
+                        {"poison", !options_.timed},
+                        {"untrusted", options_.untrusted}};
     const double limit = TimeLimits(options_.timeout).for_loading();
     try {
       greeting_ = parse_json(connection.ask(text_of(setup), Pages(), limit).header);
@@ -111,6 +117,7 @@ Declaration declaration_in(const std::string& name, const Json& greeting,
                        .precision = greeting.value("precision", ""),
                        .device = greeting.at("device"),
                        .strided = greeting.at("strided"),
+                       .spreads = greeting.value("spreads", false),
                        .autograd = greeting.value("autograd", false)};
   for (const std::string& dtype : list("dtypes")) {
     declared.dtypes.push_back(parse_float_type(dtype));
@@ -137,7 +144,8 @@ Json params_for_worker(const Problem& problem) {
   return params;
 }
 
-Json request_for(const Problem& problem, const Arena& arena, double timeout) {
+Json request_for(const Problem& problem, const Arena& arena, double timeout,
+                 const std::optional<Turn>& turn) {
   Json request = {{"variant", problem.variant->name}, {"params", params_for_worker(problem)},
                   {"absent", problem.absent},         {"timeout", timeout},
                   {"inputs", Json::array()},          {"outputs", Json::array()}};
@@ -146,15 +154,24 @@ Json request_for(const Problem& problem, const Arena& arena, double timeout) {
       request["differentiated"].push_back(differentiated_by(spec.name));
     }
   }
+  if (turn) {
+    request.update(
+        {{"series", turn->series}, {"place", turn->place}, {"interleaved", turn->interleaved}});
+  }
   for (const Slot& slot : arena.slots()) {
-    request[slot.is_output ? "outputs" : "inputs"].push_back(
-        {{"name", slot.name},
-         {"dtype", name_of(slot.source.dtype())},
-         {"shape", slot.source.shape()},
-         {"strides", slot.source.strides()},
-         {"begin", slot.begin},
-         {"end", slot.end},
-         {"weight", !slot.is_output && problem.input_spec(slot.name).role == TensorRole::weight}});
+    Json entry = {
+        {"name", slot.name},
+        {"dtype", name_of(slot.source.dtype())},
+        {"shape", slot.source.shape()},
+        {"strides", slot.source.strides()},
+        {"begin", slot.begin},
+        {"end", slot.end},
+        {"weight", !slot.is_output && problem.input_spec(slot.name).role == TensorRole::weight}};
+    if (slot.spread) {
+      entry["pieces"] = slot.source.dim(*slot.spread);
+      entry["apart"] = slot.source.strides()[*slot.spread] * byte_size(slot.source.dtype());
+    }
+    request[slot.is_output ? "outputs" : "inputs"].push_back(entry);
   }
   return request;
 }
@@ -185,9 +202,13 @@ class Worker final : public UserKernel {
     }
   }
 
+  std::unique_lock<std::recursive_mutex> reserve() const override {
+    return std::unique_lock(mutex_);
+  }
+
  private:
-  RunResult call(const Problem& problem, const TensorMap& inputs,
-                 const TensorMap& outputs) const override {
+  RunResult call(const Problem& problem, const TensorMap& inputs, const TensorMap& outputs,
+                 const std::optional<Turn>& turn) const override {
     Arena arena;
     for (const TensorSpec& spec : problem.input_specs) {
       arena.add(spec.name, /*is_output=*/false, inputs.at(spec.name));
@@ -209,8 +230,9 @@ class Worker final : public UserKernel {
     const double limit = time_limits().for_call(problem);
     const Stopwatch stopwatch;
     try {
-      const Message reply = connection_->ask(text_of(request_for(problem, arena, limit)), payload,
-                                             limit + (starter_->is_caller() ? kCallerGrace : 0));
+      const Message reply =
+          connection_->ask(text_of(request_for(problem, arena, limit, turn)), payload,
+                           limit + (starter_->is_caller() ? kCallerGrace : 0));
       RunResult result = read_reply(problem, reply, arena, outputs, limit);
       if (result.status == RunResult::Status::done) {
         time_limits().note_answer(problem, stopwatch.seconds());
@@ -247,6 +269,9 @@ class Worker final : public UserKernel {
     const std::string status = reply.at("status");
     const std::string printed = connection_->take_output();
     if (status == "unsupported") {
+      return declined(reply.at("message"));
+    }
+    if (status == "unavailable") {
       return skip(reply.at("message"));
     }
     if (status == "timed out") {
@@ -266,7 +291,8 @@ class Worker final : public UserKernel {
     RunResult result = deliver(problem, returned_in(reply, message.payload, arena), outputs);
     result.seconds = reply.at("seconds");
     result.changed_input = arena.changed_input(message.payload.data());
-    result.stray_write = arena.stray_write(message.payload.data());
+    result.stray_write = reply.contains("stray") ? excerpt(reply.at("stray").get<std::string>())
+                                                 : arena.stray_write(message.payload.data());
     return result;
   } catch (const std::exception& error) {
     throw WorkerLost{WorkerLost::Cause::ended,
@@ -304,7 +330,7 @@ class Worker final : public UserKernel {
   }
 
   std::unique_ptr<Starter> starter_;
-  mutable std::mutex mutex_;
+  mutable std::recursive_mutex mutex_;
   mutable std::unique_ptr<Connection> connection_;
   mutable std::string gone_;  // why there will be no new worker
 };

@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "core/layout.h"
+#include "properties/checks/large.h"
 #include "properties/diagnosis/diagnosis.h"
 #include "properties/diagnosis/pictures.h"
 #include "properties/gate/counterexample.h"
@@ -23,7 +24,12 @@ GateOptions gate_options(const Options& options, Session& session) {
                    .layout = Layout::parse(options.layout).items(),
                    .seed = options.seed,
                    .cases = options.cases,
+                   .large = options.large,
+                   .untrusted = options.untrusted,
                    .failure_folder = options.failures};
+  for (const std::string& name : options.properties) {
+    gate.large = gate.large || find_property(name).large_cases > 0;
+  }
   for (const std::string& name : options.dtypes) {
     gate.dtypes.push_back(parse_float_type(name));
   }
@@ -86,6 +92,9 @@ int check_command(const Options& options) {
   Session session(options);
   Report& report = session.report();
   GateOptions gate = gate_options(options, session);
+  if (gate.large) {
+    fmt::print(stderr, "attncheck: {}\n", describe_large_memory());
+  }
   Options selection = with_partner(options, contains(options.properties, kEquivalence));
   selection.cancelled = gate.interrupted;
   const std::vector<Candidate> candidates = select_candidates(selection, report);

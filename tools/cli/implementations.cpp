@@ -59,6 +59,7 @@ ImplementationPtr open_users_kernel(const std::string& name, const Options& opti
                                  .guess_variant = options.variants.empty(),
                                  .gradients = options.gradients,
                                  .timed = options.command == "bench",
+                                 .untrusted = options.untrusted,
                                  .interrupted = options.cancelled};
   if (options.command == "check") {
     kernel.examples = examples_of(options.variants.empty() ? variant_names() : options.variants);

@@ -3,7 +3,9 @@
 
 #include <CLI/CLI.hpp>
 #include <map>
+#include <random>
 
+#include "core/error.h"
 #include "core/parallel.h"
 #include "reports/report.h"
 #include "reports/text.h"
@@ -87,6 +89,18 @@ void add_option(CLI::App& app, Options& o, const std::string& name) {
        }},
       {"--failures",
        [&] { text(o.failures, "DIR", "Where counterexamples go (default: failures)"); }},
+      {"--large",
+       [&] {
+         app.add_flag(
+             name, o.large,
+             "Add offsets past 2^31 and 2^32, and grids past 65,535. Says its memory first");
+       }},
+      {"--untrusted",
+       [&] {
+         app.add_flag(name, o.untrusted,
+                      "For machine-written kernels: a fresh seed, and a skip or unfinished work "
+                      "fails. It is no sandbox: the kernel runs with your rights");
+       }},
       {"--seed", [&] { app.add_option(name, o.seed, "Decides the cases (default: 0)"); }},
       {"--cases",
        [&] {
@@ -100,6 +114,16 @@ void add_option(CLI::App& app, Options& o, const std::string& name) {
        }},
   };
   adders.at(name)();
+}
+
+// So that a kernel cannot have been fitted to the cases.
+void draw_fresh_seed(Options& options) {
+  if (!options.shard.empty()) {
+    refuse(
+        "--untrusted draws a fresh seed, but shards must share one: give each the same new --seed");
+  }
+  options.seed = std::random_device()();
+  fmt::print(stderr, "attncheck: a fresh seed. --seed {} repeats this run\n", options.seed);
 }
 
 class Grammar {
@@ -141,6 +165,9 @@ class Grammar {
     if (options_.command == "check" && app_.get_subcommand("check")->count("--report") == 0) {
       options_.report = "attncheck-report.json";
     }
+    if (options_.command == "check" && options_.untrusted && command.count("--seed") == 0) {
+      draw_fresh_seed(options_);
+    }
     if (options_.threads) {
       set_thread_count(*options_.threads);
     }
@@ -166,7 +193,7 @@ class Grammar {
         check_command,
         {"--impl", "--variant", "--property", "--dtype", "--precision", "--param", "--dim",
          "--require", "--layout", "--seed", "--cases", "--shard", "--threads", "--report",
-         "--failures"},
+         "--failures", "--large", "--untrusted"},
         "attncheck check\n"
         "attncheck check --impl eigen --variant softmax --dtype bf16 --dim D=64,128\n"
         "attncheck check --variant hybrid --param linear_scope=all --property causality\n"
@@ -175,7 +202,7 @@ class Grammar {
         .add_flag("--gradients", options_.gradients,
                   "Check your kernel's backward pass too: PyTorch's and JAX's by autograd");
     add("replay", "Rerun a saved counterexample", replay_command,
-        {"--impl", "--precision", "--threads", "--report"},
+        {"--impl", "--precision", "--untrusted", "--threads", "--report"},
         "attncheck replay failures/softmax-3f2a91c0.safetensors --impl loop")
         .add_option("file", options_.case_file, "The counterexample")
         ->required();

@@ -53,6 +53,8 @@ std::map<std::string, Names> selection_of(const Options& options) {
       {"require", options.required},
       {"layout", options.layout},
       {"gradients", options.gradients ? Names{"true"} : Names()},
+      {"large", options.large ? Names{"true"} : Names()},
+      {"untrusted", options.untrusted ? Names{"true"} : Names()},
       {"cases", options.cases ? Names{std::to_string(*options.cases)} : Names()}};
   std::erase_if(selection, [](const auto& option) { return option.second.empty(); });
   for (auto& [option, values] : selection) {

@@ -3,9 +3,39 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { kIllegalAddress = 700 };
+enum { kOutOfMemory = 2, kIllegalAddress = 700, kMostQueued = 16 };
 
 static int handle;
+static int streams[2];
+
+/* Work runs only when something waits for its stream. */
+static struct {
+  void* stream;
+  void (*function)(void*);
+  void* data;
+} queued[kMostQueued];
+
+/* Of one stream, or of all for null. */
+static void run_queued(const void* stream) {
+  for (int i = 0; i < kMostQueued; ++i) {
+    if (queued[i].function != NULL && (stream == NULL || queued[i].stream == stream)) {
+      queued[i].function(queued[i].data);
+      queued[i].function = NULL;
+    }
+  }
+}
+
+int cuLaunchHostFunc(void* stream, void (*function)(void*), void* data) {
+  for (int i = 0; i < kMostQueued; ++i) {
+    if (queued[i].function == NULL) {
+      queued[i].stream = stream;
+      queued[i].function = function;
+      queued[i].data = data;
+      return 0;
+    }
+  }
+  return kOutOfMemory;
+}
 
 int cuInit(unsigned flags) {
   return (int)flags;
@@ -26,13 +56,20 @@ int cuCtxSetCurrent(void* context) {
 }
 
 int cuStreamCreate(void** stream, unsigned flags) {
-  *stream = &handle;
+  static int made;
+  *stream = &streams[made++ > 0];
   return (int)flags;
 }
 
-int cuMemAlloc_v2(void** memory, size_t size) {
-  *memory = malloc(size);
+int cuStreamSynchronize(void* stream) {
+  run_queued(stream);
   return 0;
+}
+
+/* It has 10 GiB, which hold offsets past 2^31 in f32 but not past 2^32. */
+int cuMemAlloc_v2(void** memory, size_t size) {
+  *memory = size <= (size_t)10 << 30 ? malloc(size) : NULL;
+  return *memory == NULL ? kOutOfMemory : 0;
 }
 
 int cuMemFree_v2(void* memory) {
@@ -50,9 +87,15 @@ int cuMemcpyDtoH_v2(void* host, const void* device, size_t size) {
   return 0;
 }
 
+int cuMemcpyDtoHAsync_v2(void* host, const void* device, size_t size, void* stream) {
+  run_queued(stream);
+  return cuMemcpyDtoH_v2(host, device, size);
+}
+
 /* With POISON set, a process's context breaks for good after a few calls. */
 int cuCtxSynchronize(void) {
   static int calls;
+  run_queued(NULL);
   return getenv("POISON") != NULL && ++calls > 4 ? kIllegalAddress : 0;
 }
 

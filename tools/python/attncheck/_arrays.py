@@ -1,5 +1,6 @@
 """PyTorch, NumPy and JAX arrays to and from plain memory. Each library is imported on first use."""
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from attncheck._autograd import Tensors, with_jax_gradients, with_torch_gradients
+from attncheck._pages import sparse_pages
 
 # The program's names of types, and those that the three libraries share.
 LONG_NAMES = {
@@ -27,8 +29,8 @@ LONG_NAMES = {
 SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
 
 
-class UnavailableType(ValueError):
-    """The array library cannot hold this type as it is set up."""
+class Unavailable(ValueError):
+    """The array library, as it is set up, cannot hold this type or this tensor."""
 
 
 @dataclass
@@ -56,13 +58,30 @@ class Arrays:
     def download(self, block: Any, memory: memoryview) -> None:
         """Brings back what was written to a block."""
 
+    def sparse_block(self, size: int) -> Any:
+        """A huge block, of which little will be touched."""
+        try:
+            return self.upload(sparse_pages(size))
+        except OSError:
+            raise Unavailable(
+                "the system refuses the address space for offsets past 2^31"
+            ) from None
+
+    def updated_in_place(self, earlier: Any, view: Any) -> Any:
+        """The object of an earlier call if that still is this view, as after `x[...] = new`."""
+        return earlier if earlier.__array_interface__ == view.__array_interface__ else view
+
+    def ordinary_mode(self) -> contextlib.AbstractContextManager[Any]:
+        """Undoes a mode of the caller's in which arrays cannot be differentiated."""
+        return contextlib.nullcontext()
+
     def view(self, block: Any, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Any:
         """An array over a block, with strides in elements."""
         if dtype == "bf16":
             try:
                 importlib.import_module("ml_dtypes")
             except ImportError:
-                raise UnavailableType("NumPy has bf16 only with `pip install ml_dtypes`") from None
+                raise Unavailable("NumPy has bf16 only with `pip install ml_dtypes`") from None
         element = self._numpy.dtype(LONG_NAMES[dtype])
         steps = [stride * element.itemsize for stride in strides]
         return self._numpy.ndarray(shape, element, block, 0, None if 0 in shape else steps)
@@ -89,6 +108,28 @@ class TorchArrays(Arrays):
         if self._device.type != "cpu":
             _torch_bytes(memory).copy_(block)
 
+    def sparse_block(self, size: int) -> Any:
+        if self._device.type == "cpu":
+            return super().sparse_block(size)
+        try:
+            return self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
+        except self._torch.cuda.OutOfMemoryError:
+            raise Unavailable(
+                f"the GPU has no room for the {size >> 20} MiB that a tensor of this case spans"
+            ) from None
+
+    def updated_in_place(self, earlier: Any, view: Any) -> Any:
+        self._torch.autograd.graph.increment_version(earlier)
+        # The function may have reshaped it, or made it gather gradients.
+        old, new = ((x.data_ptr(), x.shape, x.stride(), x.requires_grad) for x in (earlier, view))
+        return earlier if old == new else view
+
+    def ordinary_mode(self) -> contextlib.AbstractContextManager[Any]:
+        if not self._torch.is_inference_mode_enabled():
+            return super().ordinary_mode()
+        mode: contextlib.AbstractContextManager[Any] = self._torch.inference_mode(False)
+        return mode
+
     def view(self, block: Any, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Any:
         element = getattr(self._torch, LONG_NAMES[dtype])
         if 0 in shape:
@@ -113,8 +154,11 @@ class JaxArrays(Arrays):
 
     def view(self, block: Any, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Any:
         if dtype == "f64" and not self._jax.config.jax_enable_x64:
-            raise UnavailableType("JAX has f64 only with JAX_ENABLE_X64=1")
+            raise Unavailable("JAX has f64 only with JAX_ENABLE_X64=1")
         return self._jax.device_put(super().view(block, dtype, shape, strides), self._device)
+
+    def updated_in_place(self, earlier: Any, view: Any) -> Any:
+        return view
 
     def wait(self, result: Any = None) -> None:
         self._jax.block_until_ready(result)
@@ -133,6 +177,13 @@ def is_jax(value: Any) -> bool:
 
 def is_array(value: Any) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__array__")
+
+
+def is_plain(array: Any) -> bool:
+    """Not a subclass or a proxy, which could put its work off until it is read."""
+    if is_torch(array):
+        return type(array) is sys.modules["torch"].Tensor
+    return is_jax(array) or ("numpy" in sys.modules and type(array) is sys.modules["numpy"].ndarray)
 
 
 def pack(array: Any) -> Packed:

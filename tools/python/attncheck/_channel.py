@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import mmap
 import os
 import socket
 import struct
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from attncheck._arrays import Packed
+from attncheck._pages import new_pages
 
 PROTOCOL = 1
 SIZES = struct.Struct("=QQ")
@@ -29,9 +29,7 @@ class Channel:
     def receive(self) -> tuple[Header, memoryview]:
         header_size, payload_size = SIZES.unpack(self._fill(memoryview(bytearray(SIZES.size))))
         header = self._fill(memoryview(bytearray(header_size)))
-        # Pages of their own, so that a kernel that strays from its tensors does not reach the heap.
-        pages = mmap.mmap(-1, max(payload_size, 1), flags=mmap.MAP_PRIVATE)
-        return json.loads(bytes(header)), self._fill(memoryview(pages)[:payload_size])
+        return json.loads(bytes(header)), self._fill(new_pages(payload_size))
 
     def send(self, header: Header, payload: Sequence[memoryview] = ()) -> None:
         text = json.dumps(header, ensure_ascii=False).encode(errors="replace")

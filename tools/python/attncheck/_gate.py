@@ -7,7 +7,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 # After Ctrl-C, for the cases in progress and the report.
 SECONDS_TO_STOP = 5
+# The options that take no value.
+FLAGS = ("gradients", "large", "untrusted")
 
 
 def check(impl: Impl | Iterable[Impl] = (), **options: Unpack[CheckOptions]) -> Report:
@@ -30,8 +32,7 @@ def check(impl: Impl | Iterable[Impl] = (), **options: Unpack[CheckOptions]) -> 
 
     The keywords are the options of `attncheck check`. Bad usage raises ValueError.
     """
-    command = ["check", "--gradients"] if options.pop("gradients", False) else ["check"]
-    return _run_command(command, impl, to_words(options, CheckOptions.__annotations__))
+    return _run_command(["check"], impl, options, CheckOptions.__annotations__)
 
 
 def replay(
@@ -39,7 +40,7 @@ def replay(
 ) -> Report:
     """Reruns a saved counterexample."""
     command = ["replay", str(Path(file).absolute())]
-    return _run_command(command, impl, to_words(options, ReplayOptions.__annotations__))
+    return _run_command(command, impl, options, ReplayOptions.__annotations__)
 
 
 class Selection:
@@ -59,6 +60,15 @@ class Selection:
             self.names.insert(0, f"py:{file}:{own_name}" if file else f"py:{own_name}")
             if not file:
                 self._replay_function = own_name if own_name.isidentifier() else "function"
+
+    def move_to_own_process(self) -> None:
+        if self._replay_function:
+            raise ValueError(
+                "untrusted=True runs a kernel in a process of its own, which cannot load this "
+                "function. Define it at the top level of a module other than the main script, or "
+                'pass it by name, as "py:FILE:FUNCTION"'
+            )
+        self.function = None
 
     def serve(self, connection: socket.socket) -> None:
         if (function := self.function) is not None:
@@ -80,9 +90,19 @@ def _defining_file(function: Callable[..., Any], name: str) -> str | None:
 
 
 def _run_command(
-    command: list[str], impl: Impl | Iterable[Impl], words: dict[str, list[str]]
+    command: list[str],
+    impl: Impl | Iterable[Impl],
+    options: Mapping[str, Any],
+    known: Collection[str],
 ) -> Report:
+    words = to_words(options, known)
+    flags = [f"--{flag}" for flag in FLAGS if words.pop(flag, None) and options[flag]]
     selection = Selection(impl)
+    variables = environment()
+    if "--untrusted" in flags and selection.function is not None:
+        selection.move_to_own_process()
+        # Its file imports what it did here.
+        variables["PYTHONPATH"] = os.pathsep.join(sys.path)
     program = find_program()
     ours, theirs = socket.socketpair()
     ours.setblocking(True)
@@ -100,12 +120,12 @@ def _run_command(
                 word for name in words for value in words[name] for word in (f"--{name}", value)
             ]
             process = subprocess.Popen(
-                [program, *command, *arguments],
+                [program, *command, *flags, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=[*passed, write_end],
-                env=environment(),
+                env=variables,
                 encoding="utf-8",
                 errors="replace",
             )

@@ -1,21 +1,19 @@
 """The user's function: what its signature supports, and calling it on one case."""
 
 import contextlib
-import ctypes
 import inspect
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from attncheck._arrays import Arrays, UnavailableType, is_array, pack
+from attncheck._arrays import Arrays, Unavailable, is_array, is_plain, pack
 from attncheck._autograd import Detached, Tensors
 from attncheck._channel import Header, Parcel
-
-M_PERTURB = -6
-# glibc fills new memory with the complement of the low byte: all ones, a NaN in every type.
-PERTURB_WITH_NAN = 0x100
+from attncheck._garbage import Garbage
+from attncheck._memory import CallMemory
+from attncheck._stragglers import Stragglers
 
 
 class Unsupported(Exception):
@@ -26,11 +24,17 @@ class BadResult(Exception):
     """The function returned something that is no result."""
 
 
+class LateWork(Exception):
+    """The function returned before its work was done."""
+
+
 class Kernel:
-    def __init__(self, function: Callable[..., Any], arrays: Arrays, poison: bool) -> None:
+    def __init__(self, function: Callable[..., Any], arrays: Arrays, setup: Header) -> None:
         self._function = function
         self._arrays = arrays
-        self._mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if poison else None
+        self._memory = CallMemory(arrays)
+        self._garbage = Garbage(in_numpy=setup["arrays"] == "numpy") if setup["poison"] else None
+        self._stragglers = Stragglers() if setup.get("untrusted") else None
         self._parameters = _keyword_parameters(function)
 
     def declaration(self) -> Header:
@@ -40,44 +44,74 @@ class Kernel:
             "needs": [p.name for p in self._parameters.values() if p.default is p.empty],
             "outputs": names,
             "strided": self._arrays.strided,
+            "spreads": True,
             "autograd": self._arrays.with_gradients is not None,
         }
 
     def answer(self, request: Header, memory: memoryview) -> tuple[Header, list[memoryview]]:
         try:
-            return self._call(request, memory)
-        except (Unsupported, UnavailableType) as skip:
-            return {"status": "unsupported", "message": str(skip) or "it does not say"}, []
+            with self._arrays.ordinary_mode():
+                tensors = self._memory.load(request, memory)
+            return self._call(request, tensors)
+        except (Unsupported, Unavailable) as skip:
+            status = "unsupported" if isinstance(skip, Unsupported) else "unavailable"
+            return {"status": status, "message": str(skip) or "it does not say"}, []
         except (BadResult, Detached) as error:
             return {"status": "failed", "kind": "result", "message": str(error)}, []
+        except LateWork as error:
+            return {"status": "failed", "kind": "late work", "message": str(error)}, []
         except (Exception, SystemExit) as error:
             kind, message = describe_exception(error)
             poisoned = not self._device_works()
             return {"status": "failed", "kind": kind, "message": message, "poisoned": poisoned}, []
+        finally:
+            self._memory.release()
 
-    def _call(self, request: Header, memory: memoryview) -> tuple[Header, list[memoryview]]:
-        block = self._arrays.upload(memory)
-        tensors = {
-            slot["name"]: self._arrays.view(
-                block[slot["begin"] : slot["end"]], slot["dtype"], slot["shape"], slot["strides"]
-            )
-            for slot in request["inputs"] + request["outputs"]
-        }
+    def _call(self, request: Header, tensors: Tensors) -> tuple[Header, list[memoryview]]:
         self._arrays.wait(tensors)
-        with self._new_memory_as_nan():
+        before = self._memory.earlier_calls()
+        if self._stragglers:
+            self._stragglers.before_call()
+        with self._garbage.in_new_memory() if self._garbage else contextlib.nullcontext():
             start = time.perf_counter()
             outputs = self._outputs(request, tensors)
+            if self._stragglers:
+                given = {slot["name"]: tensors[slot["name"]] for slot in request["outputs"]}
+                self._require_finished(given | outputs, self._stragglers)
             self._arrays.wait(outputs)
             seconds = time.perf_counter() - start
-        self._arrays.download(block, memory)
 
-        parcel = Parcel(memory)
+        with self._arrays.ordinary_mode():
+            parcel = Parcel(self._memory.read())
         for name, array in outputs.items():
             parcel.add(name, pack(array))
         for entry in parcel.entries:
             if entry["dtype"] not in ("f64", "f32", "f16", "bf16"):
                 raise BadResult(f"'{entry['name']}' has dtype {entry['dtype']}")
-        return {"status": "done", "seconds": seconds, "returned": parcel.entries}, parcel.parts
+        reply = {"status": "done", "seconds": seconds, "returned": parcel.entries}
+        for (complaint, old), (_, new) in zip(before, self._memory.earlier_calls(), strict=True):
+            if old != new:
+                reply["stray"] = complaint
+        self._memory.keep({name: outputs[name] for name in outputs if name not in tensors})
+        return reply, parcel.parts
+
+    def _require_finished(self, outputs: Tensors, stragglers: Stragglers) -> None:
+        for name, array in outputs.items():
+            if not is_plain(array):
+                raise BadResult(
+                    f"'{name}' is a {type(array).__name__}, which may put its work off until it "
+                    "is read. Under --untrusted, return a plain tensor or array"
+                )
+        # A copy from a GPU waits for the current stream alone.
+        at_return = {name: pack(array) for name, array in outputs.items()}
+        stragglers.wait()
+        self._arrays.wait(outputs)
+        for name, array in outputs.items():
+            if pack(array) != at_return[name]:
+                raise LateWork(
+                    f"'{name}' changed after it had returned: it leaves work on another thread, "
+                    "or on a stream that the current one does not wait for"
+                )
 
     def _outputs(self, request: Header, tensors: Tensors) -> Tensors:
         weights = [slot["name"] for slot in request["inputs"] if slot["weight"]]
@@ -96,19 +130,12 @@ class Kernel:
             raise Unsupported("the case asks for gradients, and NumPy has no autograd")
         inputs = {name: tensors[name] for name in request["differentiated"]}
         weights_among = [name for name in weights if name in inputs]
-        return self._arrays.with_gradients(forward, inputs, weights_among, tensors["grad_out"])
-
-    @contextlib.contextmanager
-    def _new_memory_as_nan(self) -> Iterator[None]:
-        """So that an element left unwritten in torch.empty() is not right by luck."""
-        if self._mallopt is None:
-            yield
-            return
-        self._mallopt(M_PERTURB, PERTURB_WITH_NAN)
-        try:
-            yield
-        finally:
-            self._mallopt(M_PERTURB, 0)
+        # Another forward pass would write to the memory that it is given for this one's outputs.
+        interleaved = request.get("interleaved", False) and not request["outputs"]
+        with self._arrays.ordinary_mode():
+            return self._arrays.with_gradients(
+                forward, inputs, weights_among, tensors["grad_out"], interleaved
+            )
 
     def _device_works(self) -> bool:
         try:

@@ -26,8 +26,12 @@ class ViewOptions(TypedDict, total=False):
     html: File | None
 
 
-class ReplayOptions(KernelOptions, ViewOptions, total=False):
+class JudgeOptions(KernelOptions, ViewOptions, total=False):
     precision: str | None
+
+
+class ReplayOptions(JudgeOptions, total=False):
+    untrusted: bool
 
 
 class RunOptions(KernelOptions, total=False):
@@ -35,7 +39,7 @@ class RunOptions(KernelOptions, total=False):
     layout: Mapping[str, str] | OneOrMore | None
 
 
-class CompareOptions(RunOptions, ReplayOptions, total=False):
+class CompareOptions(RunOptions, JudgeOptions, total=False):
     rows: int | str | range | None
     heads: int | str | range | None
 
@@ -49,6 +53,7 @@ class CheckOptions(RunOptions, ReplayOptions, total=False):
     dim: Dims | None
     dims: Dims | None
     gradients: bool
+    large: bool
     seed: int | None
     cases: int | None
     shard: str | None

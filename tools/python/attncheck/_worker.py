@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import importlib
+import importlib.machinery
+import importlib.util
 import signal
 import sys
 import threading
@@ -34,9 +36,7 @@ def serve(
         device = setup["device"] or "cpu"
         try:
             # The function's file first: it may set variables that its library reads on import.
-            kernel = Kernel(
-                load(), _open_arrays(setup["arrays"] or "torch", device), setup["poison"]
-            )
+            kernel = Kernel(load(), _open_arrays(setup["arrays"] or "torch", device), setup)
         except ValueError as error:
             channel.send({"protocol": PROTOCOL, "error": str(error)})
             return
@@ -95,9 +95,11 @@ def _alarm_after(seconds: float) -> Iterator[None]:
 
 
 def _run_file(path: Path) -> types.ModuleType:
-    name = path.stem if path.stem not in sys.modules else f"{path.stem}_kernel"
-    module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = str(path)
+    name = f"{path.stem}_kernel" if path.stem in sys.modules else path.stem
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))
     # Importing it would leave a __pycache__ beside it, which a quick edit may not invalidate.
     exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
