@@ -58,10 +58,10 @@ Format truncating(Format format) {
   return format;
 }
 
-// One underflow then loses up to f16's smallest normal number, 2^-14.
+// Twice f16's smallest normal number, since a value that is a little above it may come out below.
 Format flushing(Format format) {
   if (format.name == "f16") {
-    format.tiny = 0x1p-10;
+    format.tiny = 0x1p-13;
     format.flushes = true;
   }
   return format;

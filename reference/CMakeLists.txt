@@ -5,6 +5,7 @@ attncheck_library(reference
     evaluate_extended.cpp
     evaluate_f64.cpp
     expectation.cpp
+    flushed_inputs.cpp
     lattice.cpp
     perturber.cpp
     sequences.cpp

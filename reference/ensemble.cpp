@@ -41,6 +41,18 @@ Format simulated(Format format) {
   return format;
 }
 
+// One rounding that errs as much as a narrow accumulator does over a whole row of keys.
+Format over_all_keys(Format values, const Problem& problem) {
+  double keys = 0;
+  for (const char* dim : {"P+L", "T"}) {
+    keys += problem.dims.contains(dim) ? static_cast<double>(problem.dim(dim)) : 0;
+  }
+  // The noise is uniform, and relative to the power of two below a value.
+  constexpr double kUnitsPerSigma = 1 / kRmsShare;
+  values.unit = std::min(kUnitsPerSigma * std::sqrt(summation_variance(keys, values.unit)), 0.5);
+  return values;
+}
+
 // The gradients if the problem has them, and else its outputs.
 std::vector<TensorSpec> judged_specs(const Problem& problem) {
   std::vector<TensorSpec> specs = problem.output_specs;
@@ -57,7 +69,7 @@ Run run_formula(const Problem& problem, Perturber perturber, size_t form = 0) {
   for (const TensorSpec& spec : judged_specs(problem)) {
     std::vector<double>& values = run.outputs[spec.name] = outputs.at(spec.name).values();
     if (perturber.rounds()) {
-      perturber.round(simulated(format_of(spec.dtype)), values);
+      perturber.round(simulated(perturber.precision().of_output(spec.dtype)), values);
     }
   }
   run.branches = perturber.branches();
@@ -77,6 +89,10 @@ class Ensemble {
  public:
   Ensemble(const Problem& problem, const Precision& precision)
       : problem_(problem), precision_(precision), exact_(run_formula(problem, Perturber(nullptr))) {
+    if (precision[Role::values].unit > precision[Role::accumulator].unit) {
+      Format& values = precision_.formats[static_cast<size_t>(Role::values)];
+      values = over_all_keys(values, problem);
+    }
     double coarsest = format_of(problem.storage).unit;
     for (Format& format : precision_.formats) {
       coarsest = std::max(coarsest, format.unit);
@@ -161,8 +177,10 @@ class Ensemble {
     for (const Run& member : members_) {
       add_squared_deviations(member.outputs.at(spec.name), exact, squares);
     }
-    const Format format = format_of(spec.dtype);
+    const Format format = precision_.of_output(spec.dtype);
     Allowance allowance = allowance_for(spec);
+    allowance.may_lean = format.truncates || format.flushes ||
+                         precision_[Role::values].unit > precision_[Role::accumulator].unit;
     const size_t width = spec.row_width();
     for (size_t row = 0; row < exact.size(); row += width) {
       double row_squares = 0;

@@ -4,6 +4,7 @@
 #include "reference/budgets/error_model.h"
 #include "reference/ensemble.h"
 #include "reference/evaluate.h"
+#include "reference/flushed_inputs.h"
 #include "reference/table.h"
 
 namespace attncheck::reference {
@@ -129,7 +130,10 @@ Allowances Expectation::own_allowances(const Precision& precision) {
   }
   ClosedForm form = closed_form(problem_, precision);
   evaluate(std::move(form.values));
-  add_output_rounding(problem_, outputs_, form.allowances);
+  add_output_rounding(problem_, precision, outputs_, form.allowances);
+  if (precision.flushes_f16) {
+    allow_for_flushed_inputs(problem_, outputs_, form.allowances);
+  }
   return std::move(form.allowances);
 }
 

@@ -21,9 +21,9 @@ constexpr int kBitsBelowStep = 3;
 // its noise: golden vectors have the same budgets everywhere.
 constexpr double kCancelled = 0x1p-10;
 
-// How many low bits of a double a format drops.
+// How many low bits of a double a format drops. Truncating doubles the unit and keeps the bits.
 int dropped_bits(const Format& format) {
-  return 53 + std::ilogb(format.unit);
+  return 53 + std::ilogb(format.unit) - (format.truncates ? 1 : 0);
 }
 
 double noise_for(uint64_t seed, double value, int dropped) {
@@ -52,7 +52,7 @@ void Perturber::round(Role role, std::span<double> values) {
   const bool plain_arithmetic = format.unit <= accumulator.unit;
   if (!plain_arithmetic) {
     round(format, values);
-  } else if (role != Role::operand) {
+  } else if (role != Role::operand && role != Role::exp && role != Role::values) {
     // One marked step stands for a few operations, some of them library functions.
     round({accumulator.name, 2 * accumulator.unit, accumulator.tiny, accumulator.largest}, values);
   }
@@ -62,6 +62,7 @@ void Perturber::round(const Format& format, std::span<double> values) {
   const int dropped = dropped_bits(format);
   const uint64_t low_bits = (uint64_t{1} << dropped) - 1;
   const double underflow = one_underflow(format);
+  const double least_step = format.flushes ? 0 : underflow;
   const uint64_t seed = mix(seed_, dropped);
   double largest = 0;
   for (double& value : values) {
@@ -74,10 +75,10 @@ void Perturber::round(const Format& format, std::span<double> values) {
     const double half_step = std::bit_cast<double>(bits & kExponentBits) * format.unit;
     if (size < underflow) {
       value = 0;
-    } else if ((bits & low_bits) != 0 || half_step < underflow) {
+    } else if ((bits & low_bits) != 0 || half_step < least_step) {
       const double noise = noise_for(seed, value, dropped);
       const double error = format.truncates ? -std::abs(noise) : noise;
-      value = std::copysign(size + error * std::max(half_step, underflow), value);
+      value = std::copysign(size + error * std::max(half_step, least_step), value);
     }
   }
   if (!overflow_) {

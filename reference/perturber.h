@@ -33,6 +33,9 @@ class Perturber {
 
   bool rounds() const { return precision_.has_value(); }
 
+  // Only if it rounds.
+  const Precision& precision() const { return *precision_; }
+
   // It stands for a backward pass that works its operands out afresh.
   bool recomputes() const { return recomputes_; }
 

@@ -67,14 +67,19 @@ class LineBudget {
     const double size = std::abs(d.value);
     const double out = num.value / d.value;
     const double d_error = denominator_ * d.sizes;
+    // A kernel divides by nothing below the guard's threshold. The 2 is for that one's own
+    // rounding.
+    const double largest =
+        2 * ((1 + numerator_) * num.sizes + tiny_sum_) / (kGuardShare * d.sizes) + tiny_ * x_sizes;
     if (d_error >= size) {
-      return {std::isfinite(out) ? out : 0, kAnyNumber, 0, num.sizes / d.sizes};
+      const double value = std::isfinite(out) ? out : 0;
+      return {value, std::abs(value) + largest, 0, num.sizes / d.sizes};
     }
     const double error = numerator_ * num.sizes + tiny_sum_ + std::abs(out) * d_error;
     const double variance = numerator_variance_ * (num.squares + square(num.value)) +
                             denominator_variance_ * square(out) * (d.squares + square(size)) +
                             square(tiny_sum_ / 16);
-    return {out, error / (size - d_error) + tiny_ * x_sizes,
+    return {out, std::min(error / (size - d_error) + tiny_ * x_sizes, std::abs(out) + largest),
             variance / square(size) + square(tiny_ * x_sizes / 16), num.sizes / size};
   }
 

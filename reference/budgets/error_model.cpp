@@ -61,20 +61,23 @@ Allowance allowance_for(const TensorSpec& output) {
   return {zeros(), zeros(), zeros()};
 }
 
-void add_output_rounding(const Problem& problem, const TensorMap& expected,
-                         Allowances& allowances) {
+void add_output_rounding(const Problem& problem, const Precision& precision,
+                         const TensorMap& expected, Allowances& allowances) {
   const double f64_unit = format_of(DType::f64).unit;
   for (const TensorSpec& spec : problem.output_specs) {
     if (!allowances.outputs.contains(spec.name)) {
       continue;
     }
-    const Format format = format_of(spec.dtype);
+    const Format format = precision.of_output(spec.dtype);
     // The expected value is itself stored in f64.
     const auto rounded = [&](double size, double budget) {
       return budget * (1 + kOracleShare) + format.unit * (size + budget) + f64_unit * size +
              format.tiny;
     };
     Allowance& allowance = allowances.outputs.at(spec.name);
+    allowance.may_lean = allowance.may_lean || format.truncates || format.flushes;
+    // The mean square of an error that is uniform over one step, or over half a step each way.
+    const double per_squared_step = format.truncates ? 1.0 / 3 : 1.0 / 12;
     const auto* values = reinterpret_cast<const double*>(expected.at(spec.name).data());
     double largest = 0;
     for (size_t i = 0; i < allowance.budget.size(); ++i) {
@@ -88,7 +91,9 @@ void add_output_rounding(const Problem& problem, const TensorMap& expected,
       largest = std::max(largest, size + (budget < magnitude ? budget : 0));
       allowance.budget[i] = rounded(size, budget);
       const bool graded = magnitude > std::max(kSmallestGraded, format.tiny) && budget < magnitude;
-      const double own_variance = square(ulp_of(spec.dtype, size)) / 12 + square(f64_unit * size);
+      const double own_variance = square(ulp_of(spec.dtype, size)) * per_squared_step +
+                                  square(f64_unit * size) +
+                                  (format.flushes ? square(usual_underflow(format, size)) : 0);
       allowance.sigma[i] = graded ? std::sqrt(allowance.sigma[i] + own_variance) : 0;
     }
     for (auto& [position, other] : allowance.other_branches) {

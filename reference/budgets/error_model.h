@@ -1,6 +1,7 @@
 // The assumptions about rounding that all budgets share. docs/passing.md gives the reasoning.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -36,9 +37,23 @@ inline double summation_variance(double terms, double unit) {
   return (terms / 2 + 1) * rounding_variance(unit) + square(summation_drift(terms, unit));
 }
 
-// Format::tiny has room for 16 of these.
+// Format::tiny has room for 16 of these, or for 2 where f16 is flushed.
 inline double one_underflow(const Format& format) {
-  return format.tiny / 16;
+  return format.tiny / (format.flushes ? 2 : 16);
+}
+
+// What underflow can add to the rounding of a value whose size is within `error` of `size`. A flush
+// takes all of a small value and nothing of any other.
+inline double underflow_error(const Format& format, double size, double error) {
+  if (!format.flushes) {
+    return format.tiny;
+  }
+  return size - error < format.tiny ? std::min(size + error, format.tiny) : 0;
+}
+
+// The part of that to expect.
+inline double usual_underflow(const Format& format, double size) {
+  return format.flushes && size > format.tiny ? 0 : std::min(size, one_underflow(format));
 }
 
 std::optional<std::string> overflow_message(const char* what, double size, const Format& format);
@@ -49,6 +64,8 @@ class ErrorModel {
   ErrorModel(const Problem& problem, const Precision& precision);
 
   const Format& format(Role role) const { return precision_[role]; }
+
+  Format output() const { return precision_.of_output(problem_.storage); }
 
   // 0 where the role is no coarser than plain arithmetic, which `a` covers.
   double unit(Role role) const;
@@ -83,6 +100,7 @@ Allowance allowance_for(const TensorSpec& output);
 
 // Completes closed-form budgets, which hold a variance in `sigma` so far, with the rounding of the
 // outputs themselves and the oracle's own error.
-void add_output_rounding(const Problem& problem, const TensorMap& expected, Allowances& allowances);
+void add_output_rounding(const Problem& problem, const Precision& precision,
+                         const TensorMap& expected, Allowances& allowances);
 
 }  // namespace attncheck::reference

@@ -294,7 +294,7 @@ class HeadGradients {
   // A kernel may take the denominator's gradient from the rounded `out`.
   Uncertain grad_sums(const Uncertain& sums) {
     const std::vector<double> grad_out = values_of(kGradOut);
-    const Format stored = format_of(problem_.output_specs[0].dtype);
+    const Format stored = model_.output();
     const auto channels = static_cast<double>(width_);
     const double rounding = stored.unit + model_.unit(Role::intermediate);
     Uncertain g(length_, width_ + 1);

@@ -15,6 +15,10 @@ namespace {
 
 using fast::kPanelWidth;
 
+double lse_of(const fast::SweepResult& sums, int64_t i) {
+  return sums.top[i] + std::log(sums.total[i]);
+}
+
 // Where the panels of all heads leave their results.
 struct Shared {
   const Problem& problem;
@@ -59,7 +63,9 @@ class QueryPanel {
     input.base = rows_.base;
     input.errors = score_errors(problem_, model_);
     input.weight_variance = [this](double keys) { return weight_variance(keys); };
-    input.tiny = model_.format(Role::operand).tiny;
+    input.tiny = gradual_underflow(Role::operand);
+    input.least_term = std::max(flush_threshold(Role::operand), flush_threshold(Role::summand));
+    input.least_weight = flush_threshold(Role::intermediate);
     const fast::SweepResult sums = fast::sweep_softmax(input);
     for (int64_t i = 0; i < count_; ++i) {
       write_out(sums, i);
@@ -100,12 +106,32 @@ class QueryPanel {
     }
   }
 
-  double weight_rounding() const {
-    return model_.unit(Role::operand) + model_.narrowing("v") + 2 * model_.unit(Role::intermediate);
+  // A weight has one kind of underflow or the other.
+  double flush_threshold(Role role) const {
+    return model_.format(role).flushes ? model_.format(role).tiny : 0;
+  }
+  double gradual_underflow(Role role) const {
+    return model_.format(role).flushes ? 0 : model_.format(role).tiny;
   }
 
   double weight_variance(double keys) const {
-    return rounding_variance(weight_rounding()) + summation_variance(keys + 2, model_.u);
+    return rounding_variance(weight_rounding(model_)) + summation_variance(keys + 2, model_.u) +
+           summation_variance(keys, model_.unit(Role::values));
+  }
+
+  Spread merging(const fast::SweepResult& sums, int64_t i) const {
+    const double rest = 1 - 1 / sums.total[i] + sums.errors[i] + sums.top_error[i];
+    const double keys = sums.keys[i] + (rows_.sink == -INFINITY ? 0 : 1);
+    return merging_spread(model_, lse_of(sums, i), keys,
+                          std::min(rest, weight_of_the_rest(sums, i)));
+  }
+
+  // Weights that are made as exp(s − lse) all share the error of lse, and nothing divides it out.
+  // It is rounded once, and again on its way to base 2 and back, as the score is.
+  Spread shared_by_weights(const fast::SweepResult& sums, int64_t i) const {
+    const Spread merges = merging(sums, i);
+    const double own = model_.a * std::abs(lse_of(sums, i));
+    return {2 * own + merges.error, rounding_variance(own) + merges.variance};
   }
 
   double sink_error(const fast::SweepResult& sums, int64_t i) const {
@@ -139,17 +165,28 @@ class QueryPanel {
     auto* values = reinterpret_cast<double*>(shared_.form.values.at("out").data());
     const int64_t dv = head_.v.columns;
     const double keys = sums.keys[i];
-    const double relative = std::expm1(weight_rounding() + model_.a * (keys + kFew));
-    const double tiny = model_.format(Role::operand).tiny;
+    if (keys == 0) {
+      return;
+    }
+    const Spread shared = shared_by_weights(sums, i);
+    const double in_values = model_.unit(Role::values) * keys;
+    // Past 1, `largest` is the tighter bound.
+    const double relative =
+        std::expm1(weight_rounding(model_) + model_.a * (keys + kFew) + std::min(in_values, 1.0));
+    const double unnormalized = std::expm1(std::min(shared.error, 1.0));
+    const double tiny = gradual_underflow(Role::operand);
+    const double floor = in_values > 0 ? keys * model_.format(Role::values).tiny : 0;
+    const double largest =
+        head_.largest_value * (1 + weight_sum_error(model_, keys, lse_of(sums, i)));
     // The perturbed weights sum to at least exp(−Σ p·δ).
     const double growth = std::exp(sums.mean_delta[i]);
-    const double others = sums.errors[i] + sink_error(sums, i);
+    const double others = sums.errors[i] + sums.flushed[i] + sink_error(sums, i);
     const double rest = weight_of_the_rest(sums, i);
     const auto top_key = static_cast<int64_t>(sums.top_key[i]);
     // Roundings of equal weights, and of their sum, do not average out.
     const double common_variance =
-        weight_variance(keys) + square(sums.mean_sigma[i] * sink_share(sums, i));
-    for (int64_t c = 0; c < dv && keys > 0; ++c) {
+        weight_variance(keys) + shared.variance + square(sums.mean_sigma[i] * sink_share(sums, i));
+    for (int64_t c = 0; c < dv; ++c) {
       const int64_t at = c * width_ + i;
       const int64_t position = (first_row_ + i) * dv + c;
       const double o = sums.out[at];
@@ -162,17 +199,33 @@ class QueryPanel {
       const double by_lead = to_top + (rest + tiny * keys) * (head_.largest_value + size);
       values[position] = o;
       // by_lead is ∞·0 where every value is 0.
-      out.budget[position] = (by_lead < by_key || std::isnan(by_key) ? by_lead : by_key) +
-                             relative * (sums.sizes[at] + size) + tiny * keys * size;
-      out.sigma[position] = sums.variance[at] + square(o) * common_variance;
+      const double budget = (by_lead < by_key || std::isnan(by_key) ? by_lead : by_key) +
+                            relative * (sums.sizes[at] + size) + unnormalized * sums.sizes[at] +
+                            tiny * keys * size;
+      out.budget[position] = std::fmin(budget, largest + size) + floor;
+      // Weights that are flushed all err to one side.
+      const double lost = sums.flushed[i] * (size + std::abs(head_.value_means[c]));
+      out.sigma[position] = sums.variance[at] + square(o) * common_variance + square(lost) +
+                            square(floor / 16) / keys;
       out.magnitude[position] = sums.sizes[at];
       range_.note(Role::accumulator, sums.sizes[at] * sums.total[i]);
+      range_.note(Role::values, sums.sizes[at] * sums.total[i]);
     }
   }
 
   // An error common to all scores cancels, except against the sink.
   double sink_share(const fast::SweepResult& sums, int64_t i) const {
     return rows_.sink == -INFINITY ? 0 : std::exp(rows_.sink - sums.top[i]) / sums.total[i];
+  }
+
+  // However wrong the scores are, lse lies between the largest of them and ln n above it.
+  double farthest_lse(const fast::SweepResult& sums, int64_t i) const {
+    // So large a score may overflow on its way to base 2.
+    if (model_.a * std::abs(sums.top[i]) >= 1) {
+      return kAnyNumber;
+    }
+    const double sink = rows_.sink == -INFINITY ? 0 : rows_.sink_error(model_, sums.top[i]);
+    return std::max({sums.top_delta[i], sums.challenge[i], sink}) + std::log1p(sums.keys[i]);
   }
 
   void write_lse(const fast::SweepResult& sums, int64_t i) {
@@ -183,21 +236,24 @@ class QueryPanel {
       value = problem_.params.word("lse_empty") == "inf" ? INFINITY : -INFINITY;
       return;
     }
-    const double lse = sums.top[i] + std::log(sums.total[i]);
+    const double lse = lse_of(sums, i);
     const double sizes = 1 + std::abs(sums.top[i]) + std::abs(lse);
     const double keys = sums.keys[i];
     const double terms = model_.unit(Role::summand) + 2 * model_.unit(Role::intermediate);
     const double last_steps = (kFew * model_.a + 2 * model_.unit(Role::intermediate)) * sizes;
     const double errors = sums.errors[i] + sums.top_error[i] + sink_error(sums, i);
     // Each e is capped at 1, so past that the sum says nothing.
-    const double scores = errors < 1 ? std::max(errors, sums.mean_delta[i]) : kAnyNumber;
+    const double scores = errors < 1 ? std::max(errors, sums.mean_delta[i]) : farthest_lse(sums, i);
+    const Spread merges = merging(sums, i);
+    const double flushed = -std::log1p(-std::min(sums.flushed[i], 1 - 1 / sums.total[i]));
     const double base = problem_.params.word("lse_base") == "2" ? std::numbers::log2e : 1;
     value = base * lse;
-    allowance.budget[row] = base * (scores + terms + last_steps +
-                                    keys * (model_.a + model_.format(Role::summand).tiny));
+    allowance.budget[row] = base * (scores + terms + last_steps + merges.error + flushed +
+                                    keys * (model_.a + gradual_underflow(Role::summand)));
     allowance.sigma[row] =
-        square(base) * (square(sums.mean_sigma[i]) + rounding_variance(terms) +
-                        rounding_variance(last_steps / kFew) + summation_variance(keys, model_.u));
+        square(base) *
+        (square(sums.mean_sigma[i]) + merges.variance + square(flushed) + rounding_variance(terms) +
+         rounding_variance(last_steps / kFew) + summation_variance(keys, model_.u));
     allowance.magnitude[row] = 1;
   }
 
@@ -260,7 +316,7 @@ ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
     form.values[spec.name] = Tensor::zeros(DType::f64, spec.shape);
     Allowance& allowance = form.allowances.outputs[spec.name] = allowance_for(spec);
     allowance.longest_sum = static_cast<double>(problem.dim("Lk"));
-    allowance.may_lean = problem.params.real("softcap") > 0 && model.unit(Role::tanh) > 0;
+    allowance.may_lean = weights_may_lean(problem, model);
   }
   Shared shared{problem, model, form};
   const int64_t key_heads = problem.dim("Hkv");

@@ -61,13 +61,13 @@ struct GradientModel {
   const Problem& problem;
   ErrorModel model;
   fast::ScoreErrors scores;
+  Format output = model.output();
   double scale = problem.params.real("scale");
   double softcap = problem.params.real("softcap");
   double step = model.unit(Role::intermediate);
   // p and dt are operands, and an eager kernel stores a few steps on the way to each.
   double operand = model.unit(Role::operand) + 2 * step;
   double narrowing = model.narrowing("v") + model.narrowing(kGradOut);
-  double output = format_of(problem.output_specs[0].dtype).unit;
   // dt may be scaled before it is rounded.
   double unscaled = scale == 0 ? 1 : std::max(1.0, 1 / std::abs(scale));
 };
@@ -187,19 +187,23 @@ class GradientPanel {
     const double s = std::abs(pair.score);
     const double gap = std::abs(pair.score - tops_[i]);
     const double squares = raw_.squares[place(pair, i)];
-    pair.score_error = e.per_size * raw_.sizes[place(pair, i)] +
-                       e.per_key_size * head_.key_sizes[pair.key] +
-                       e.plain * (r + s + std::abs(tops_[i]) + rows_.base) +
-                       e.stored * (3 * r + s + std::abs(pair.score - pair.capped) + gap) +
-                       e.tanh * std::abs(pair.capped);
+    const double raw_error = e.per_size * raw_.sizes[place(pair, i)] +
+                             e.per_key_size * head_.key_sizes[pair.key] + 3 * e.stored * r;
+    const double nearest = std::max(r - raw_error, 0.0);
+    const double slope =
+        g_.softcap > 0 ? std::min(4 * std::exp(-2 * nearest / g_.softcap), 1.0) : 1;
+    const double raw_variance = e.per_square * squares + e.per_peak * std::max(squares, r * r) +
+                                2 * e.stored_variance * r * r;
+    pair.score_error =
+        slope * raw_error + e.exp + e.plain * (r + s + std::abs(tops_[i]) + rows_.base) +
+        e.stored * (s + std::abs(pair.score - pair.capped) + gap) + e.tanh * std::abs(pair.capped);
     // A score too large to square has no weight, or leaves its row unjudged.
     pair.score_variance =
         is_wild(s)
             ? 0
-            : e.per_square * squares + e.per_peak * std::max(squares, r * r) +
+            : square(slope) * raw_variance + e.exp_variance +
                   e.plain_variance * (r * r + s * s + square(tops_[i]) + square(rows_.base)) +
-                  e.stored_variance * (2 * r * r + s * s + gap * gap) +
-                  e.tanh_variance * square(pair.capped);
+                  e.stored_variance * (s * s + gap * gap) + e.tanh_variance * square(pair.capped);
   }
 
   // p·(exp(error) − 1), also where p underflows and the error is large.
@@ -208,28 +212,36 @@ class GradientPanel {
                      : std::exp(score - tops_[i] - log_totals_[i] + error);
   }
 
-  struct Spread {
-    double error = 0;
-    double variance = 0;
-  };
+  // The weight, if the forward pass may have flushed it.
+  double flushed_in_forward(const Pair& pair, int64_t i) const {
+    const Format& operand = g_.model.format(Role::operand);
+    const bool is_faint = operand.flushes && std::exp(pair.score - tops_[i]) < operand.tiny;
+    return is_faint ? pair.weight : 0;
+  }
 
   Spread lse_spread(int64_t i) {
     const ErrorModel& model = g_.model;
     const auto keys = static_cast<double>(pairs_[i].size());
     const double sizes = 1 + std::abs(tops_[i]) + std::abs(tops_[i] + log_totals_[i]);
     const double terms = model.unit(Role::summand) + 2 * g_.step;
+    const Format& summand = model.format(Role::summand);
     double growth = 0;
     double sigma = 0;
+    double underflow = 0;
     for (Pair& pair : pairs_[i]) {
       set_score_error(pair, i);
       growth += weight_growth(pair.weight, pair.score, i, pair.score_error);
       sigma += pair.weight * std::sqrt(pair.score_variance);
+      underflow += summand.flushes ? flushed_in_forward(pair, i) : summand.tiny;
     }
     growth +=
         rows_.sink == -INFINITY ? 0 : weight_growth(sink_weight(i), rows_.sink, i, sink_error(i));
-    return {std::log1p(growth) + terms + kFew * model.a * sizes +
-                keys * (model.a + model.format(Role::summand).tiny),
-            square(sigma) + rounding_variance(terms) + rounding_variance(model.a * sizes) +
+    const double rest = -std::expm1(-log_totals_[i]) + growth;
+    const Spread merges = merging_spread(model, tops_[i] + log_totals_[i], keys, rest);
+    return {std::log1p(growth) + terms + kFew * model.a * sizes + keys * model.a + underflow +
+                merges.error,
+            square(sigma) + merges.variance + (summand.flushes ? square(underflow) : 0) +
+                rounding_variance(terms) + rounding_variance(model.a * sizes) +
                 summation_variance(keys, model.u)};
   }
 
@@ -241,35 +253,42 @@ class GradientPanel {
     const ErrorModel& model = g_.model;
     const auto channels = static_cast<double>(grad_out_.columns);
     const auto keys = static_cast<double>(pairs_[i].size());
-    const double tiny = model.format(Role::operand).tiny;
+    const Format& operand = model.format(Role::operand);
+    const double in_values = model.unit(Role::values);
     const double per_size = model.a * (channels + 2) + g_.narrowing;
     const double per_square =
         summation_variance(channels + 2, model.u) + rounding_variance(g_.narrowing);
     Spread spread;
+    double flushed = 0;
     for (Pair& pair : pairs_[i]) {
       const int64_t at = place(pair, i);
       const double dp = dp_.values[at];
       const double growth = weight_growth(pair.weight, pair.score, i, pair.score_error + lse.error);
-      pair.weight_error = growth + g_.operand * (pair.weight + growth) + tiny;
+      pair.weight_error = growth + g_.operand * (pair.weight + growth) +
+                          underflow_error(operand, pair.weight, growth);
       pair.dp_error = per_size * dp_.sizes[at] + g_.step * std::abs(dp);
       pair.dp_variance =
           per_square * std::max(dp_.squares[at], dp * dp) + rounding_variance(g_.step * dp);
-      spread.error += pair.weight_error * (std::abs(dp) + pair.dp_error) +
-                      pair.weight * (pair.dp_error + model.a * (keys + kFew) * dp_.sizes[at]);
+      spread.error +=
+          pair.weight_error * (std::abs(dp) + pair.dp_error) +
+          pair.weight * (pair.dp_error + (model.a + in_values) * (keys + kFew) * dp_.sizes[at]);
+      flushed += operand.flushes ? usual_underflow(operand, pair.weight) * std::abs(dp) : 0;
       const double relative = pair.score_variance + rounding_variance(g_.operand);
       spread.variance +=
           square(pair.weight) * (relative * dp * dp + pair.dp_variance +
-                                 summation_variance(keys, model.u) * dp_.squares[at]);
+                                 summation_variance(keys, model.u + in_values) * dp_.squares[at]);
     }
     for (int64_t c = 0; c < grad_out_.columns; ++c) {
       const double gradient = grad_out_.sizes[i * grad_out_.columns + c];
       const double term = gradient * std::abs(out_[c * width_ + i]);
-      const double underflow = gradient * one_underflow(format_of(g_.problem.storage));
-      spread.error += (g_.output + g_.step) * term + underflow;
-      spread.variance += rounding_variance((g_.output + g_.step) * term) + square(underflow) +
+      const double underflow = gradient * one_underflow(g_.output);
+      spread.error += (g_.output.unit + g_.step) * term + underflow;
+      spread.variance += rounding_variance((g_.output.unit + g_.step) * term) + square(underflow) +
                          per_square * square(term);
     }
-    spread.variance += square(delta) * (lse.variance + rounding_variance(g_.operand));
+    spread.variance +=
+        square(flushed) + square(delta) * (lse.variance + rounding_variance(g_.operand) +
+                                           summation_variance(keys, in_values));
     return spread;
   }
 
@@ -306,19 +325,24 @@ class GradientPanel {
       const double cap_slope = g_.softcap > 0 ? 1 - square(pair.capped / g_.softcap) : 1;
       const double relative = pair.score_variance + lse.variance + rounding_variance(g_.operand);
       p_.errors[at] = pair.weight_error;
-      p_.variances[at] =
-          p * p * (relative + over_queries) + square(std::min(p, one_underflow(operand)));
+      p_.variances[at] = p * p * (relative + over_queries) + square(usual_underflow(operand, p));
 
-      const double own_error =
-          pair.weight_error * (std::abs(gap) + pair.dp_error + of_delta.error) + p * pair.dp_error +
-          g_.operand * std::abs(ds) + operand.tiny * g_.unscaled;
-      const double ds_error = own_error + p * of_delta.error;
-      const double slope_error = cap_slope_error(pair);
       const double dt = cap_slope * ds;
-      const double variance = dt * dt * (relative + rounding_variance(g_.operand)) +
-                              square(cap_slope * p) * pair.dp_variance +
-                              rounding_variance(slope_error * ds) +
-                              square(std::min(std::abs(dt), one_underflow(operand) * g_.unscaled));
+      const double slope_error = cap_slope_error(pair);
+      const double rounding_error =
+          pair.weight_error * (std::abs(gap) + pair.dp_error + of_delta.error) + p * pair.dp_error +
+          g_.operand * std::abs(ds);
+      const double reach = rounding_error + p * of_delta.error + slope_error * std::abs(ds);
+      const double own_error =
+          rounding_error +
+          g_.unscaled * underflow_error(operand, std::abs(dt) / g_.unscaled, reach / g_.unscaled);
+      const double ds_error = own_error + p * of_delta.error;
+      const double variance =
+          dt * dt * (relative + rounding_variance(g_.operand)) +
+          square(cap_slope * p) * pair.dp_variance + rounding_variance(slope_error * ds) +
+          square(g_.unscaled * usual_underflow(operand, std::abs(dt) / g_.unscaled)) +
+          (g_.model.format(Role::intermediate).flushes ? square(usual_underflow(operand, p) * gap)
+                                                       : 0);
       dt_.values[at] = dt;
       dt_.sizes[at] = std::abs(dt);
       by_delta_[at] = cap_slope * p;
@@ -434,7 +458,7 @@ void add_last_sum(const GradientModel& shared, const std::string& name, ClosedFo
   }
   allowance.independent_rows = rows;
   allowance.longest_sum = std::max(terms, keys);
-  allowance.may_lean = shared.softcap > 0 && model.unit(Role::tanh) > 0;
+  allowance.may_lean = weights_may_lean(problem, model);
 }
 
 }  // namespace

@@ -38,6 +38,12 @@ KeyHead::KeyHead(const Problem& problem, int64_t b, int64_t h) {
   for (auto row = k.sizes.begin(); row != k.sizes.end(); row += k.columns) {
     key_sizes.push_back(std::accumulate(row, row + k.columns, 0.0));
   }
+  value_means.resize(v.columns);
+  for (auto row = v.values.begin(); row != v.values.end(); row += v.columns) {
+    for (int64_t c = 0; c < v.columns; ++c) {
+      value_means[c] += row[c] / static_cast<double>(keys);
+    }
+  }
   largest_value = v.sizes.empty() ? 0 : std::ranges::max(v.sizes);
   // From here on, the copies take less time than they save. f64 kernels need a finer bound.
   constexpr int64_t kManyRows = 512;
@@ -58,17 +64,51 @@ fast::ScoreErrors score_errors(const Problem& problem, const ErrorModel& model) 
                            .plain = kFew * model.a,
                            .stored = model.unit(Role::score),
                            .tanh = tanh,
+                           .exp = model.unit(Role::exp),
                            .per_square = 0,
                            .per_peak = summation_variance(depth, model.u),
                            .plain_variance = kFew * rounding_variance(model.u),
                            .stored_variance = rounding_variance(model.unit(Role::score)),
-                           .tanh_variance = square(tanh)};
+                           .tanh_variance = square(tanh),
+                           .exp_variance = rounding_variance(model.unit(Role::exp))};
   for (const double unit : operands) {
     errors.per_size += unit * (1 + unit);
     (model.format(Role::operand).truncates ? errors.per_peak : errors.per_square) +=
         rounding_variance(unit);
   }
   return errors;
+}
+
+Spread merging_spread(const ErrorModel& model, double lse, double keys, double rest) {
+  // Up to 16 parts however few the keys are, and one more for each tile of 16.
+  const double merges = std::max(std::min(keys - 1, 16 + keys / 16), 0.0);
+  // A merge rounds lse by no more than it raises it, which keeps peaked rows sharp. Summed over the
+  // merges, that is at most four times the weight of the lesser parts.
+  const double most = 4 * rest;
+  const double each = model.a * std::abs(lse);
+  return {std::min(merges * each, most),
+          std::min(merges * rounding_variance(each / 2), square(most))};
+}
+
+double weight_rounding(const ErrorModel& model) {
+  return model.unit(Role::operand) + model.narrowing("v") + 2 * model.unit(Role::intermediate);
+}
+
+double weight_sum_error(const ErrorModel& model, double keys, double lse) {
+  // Where lse is too coarse to give weights that sum to about 1, a kernel must not make them so.
+  constexpr double kMostFromLse = 0.125;
+  const double from_lse = 2 * model.a * std::abs(lse) + merging_spread(model, lse, keys, 1).error;
+  const double roundings =
+      weight_rounding(model) + model.unit(Role::summand) + model.a * (2 * keys + kFew);
+  // No term is rounded to more than twice its size, in an underflow or in a narrow sum.
+  const Format& operand = model.format(Role::operand);
+  const double per_term = (operand.flushes ? 0 : operand.tiny) + model.unit(Role::values);
+  return std::expm1(roundings) + std::min(from_lse, kMostFromLse) + std::min(keys * per_term, 1.0);
+}
+
+bool weights_may_lean(const Problem& problem, const ErrorModel& model) {
+  const bool approximate_cap = problem.params.real("softcap") > 0 && model.unit(Role::tanh) > 0;
+  return approximate_cap || model.unit(Role::exp) > 0 || model.unit(Role::values) > 0;
 }
 
 QueryRows::QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h, int64_t first)
@@ -118,7 +158,8 @@ Tensor QueryRows::of(const Tensor& tensor) const {
 }
 
 double QueryRows::sink_error(const ErrorModel& model, double top) const {
-  return (kFew * model.a + 2 * model.unit(Role::score)) * (base + std::abs(sink) + std::abs(top));
+  return (kFew * model.a + 2 * model.unit(Role::score)) * (base + std::abs(sink) + std::abs(top)) +
+         model.unit(Role::exp);
 }
 
 }  // namespace attncheck::reference

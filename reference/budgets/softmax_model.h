@@ -32,10 +32,30 @@ struct KeyHead {
   fast::Moments k;
   fast::Moments v;
   std::vector<double> key_sizes;
+  std::vector<double> value_means;  // of each channel
   double largest_value;
 };
 
 fast::ScoreErrors score_errors(const Problem& problem, const ErrorModel& model);
+
+struct Spread {
+  double error = 0;  // the largest
+  double variance = 0;
+};
+
+// What `lse` gains in error when a row's keys are split into parts, which are then merged through
+// it, as in ring attention. `rest` is the most weight that all but the top key can have.
+Spread merging_spread(const ErrorModel& model, double lse, double keys, double rest);
+
+// The relative error of each weight from its roundings after the exponential.
+double weight_rounding(const ErrorModel& model);
+
+// How far from 1 the weights of a row can sum, whatever its scores are. An output is that far from
+// the range of its values at most.
+double weight_sum_error(const ErrorModel& model, double keys, double lse);
+
+// Whether the contract allows an approximation that errs to one side throughout.
+bool weights_may_lean(const Problem& problem, const ErrorModel& model);
 
 // Up to kPanelWidth queries of one head: which keys they see, and what is added to their scores.
 class QueryRows {

@@ -61,6 +61,15 @@ HWY_INLINE Vec capped(Vec raw, double softcap) {
   return all(softcap) * hn::CallTanh(Doubles(), argument);
 }
 
+// The steepest that the softcap is within `error` of `raw`: 1 − tanh²(x) is below 4·exp(−2|x|).
+HWY_INLINE Vec steepest_cap(Vec raw, Vec error, double softcap) {
+  if (softcap == 0) {
+    return all(1);
+  }
+  const Vec nearest = hn::Max(hn::Abs(raw) - error, all(0));
+  return hn::Min(all(4) * exp_or_zero(nearest * all(-2 / softcap)), all(1));
+}
+
 Panel zero_panel(int64_t size) {
   Panel panel = hwy::AllocateAligned<double>(size + 1);
   std::fill_n(panel.get(), size, 0.0);
@@ -242,6 +251,8 @@ class Sweep {
     const Vec row_size = hn::Abs(top) + all(in_.base);
     const Vec row_square = top * top + all(in_.base * in_.base);
     const Vec inverse_total = get(&inverse_total_[lane]);
+    const Vec least_kept = hn::Max(all(in_.least_term) * inverse_total, all(in_.least_weight));
+    Vec flushed = get(&result_.flushed[lane]);
     Vec top_error = get(&result_.top_error[lane]);
     Vec top_delta = get(&result_.top_delta[lane]);
     Vec challenge = get(&result_.challenge[lane]);
@@ -258,10 +269,13 @@ class Sweep {
       const Vec t = capped(r, in_.softcap);
       const Vec p = get(terms_ + first * width_ + at) * inverse_total;
       const Vec gap = top - s;
-      const Vec delta =
-          all(c.per_size) * get(sizes_ + at) + all(c.per_key_size * in_.key_sizes[key]) +
-          all(c.plain) * (hn::Abs(r) + hn::Abs(s) + row_size) + all(c.tanh) * hn::Abs(t) +
-          all(c.stored) * (all(3) * hn::Abs(r) + hn::Abs(s) + hn::Abs(s - t) + hn::Abs(gap));
+      const Vec raw_error = all(c.per_size) * get(sizes_ + at) +
+                            all(c.per_key_size * in_.key_sizes[key]) +
+                            all(3 * c.stored) * hn::Abs(r);
+      const Vec slope = steepest_cap(r, raw_error, in_.softcap);
+      const Vec delta = slope * raw_error + all(c.plain) * (hn::Abs(r) + hn::Abs(s) + row_size) +
+                        all(c.tanh) * hn::Abs(t) + all(c.exp) +
+                        all(c.stored) * (hn::Abs(s) + hn::Abs(s - t) + hn::Abs(gap));
       // expm1(δ) ≤ δ + δ² up to 1. Beyond it, p·exp(δ) is formed in log space, since p may be 0.
       Vec e = p * hn::MulAdd(delta, delta, delta);
       const auto large = hn::And(visible, delta > all(1));
@@ -271,15 +285,18 @@ class Sweep {
       e = hn::IfThenElseZero(visible, hn::Min(e, all(1)));
 
       const Vec q2 = get(squares_ + at);
+      const Vec raw_variance = all(c.per_square) * q2 + all(c.per_peak) * hn::Max(q2, r * r) +
+                               all(2 * c.stored_variance) * r * r;
       const Vec variance = hn::IfThenElseZero(
           p > all(1e-100),  // keeps p² and all that follows clear of subnormals and overflow
-          all(c.per_square) * q2 + all(c.per_peak) * hn::Max(q2, r * r) +
+          slope * slope * raw_variance + all(c.exp_variance) +
               all(c.plain_variance) * (r * r + s * s + row_square) + all(c.tanh_variance) * t * t +
-              all(c.stored_variance) * (all(2) * r * r + s * s + gap * gap));
+              all(c.stored_variance) * (s * s + gap * gap));
       // Normalizing cancels a score's error as far as its key dominates.
       const Vec surviving = all(1) - all(2) * p + get(&concentration_[lane]);
       const Vec relative = hn::Max(surviving, all(0)) * variance + get(&weight_variance_[lane]);
-      const Vec underflow = hn::Min(p, all(in_.tiny / 4));
+      const Vec lost = hn::IfThenElseZero(p < least_kept, p);
+      const Vec underflow = hn::Min(p, all(in_.tiny / 4)) + lost;
 
       const auto is_top = get(&result_.top_key[lane]) == all(static_cast<double>(key));
       top_error = hn::IfThenElse(is_top, e, top_error);
@@ -288,18 +305,20 @@ class Sweep {
           hn::IfThenElse(hn::AndNot(is_top, visible), hn::Max(challenge, delta - gap), challenge);
       e = hn::IfThenZeroElse(is_top, e);
       errors = errors + e;
+      flushed = flushed + lost;
       mean_delta = mean_delta + hn::IfThenElseZero(p > all(0), p * delta);
       mean_sigma = hn::MulAdd(p, hn::Sqrt(variance), mean_sigma);
       largest = hn::Max(largest, hn::Abs(r));
       put(p, raw_ + at);
       put_weight(visible, p, weights_ + at);
-      put_weight(visible, e + hn::IfThenElseZero(visible, all(in_.tiny)), sizes_ + at);
+      put_weight(visible, e + lost + hn::IfThenElseZero(visible, all(in_.tiny)), sizes_ + at);
       put_weight(visible, hn::MulAdd(p * p, relative, underflow * underflow), squares_ + at);
     }
     put(top_error, &result_.top_error[lane]);
     put(top_delta, &result_.top_delta[lane]);
     put(challenge, &result_.challenge[lane]);
     put(errors, &result_.errors[lane]);
+    put(flushed, &result_.flushed[lane]);
     put(mean_delta, &result_.mean_delta[lane]);
     put(mean_sigma, &result_.mean_sigma[lane]);
     put(largest, &result_.largest_score[lane]);

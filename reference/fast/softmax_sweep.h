@@ -39,23 +39,27 @@ struct Moments {
 };
 
 // With A = scale·Σ|q·k|, Q = scale²·Σ(q·k)², r the raw score, t the capped one, s the final one
-// and m the row's maximum, a score's error is at most
-//   δ = per_size·A + per_key_size·Σ|k| + plain·(|r|+|s|+|m|+base) + stored·(3|r|+|s|+|s−t|+|s−m|)
-//       + tanh·|t|
+// and m the row's maximum, the raw score's error is at most
+//   E = per_size·A + per_key_size·Σ|k| + stored·3|r|
+// The softcap passes on a share c ≤ 4·exp(−2(|r| − E)/softcap) of it, so a score's error is at most
+//   δ = c·E + plain·(|r|+|s|+|m|+base) + stored·(|s|+|s−t|+|s−m|) + tanh·|t| + exp
 // and its variance is
-//   per_square·Q + per_peak·max(Q, r²) + plain_variance·(r²+s²+m²+base²)
-//       + stored_variance·(2r²+s²+(s−m)²) + tanh_variance·t²
+//   c²·(per_square·Q + per_peak·max(Q, r²) + stored_variance·2r²)
+//       + plain_variance·(r²+s²+m²+base²) + stored_variance·(s²+(s−m)²) + tanh_variance·t²
+//       + exp_variance
 struct ScoreErrors {
   double per_size;
   double per_key_size;
   double plain;
   double stored;
   double tanh;
+  double exp;
   double per_square;
   double per_peak;
   double plain_variance;
   double stored_variance;
   double tanh_variance;
+  double exp_variance;
 };
 
 struct SweepInput {
@@ -77,6 +81,9 @@ struct SweepInput {
   // The variance of a weight's relative error, for a row that sees so many keys.
   std::function<double(double keys)> weight_variance;
   double tiny;  // a weight's absolute error
+  // A weight may become 0 if exp(s − m) is below the first of these, or p below the second.
+  double least_term;
+  double least_weight;
 };
 
 // Sums over the visible keys, with p the weights and e = min(1, p·expm1(δ)).
@@ -89,13 +96,14 @@ struct SweepResult {
   PerQuery top_delta;      // its δ
   PerQuery challenge;      // the largest s + δ − m among the other keys
   PerQuery errors;         // Σ e
+  PerQuery flushed;        // Σ p over the weights that may become 0
   PerQuery mean_delta;     // Σ p·δ
   PerQuery mean_sigma;     // Σ p·(a score's standard deviation)
   PerQuery largest_score;  // of |r|
   // Panels [Dv, width].
-  hwy::AlignedFreeUniquePtr<double[]> out;       // Σ p·v
-  hwy::AlignedFreeUniquePtr<double[]> sizes;     // Σ p·|v|
-  hwy::AlignedFreeUniquePtr<double[]> spread;    // Σ (e + tiny)·|v|
+  hwy::AlignedFreeUniquePtr<double[]> out;    // Σ p·v
+  hwy::AlignedFreeUniquePtr<double[]> sizes;  // Σ p·|v|
+  hwy::AlignedFreeUniquePtr<double[]> spread;  // Σ (e + tiny)·|v|, and Σ p·|v| over those weights
   hwy::AlignedFreeUniquePtr<double[]> variance;  // Σ (a weight's variance)·v²
 };
 

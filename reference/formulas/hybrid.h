@@ -49,7 +49,8 @@ Matrix<T> hybrid_head(const Arithmetic<T>& m, const Matrix<T>& q, const Matrix<T
     const Matrix<T> s =
         capped_scores<T>(m, q.middleRows(first, count), head.k, scale, params.real("softcap"));
     const auto [p, lse] = normalize(m, s, visible);
-    by_softmax.middleRows(first, count) = m.attended(sum_over_visible(m, p, visible, head.v), lse);
+    by_softmax.middleRows(first, count) =
+        m.attended(m.round(Role::values, sum_over_visible(m, p, visible, head.v)), lse);
     by_linear.middleRows(first, count) =
         linear_path<T>(m, phi_q.middleRows(first, count), phi_k, head.v, scope);
   }

@@ -59,6 +59,16 @@ struct Normalized {
   Matrix<T> lse;  // ln Z
 };
 
+// 1. Weights that are made as exp(s − lse) are divided by this much too many, since lse is rounded.
+template <class T>
+T rounding_of_lse(const Arithmetic<T>& m, const T& lse) {
+  if (!isfinite(lse)) {
+    return T(1);
+  }
+  const T fixed = as_constant(lse);
+  return exp(m.round(Role::accumulator, Matrix<T>::Constant(1, 1, fixed))(0, 0) - fixed);
+}
+
 // Z = Σ_visible exp(s_j) + exp(sink). Subtracting the maximum changes nothing but the range.
 template <class T>
 Normalized<T> normalize(const Arithmetic<T>& m, const Matrix<T>& s, const Mask& visible,
@@ -74,14 +84,14 @@ Normalized<T> normalize(const Arithmetic<T>& m, const Matrix<T>& s, const Mask& 
       terms(i, j) = visible(i, j) ? T(exp(s(i, j) - top(i, 0))) : T(0);
     }
   }
-  terms = m.step(terms);
+  terms = m.step(m.round(Role::exp, terms));
   const Matrix<T> sums = m.row_sums(m.round(Role::summand, terms));
   Normalized<T> result{terms, Matrix<T>::Constant(s.rows(), 1, sink)};
   for (Index i = 0; i < s.rows(); ++i) {
     if (visible.row(i).any()) {
       const T z = sums(i, 0) + exp(sink - top(i, 0));
-      result.p.row(i) /= z;
       result.lse(i, 0) = top(i, 0) + log(z);
+      result.p.row(i) /= z * rounding_of_lse(m, result.lse(i, 0));
     }
   }
   result.p = m.step(result.p);
