@@ -1,7 +1,7 @@
 add_subdirectory(faults)
 
 attncheck_library(judge
-  SOURCES judge/judge.cpp judge/part.cpp judge/score.cpp
+  SOURCES judge/impossible.cpp judge/judge.cpp judge/part.cpp judge/score.cpp
   PUBLIC attncheck_reference attncheck_reports)
 
 attncheck_library(properties

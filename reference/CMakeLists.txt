@@ -8,6 +8,7 @@ attncheck_library(reference
     flushed_inputs.cpp
     lattice.cpp
     perturber.cpp
+    possible.cpp
     sequences.cpp
     table.cpp
     budgets/axial_contract.cpp

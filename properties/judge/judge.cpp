@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "core/error.h"
+#include "properties/judge/impossible.h"
 #include "properties/judge/part.h"
 #include "properties/judge/score.h"
 
@@ -67,10 +68,17 @@ class Judge {
         judgement.not_judged.push_back(spec.name);
       }
     }
+    // A plain miss of the budget gives the more useful message.
+    const bool is_off = !allowances.out_of_range && fails_budget(judgement);
+    if (is_off ||
+        (got_.contains("out") &&
+         fails_as_impossible(expectation_, contract, got_.at("out"), options_.rows, judgement))) {
+      return judgement;
+    }
     if (allowances.out_of_range) {
       judgement.outcome = Outcome::out_of_range;
       judgement.reason = fmt::format("under {}, {}", contract.name(), *allowances.out_of_range);
-    } else if (!fails_budget(judgement) && !fails_grade(judgement)) {
+    } else if (!fails_grade(judgement)) {
       require_information(judgement);
       require_gradients(judgement);
     }
