@@ -1,5 +1,11 @@
 attncheck_library(faults
   SOURCES
+    autograd/axial.cpp
+    autograd/cores.cpp
+    autograd/functions.cpp
+    autograd/graph.cpp
+    autograd/layers.cpp
+    autograd/table.cpp
     axial.cpp
     backward_table.cpp
     catalogue.cpp
@@ -18,6 +24,7 @@ attncheck_library(faults
     memory.cpp
     packing.cpp
     packing_table.cpp
+    quirks.cpp
     rope.cpp
     rowwise.cpp
     softmax.cpp

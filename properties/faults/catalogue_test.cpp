@@ -91,7 +91,7 @@ TEST(Controls, EachRoundsDifferentlyFromThePlainOne) {
 
   const Implementation& plain = *control_kernels().front();
   for (const ImplementationPtr& control : control_kernels()) {
-    if (control->name() == "backward-plain") {
+    if (control->name().ends_with("-plain")) {
       continue;
     }
     const auto differs = [&](const Problem& problem) {

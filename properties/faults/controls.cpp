@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "properties/faults/catalogue.h"
 #include "properties/faults/kernels.h"
 
@@ -15,15 +17,17 @@ ImplementationPtr control(const char* name, const char* summary, const char* con
                              quirks, differentiates);
 }
 
-std::vector<ImplementationPtr> make_controls() {
+using faults::Merge;
+
+constexpr bool kDifferentiates = true;
+
+std::vector<ImplementationPtr> forward_controls() {
   const Names all = variant_names();
   const Names layers = {"swiglu", "fractal", "hybrid", "transformer_layer", "axial"};
   const Names products = {"softmax", "linear", "gated_delta",       "axial_contract", "swiglu",
                           "fractal", "hybrid", "transformer_layer", "axial"};
   const Names softmax = {"softmax"};
   const Names delta = {"gated_delta"};
-  const Names trained = {"softmax", "linear"};
-  constexpr bool kDifferentiates = true;
   return {
       control("plain", "f32 throughout, with each output rounded once", "strict", all, {}),
       control("exp2", "exponentials in base 2", "strict", softmax, {.exp2 = true}),
@@ -33,6 +37,16 @@ std::vector<ImplementationPtr> make_controls() {
               {.offset_maximum = true, .rounds_operands = true}),
       control("split-keys", "splits of 48 keys, merged through their lse", "strict", softmax,
               {.split_keys = 48}),
+      control("ring-of-eight",
+              "eight parts, merged one by one with the weights exp(lse of a part - lse)", "strict",
+              softmax, {.split_count = 8, .merge = Merge::one_by_one}),
+      control("many-merges", "parts of 64 keys, merged in that way", "strict", softmax,
+              {.split_keys = 64, .merge = Merge::one_by_one}),
+      control("flash-decoding",
+              "splits of 64 keys, weighed by the lse of all and not divided again", "strict",
+              softmax, {.split_keys = 64, .merge = Merge::through_total}),
+      control("weights-from-lse", "a second pass makes the weights as exp(s - lse)", "strict",
+              {"softmax", "hybrid"}, {.weights_from_lse = true}),
       control("reversed-tiles", "the last tile of keys comes first", "strict", softmax,
               {.tile_keys = 16, .reversed_tiles = true}),
       control("prescaled-query", "q is scaled, then rounded to the storage type", "fused", softmax,
@@ -77,6 +91,39 @@ std::vector<ImplementationPtr> make_controls() {
               {.rounds_operands = true}),
       control("eager", "every intermediate tensor is rounded, scores and weights included", "eager",
               all, {.rounds_operands = true, .rounds_intermediates = true}),
+  };
+}
+
+// One for each of Contract::hardware.
+std::vector<ImplementationPtr> hardware_controls() {
+  // One variant for each kind of budget.
+  const Names products = {"softmax", "linear", "gated_delta", "axial_contract", "hybrid"};
+  const Names softmaxes = {"softmax", "hybrid"};
+  return {
+      control("three-tf32", "each f32 product is three TF32 products", "strict,3xtf32", products,
+              {.three_tf32 = true}),
+      control("bf16-products", "f32 operands are rounded to bf16", "strict,bf16-products", products,
+              {.rounds_operands = true, .bf16_products = true}),
+      control("flushed-f16", "f16 subnormals become 0 in inputs, operands and outputs",
+              "strict,flush-f16", products, {.rounds_operands = true, .flushes_f16 = true}),
+      control("truncated-operands", "operands are truncated to the storage type",
+              "strict,truncated-operands", products,
+              {.rounds_operands = true, .truncates_operands = true}),
+      control("truncated-conversions", "operands and outputs are truncated to the storage type",
+              "strict,truncated", products,
+              {.rounds_operands = true, .truncates_operands = true, .truncates_outputs = true}),
+      control("polynomial-exp2", "the weights come from a cubic", "strict,polynomial-exp2",
+              softmaxes, {.polynomial_exp2 = true}),
+      control("values-in-f16", "the weighted values are summed in f16, a key at a time",
+              "strict,values=f16", softmaxes, {.values_in_f16 = true}),
+  };
+}
+
+std::vector<ImplementationPtr> backward_controls() {
+  const Names trained = {"softmax", "linear"};
+  Names others = variant_names();
+  std::erase_if(others, [&](const std::string& name) { return contains(trained, name); });
+  return {
       control("backward-plain", "gradients in f32, from lse and the rounded out", "strict", trained,
               {}, kDifferentiates),
       control("backward-rounded-operands", "gradients with every operand of a product rounded",
@@ -90,7 +137,31 @@ std::vector<ImplementationPtr> make_controls() {
               kDifferentiates),
       control("backward-tf32", "gradients with f32 operands cut to 10 fraction bits", "tf32",
               trained, {.rounds_operands = true, .tf32 = true}, kDifferentiates),
+      control("backward-after-merges",
+              "gradients from the out and lse of parts that were merged one by one", "strict",
+              {"softmax"}, {.split_keys = 64, .merge = Merge::one_by_one}, kDifferentiates),
+      control("backward-hardware",
+              "gradients with bf16 products in f32, and else truncated and flushed conversions",
+              "strict,bf16-products,truncated,flush-f16", trained,
+              {.rounds_operands = true,
+               .bf16_products = true,
+               .flushes_f16 = true,
+               .truncates_operands = true,
+               .truncates_outputs = true},
+              kDifferentiates),
+      control("autograd-plain", "gradients in f32, an operation at a time", "strict", others, {},
+              kDifferentiates),
+      control("autograd-rounded-operands", "the same, with every operand of a product rounded",
+              "strict", others, {.rounds_operands = true}, kDifferentiates),
   };
+}
+
+std::vector<ImplementationPtr> make_controls() {
+  std::vector<ImplementationPtr> all;
+  for (const auto group : {forward_controls, hardware_controls, backward_controls}) {
+    std::ranges::move(group(), std::back_inserter(all));
+  }
+  return all;
 }
 
 }  // namespace

@@ -225,6 +225,30 @@ enum class Fault {
   grad_q_unscaled,
   grad_z_dropped,
   slope_without_offset,
+
+  // the other variants, backward
+  state_gradient_stops_at_chunk,
+  decay_slope_dropped,
+  correction_missing_from_grad_k,
+  correction_missing_from_grad_beta,
+  initial_state_held_constant,
+  gradient_rotated_onward,
+  backward_ignores_offset,
+  unrotated_channels_get_no_gradient,
+  kernel_gradient_transposed,
+  shared_kernel_not_summed,
+  divisor_held_constant,
+  root_held_constant,
+  backward_without_epsilon,
+  last_rows_missing_from_weight,
+  silu_slope_is_sigmoid,
+  up_path_missing_from_grad_x,
+  softmax_total_held_constant,
+  router_missing_from_grad_x,
+  past_held_constant,
+  residual_passes_no_gradient,
+  norm_mean_held_constant,
+  pool_held_constant,
 };
 
 }  // namespace attncheck::faults

@@ -1,7 +1,16 @@
 #include "properties/faults/kernels.h"
 
+#include "properties/faults/autograd/variants.h"
+
 namespace attncheck::faults {
 namespace {
+
+template <Runner forward, Var (*record)(Graph&)>
+void run_with_autograd(const Problem& problem, const TensorMap& outputs, const Quirks& quirks) {
+  forward(problem, outputs, quirks);
+  Graph graph(problem, quirks);
+  graph.differentiate(record(graph), outputs);
+}
 
 Kernel kernel_of(Runner run, const Quirks& quirks) {
   return [run, quirks](const Problem& problem, const TensorMap& outputs) {
@@ -36,8 +45,18 @@ ImplementationPtr with_quirks(Traits traits, const Quirks& quirks, bool differen
       {"transformer_layer", run_transformer_layer},
       {"axial", run_axial}};
 
-  static const std::map<std::string, Runner> kBackwardKernels = {{"softmax", run_softmax_backward},
-                                                                 {"linear", run_linear_backward}};
+  static const std::map<std::string, Runner> kBackwardKernels = {
+      {"softmax", run_softmax_backward},
+      {"linear", run_linear_backward},
+      {"gated_delta", run_with_autograd<run_gated_delta, gated_delta_graph>},
+      {"rope", run_with_autograd<run_rope, rope_graph>},
+      {"axial_contract", run_with_autograd<run_axial_contract, axial_contract_graph>},
+      {"rmsnorm", run_with_autograd<run_rmsnorm, rmsnorm_graph>},
+      {"swiglu", run_with_autograd<run_swiglu, swiglu_graph>},
+      {"fractal", run_with_autograd<run_fractal, fractal_graph>},
+      {"hybrid", run_with_autograd<run_hybrid, hybrid_graph>},
+      {"transformer_layer", run_with_autograd<run_transformer_layer, transformer_layer_graph>},
+      {"axial", run_with_autograd<run_axial, axial_graph>}};
 
   KernelTable table;
   KernelTable with_gradients;

@@ -46,6 +46,25 @@ void add_in(std::span<float> sum, std::span<const Term> terms) {
   add_in_blocks<Sum, 1>(sum, done, terms);
 }
 
+// As CUTLASS splits an operand: the larger part is truncated to TF32, and the rest is rounded.
+std::pair<float, float> tf32_parts(float x) {
+  constexpr uint32_t kKept = 0xffffe000;
+  const float big = std::bit_cast<float>(std::bit_cast<uint32_t>(x) & kKept);
+  return {big, std::bit_cast<float>((std::bit_cast<uint32_t>(x - big) + 0x1000U) & kKept)};
+}
+
+void add_in_three_tf32(std::span<float> sum, std::span<const Term> terms) {
+  for (const Term& term : terms) {
+    const auto [big, small] = tf32_parts(term.weight);
+    for (size_t c = 0; c < sum.size(); ++c) {
+      const auto [other_big, other_small] = tf32_parts(term.row[c]);
+      const float parts = small * other_big + big * other_small + big * other_big;
+      // An infinity has no smaller part.
+      sum[c] += std::isfinite(parts) ? parts : term.weight * term.row[c];
+    }
+  }
+}
+
 }  // namespace
 
 Matrix::Matrix(int64_t row_count, int64_t col_count)
@@ -103,10 +122,17 @@ Matrix load_operand(const Tensor& tensor, const Quirks& quirks) {
 }
 
 void store(const Tensor& output, Matrix matrix, const Quirks& quirks) {
-  output.assign(mapped(std::move(matrix), [&](float x) { return quirks.flushed(x); }).values);
+  const bool converts =
+      byte_size(output.dtype()) == 2 && (quirks.truncates_outputs || quirks.flushes_f16);
+  const auto written = [&](float x) { return quirks.flushed(converts ? quirks.stored(x) : x); };
+  output.assign(mapped(std::move(matrix), written).values);
 }
 
 void add_terms(std::span<float> sum, std::span<const Term> terms, const Quirks& quirks) {
+  if (quirks.three_tf32 && quirks.storage == DType::f32) {
+    add_in_three_tf32(sum, terms);
+    return;
+  }
   if (!quirks.truncating_sums) {
     add_in<float>(sum, terms);
     return;

@@ -146,14 +146,9 @@ Quirks scheduled(const Problem& problem, Quirks quirks) {
   return quirks;
 }
 
-float truncated(float x, DType dtype) {
-  const double step = ulp_of(dtype, x);
-  return std::trunc(x / step) * step;
-}
-
 void write_head(const Tensor& out, Matrix rows, int64_t rows_before_keys, const Quirks& quirks) {
   if (quirks.has(output_truncated)) {
-    rows = mapped(std::move(rows), [&](float x) { return truncated(x, quirks.storage); });
+    rows = mapped(std::move(rows), [&](float x) { return truncated_to(quirks.storage, x); });
   }
   const int64_t first = quirks.has(empty_rows_unwritten) ? rows_before_keys : 0;
   store(out.slice(0, first, rows.rows), rows.row_block(first, rows.rows - first), quirks);

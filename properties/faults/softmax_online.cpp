@@ -46,7 +46,7 @@ void raise_maximum(Partial& partial, float candidate, const Quirks& quirks) {
     return;
   }
   for (float& element : partial.sum) {
-    element *= factor;
+    element = quirks.values_in_f16 ? round_to(DType::f16, element * factor) : element * factor;
   }
 }
 
@@ -80,6 +80,34 @@ void add_in_f16(std::span<float> sum, std::span<const Term> terms) {
   }
 }
 
+// From 2^16 on, the steps of an f32 are too coarse for exp(s − lse) to give weights that sum to 1.
+bool resolves_weights(float lse) {
+  return std::abs(lse) < 0x1p16F;
+}
+
+float log_add_exp(float a, float b) {
+  return std::max(a, b) + std::log1p(std::exp(-std::abs(a - b)));
+}
+
+// The result is normalized: its maximum is its lse, and its total 1.
+Partial merged_through_lse(std::vector<Partial> splits, int64_t channels, Merge merge) {
+  std::erase_if(splits, [](const Partial& split) { return split.total == 0; });
+  Partial merged{.total = splits.empty() ? 0.0F : 1.0F, .sum = std::vector<float>(channels)};
+  for (size_t i = 0; merge == Merge::through_total && i < splits.size(); ++i) {
+    merged.maximum = log_add_exp(merged.maximum, splits[i].lse());
+  }
+  for (const Partial& split : splits) {
+    const float before = merged.maximum;
+    merged.maximum = merge == Merge::one_by_one ? log_add_exp(before, split.lse()) : before;
+    const float kept = std::exp(before - merged.maximum);
+    const float weight = std::exp(split.lse() - merged.maximum);
+    for (size_t c = 0; c < merged.sum.size(); ++c) {
+      merged.sum[c] = kept * merged.sum[c] + weight * (split.sum[c] / split.total);
+    }
+  }
+  return merged;
+}
+
 class RowSoftmax {
  public:
   RowSoftmax(const SoftmaxHead& head, int64_t row, const Quirks& quirks)
@@ -89,12 +117,14 @@ class RowSoftmax {
 
   // Writes the row's output and returns its lse.
   float run(std::span<float> out) {
-    Partial row = quirks_.split_keys > 0 ? merge_splits() : walk(scores_.visited());
+    Partial row = split_keys() > 0 ? merge_splits() : walk(scores_.visited());
     add_padding(row);
     const float lse_of_keys = row.lse();
     add_sink(row);
     if (row.total == 0 && !quirks_.has(empty_row_nan)) {
       finish_empty(row, out);
+    } else if (quirks_.weights_from_lse && resolves_weights(row.lse())) {
+      apply_stored_weights({row.lse(), 1}, out);
     } else if (quirks_.rounds_intermediates) {
       apply_stored_weights(row, out);
     } else {
@@ -122,6 +152,9 @@ class RowSoftmax {
     float total = 0;
     for (const ScoredKey& key : keys) {
       float weight = weight_of(key.score, partial.maximum, quirks_);
+      if (quirks_.polynomial_exp2 && weight > 0) {
+        weight = cubic_exp2((key.score - partial.maximum) * kLog2e);
+      }
       if (quirks_.has(faint_weights_flushed) && weight < 1e-4F) {
         weight = 0;
       }
@@ -129,7 +162,7 @@ class RowSoftmax {
       terms_.push_back({quirks_.operand(weight), key.value});
     }
     partial.total += total;
-    if (quirks_.has(output_summed_in_f16)) {
+    if (quirks_.has(output_summed_in_f16) || quirks_.values_in_f16) {
       add_in_f16(partial.sum, terms_);
     } else {
       add_terms(partial.sum, terms_, quirks_);
@@ -148,13 +181,33 @@ class RowSoftmax {
     return partial;
   }
 
-  // Each split is normalized by itself, then enters a second softmax with its lse as the score.
-  Partial merge_splits() {
+  int64_t split_keys() const {
+    const int64_t count = quirks_.split_count;
+    return count > 0 ? round_up(head_.key_count, count) / count : quirks_.split_keys;
+  }
+
+  Partial walk_split(int64_t begin) {
     const KeyRange keys = scores_.visited();
+    return walk({std::max(begin, keys.begin), std::min(begin + split_keys(), keys.end)});
+  }
+
+  Partial merge_splits() {
+    if (quirks_.merge == Merge::by_softmax) {
+      return merge_by_softmax();
+    }
+    std::vector<Partial> splits;
+    for (int64_t begin = 0; begin < head_.key_count; begin += split_keys()) {
+      splits.push_back(walk_split(begin));
+    }
+    Partial merged = merged_through_lse(splits, head_.v.cols, quirks_.merge);
+    return resolves_weights(merged.lse()) ? merged : merge_by_softmax();
+  }
+
+  // Each split is normalized by itself, then enters a second softmax with its lse as the score.
+  Partial merge_by_softmax() {
     Partial merged{.sum = std::vector<float>(head_.v.cols)};
-    for (int64_t begin = 0; begin < head_.key_count; begin += quirks_.split_keys) {
-      Partial split =
-          walk({std::max(begin, keys.begin), std::min(begin + quirks_.split_keys, keys.end)});
+    for (int64_t begin = 0; begin < head_.key_count; begin += split_keys()) {
+      Partial split = walk_split(begin);
       if (quirks_.has(sink_in_every_split) && begin > 0) {
         add_sink(split);
       }

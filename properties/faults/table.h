@@ -38,6 +38,7 @@ std::vector<Group> core_faults();  // of the other cores
 std::vector<Group> gated_delta_faults();
 std::vector<Group> packing_faults();
 std::vector<Group> layer_faults();
-std::vector<Group> backward_faults();
+std::vector<Group> backward_faults();  // of softmax and linear
+std::vector<Group> autograd_faults();  // of the other variants' gradients
 
 }  // namespace attncheck::faults
