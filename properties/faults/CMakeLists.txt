@@ -22,9 +22,12 @@ attncheck_library(faults
     linear_backward.cpp
     matrix.cpp
     memory.cpp
+    misreading.cpp
     packing.cpp
     packing_table.cpp
     quirks.cpp
+    real_shape_table.cpp
+    real_value_table.cpp
     rope.cpp
     rowwise.cpp
     softmax.cpp

@@ -13,6 +13,8 @@ std::vector<DType> dtypes_of(faults::Types types) {
       return {DType::f16, DType::bf16};
     case faults::Types::f16:
       return {DType::f16};
+    case faults::Types::bf16:
+      return {DType::bf16};
     case faults::Types::f32:
       return {DType::f32};
     case faults::Types::wide_range:
@@ -40,9 +42,10 @@ FaultyKernel make_kernel(const faults::Group& group, const faults::Entry& entry)
 
 std::vector<FaultyKernel> make_catalogue() {
   std::vector<FaultyKernel> kernels;
-  for (const auto table : {faults::softmax_faults, faults::core_faults, faults::gated_delta_faults,
-                           faults::packing_faults, faults::layer_faults, faults::backward_faults,
-                           faults::autograd_faults}) {
+  for (const auto table :
+       {faults::softmax_faults, faults::core_faults, faults::gated_delta_faults,
+        faults::packing_faults, faults::layer_faults, faults::backward_faults,
+        faults::autograd_faults, faults::real_shape_faults, faults::real_value_faults}) {
     for (const faults::Group& group : table()) {
       for (const faults::Entry& entry : group.entries) {
         kernels.push_back(make_kernel(group, entry));

@@ -7,6 +7,23 @@ namespace attncheck::faults {
 enum class Fault {
   none,
 
+  // any variant, as it loads its inputs
+  item_index_wraps,
+  head_index_wraps,
+  index_in_group_wraps,
+  far_tokens_of_first_head,
+  far_tokens_of_first_item,
+  far_tokens_lose_wide_channels,
+  last_query_channels_dropped,
+  last_value_channels_dropped,
+  values_held_in_f16,
+  values_saturate,
+  keys_held_in_f16,
+  scale_sign_lost,
+  grad_out_held_in_f16,
+  grad_out_saturates,
+  grad_out_head_wraps,
+
   // softmax
   empty_row_nan,
   empty_rows_unwritten,
@@ -19,6 +36,7 @@ enum class Fault {
   maximum_starts_finite,
   hidden_score_finite,
   maximum_over_hidden_keys,
+  maximum_before_negative_scale,
   small_rescale_skipped,
   always_top_left,
   single_query_not_causal,
@@ -72,6 +90,11 @@ enum class Fault {
   hidden_keys_nudge_maximum,
   tiles_follow_batch_size,
   tiles_vary_between_runs,
+  merged_with_lse_of_first_head,
+  group_taken_as_power_of_two,
+  long_window_ignored,
+  lowest_score_times_log2e,
+  zero_keys_taken_as_padding,
 
   // linear
   state_only_for_one_token,
@@ -109,6 +132,7 @@ enum class Fault {
   beta_clamped,
   divides_by_beta,
   keys_normalized,
+  keys_clipped,
   inverse_by_squaring,
   inverse_series_cut,
   inverse_block_diagonal,
@@ -122,6 +146,8 @@ enum class Fault {
   empty_sequence_loses_state,
   state_crosses_sequences,
   sequences_share_first_state,
+  late_sequences_dropped,
+  later_sequences_cut_short,
 
   // rope
   other_pairing,
@@ -131,6 +157,7 @@ enum class Fault {
   angles_in_storage_type,
   positions_in_f16,
   table_ends_at_4096,
+  positions_wrap,
   frequencies_from_head_size,
   unrotated_channels_unwritten,
 

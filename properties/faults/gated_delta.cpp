@@ -254,10 +254,14 @@ DeltaInputs load_delta_inputs(const Problem& problem, const Quirks& quirks) {
     in.beta = mapped(std::move(beta),
                      [&](float x) { return quirks.has(beta_clamped) ? std::min(x, 1.0F) : x; });
   }
-  for (int64_t i = 0; quirks.has(keys_normalized) && i < in.k.rows; ++i) {
+  const bool rescales = quirks.has(keys_normalized) || quirks.has(keys_clipped);
+  for (int64_t i = 0; rescales && i < in.k.rows; ++i) {
     const std::span<float> key = in.k.row(i);
     const float norm = std::sqrt(std::inner_product(key.begin(), key.end(), key.begin(), 0.0F));
-    std::ranges::transform(key, key.begin(), [&](float x) { return x / norm; });
+    // A unit key that was rounded to 16 bits is a little longer than 1.
+    if (quirks.has(keys_normalized) || norm > 1.01F) {
+      std::ranges::transform(key, key.begin(), [&](float x) { return x / norm; });
+    }
   }
   return in;
 }

@@ -1,6 +1,7 @@
 #include "properties/faults/kernels.h"
 
 #include "properties/faults/autograd/variants.h"
+#include "properties/faults/misreading.h"
 
 namespace attncheck::faults {
 namespace {
@@ -13,10 +14,11 @@ void run_with_autograd(const Problem& problem, const TensorMap& outputs, const Q
 }
 
 Kernel kernel_of(Runner run, const Quirks& quirks) {
-  return [run, quirks](const Problem& problem, const TensorMap& outputs) {
-    if (problem.storage == DType::f64) {
+  return [run, quirks](const Problem& given, const TensorMap& outputs) {
+    if (given.storage == DType::f64) {
       throw Unsupported("it computes in f32");
     }
+    const Problem problem = as_misread(given, quirks);
     Quirks typed = quirks;
     typed.storage = problem.storage;
     if (problem.find("cu_seqlens") == nullptr) {

@@ -26,6 +26,9 @@ Cuts cuts_of(const Problem& packed, int64_t index, const Quirks& quirks) {
   if (quirks.has(keys_start_at_tile)) {
     cuts["Lk"].first -= cuts["Lk"].first % 16;
   }
+  if (quirks.has(later_sequences_cut_short) && index > 0) {
+    cuts["Lk"].second = std::min(cuts["Lk"].second, cuts["Lk"].first + quirks.limit);
+  }
   return cuts;
 }
 
@@ -85,8 +88,12 @@ void run_packed(Runner run, const Problem& packed, const TensorMap& outputs, con
       return;
     }
     run(sequence_of(packed, cuts, previous, quirks), views, quirks);
-    if (quirks.has(empty_sequence_loses_state) && length == 0) {
+    if ((quirks.has(empty_sequence_loses_state) && length == 0) ||
+        (quirks.has(late_sequences_dropped) && index >= quirks.limit)) {
       clear_outputs(views);
+    }
+    if (quirks.has(later_sequences_cut_short) && index > 0) {
+      out.slice(2, std::min(quirks.limit, length), length).fill(0);
     }
     if (quirks.has(first_sequence_taken_as_longest)) {
       out.slice(2, std::min(round_up(first_length, 16), length), length).fill(0);

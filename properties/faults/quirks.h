@@ -25,6 +25,7 @@ enum class Merge {
 
 struct Quirks {
   Fault fault = Fault::none;
+  int64_t limit = 0;  // the size past which a fault of real shapes acts
 
   // The order of a softmax's work.
   int64_t tile_keys = 64;   // also the chunk of gated_delta

@@ -20,6 +20,9 @@ double angle_of(double position, int64_t pair, int64_t width, double base, const
   if (quirks.has(table_ends_at_4096)) {
     position = std::min(position, 4095.0);
   }
+  if (quirks.has(positions_wrap)) {
+    position = std::fmod(position, static_cast<double>(quirks.limit));
+  }
   const double angle = position * std::pow(base, -2.0 * pair / width);
   return quirks.has(angles_in_storage_type) ? quirks.stored(angle) : angle;
 }

@@ -1,6 +1,7 @@
 // The softmax variant: from a problem's tensors to heads, and from the results to its outputs.
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <numbers>
 
 #include "properties/faults/kernels.h"
@@ -94,8 +95,7 @@ class Heads {
     const int64_t kv_heads = problem_.dim("Hkv");
     const int64_t rows = problem_.dim("Lq");
     const int64_t keys = problem_.dim("Lk");
-    const int64_t kv_head =
-        quirks_.has(key_head_modulo) ? head % kv_heads : head / (heads / kv_heads);
+    const int64_t kv_head = key_head_of(head, heads / kv_heads, kv_heads);
     const int64_t first_key = (batch * kv_heads + kv_head) * keys;
     const float scale = scale_of(problem_, quirks_);
     const float sink = of_head(problem_, "sinks", head, -INFINITY);
@@ -117,6 +117,13 @@ class Heads {
   }
 
  private:
+  int64_t key_head_of(int64_t head, int64_t group, int64_t kv_heads) const {
+    if (quirks_.has(group_taken_as_power_of_two) && group > quirks_.limit) {
+      return head / static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(group)));
+    }
+    return quirks_.has(key_head_modulo) ? head % kv_heads : head / group;
+  }
+
   Plane mask_of(int64_t batch, int64_t head) const {
     // The real fault reads past the mask. Here that memory is taken to hold `true`.
     if (quirks_.has(broadcast_mask_indexed_as_full) && batch > 0 && mask_.shared_by_batch()) {
@@ -192,7 +199,13 @@ void for_each_head(const Problem& problem, const Quirks& quirks,
 void run_softmax(const Problem& problem, const TensorMap& outputs, const Quirks& quirks) {
   const Quirks schedule = scheduled(problem, quirks);
   const Tensor& out = outputs.at("out");
+  SoftmaxHead first_head;
   for_each_head(problem, quirks, [&](int64_t b, int64_t h, SoftmaxHead head) {
+    if (quirks.has(merged_with_lse_of_first_head) && h == 0) {
+      first_head = head;
+    } else if (quirks.has(merged_with_lse_of_first_head)) {
+      head.first_head = &first_head;
+    }
     const int64_t rows_before_keys = head.causal ? std::max<int64_t>(-head.first_position, 0) : 0;
     SoftmaxResult result = attend(std::move(head), schedule);
     write_head(out.select(0, b).select(0, h), std::move(result.out), rows_before_keys, quirks);

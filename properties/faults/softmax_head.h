@@ -24,6 +24,7 @@ struct SoftmaxHead {
   float softcap = 0;
   float slope = 0;
   float sink = -INFINITY;
+  const SoftmaxHead* first_head = nullptr;  // only for a faulty kernel that reads its lse
 };
 
 struct KeyRange {

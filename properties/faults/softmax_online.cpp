@@ -29,7 +29,7 @@ float weight_of(float score, float maximum, const Quirks& quirks) {
     return 0;
   }
   // A score near the end of f32's range would overflow on its way to base 2.
-  if (quirks.exp2 && std::abs(maximum) < FLT_MAX / 4) {
+  if (quirks.has(lowest_score_times_log2e) || (quirks.exp2 && std::abs(maximum) < FLT_MAX / 4)) {
     return std::exp2(score * kLog2e - maximum * kLog2e);
   }
   return quirks.flushed(std::exp(score - maximum));
@@ -111,7 +111,7 @@ Partial merged_through_lse(std::vector<Partial> splits, int64_t channels, Merge 
 class RowSoftmax {
  public:
   RowSoftmax(const SoftmaxHead& head, int64_t row, const Quirks& quirks)
-      : head_(head), quirks_(quirks), scores_(head, row, quirks) {
+      : head_(head), quirks_(quirks), row_(row), scores_(head, row, quirks) {
     terms_.reserve(quirks.tile_keys);
   }
 
@@ -203,6 +203,13 @@ class RowSoftmax {
     return resolves_weights(merged.lse()) ? merged : merge_by_softmax();
   }
 
+  float lse_to_merge(const Partial& split, int64_t begin) const {
+    if (head_.first_head != nullptr && head_.key_count > split_keys()) {
+      return RowSoftmax(*head_.first_head, row_, quirks_).walk_split(begin).lse();
+    }
+    return split.lse() * (quirks_.has(base_2_merged_as_base_e) ? kLog2e : 1);
+  }
+
   // Each split is normalized by itself, then enters a second softmax with its lse as the score.
   Partial merge_by_softmax() {
     Partial merged{.sum = std::vector<float>(head_.v.cols)};
@@ -217,7 +224,7 @@ class RowSoftmax {
         }
         continue;
       }
-      const float lse = split.lse() * (quirks_.has(base_2_merged_as_base_e) ? kLog2e : 1);
+      const float lse = lse_to_merge(split, begin);
       raise_maximum(merged, lse, quirks_);
       const float weight = weight_of(lse, merged.maximum, quirks_);
       merged.total += weight;
@@ -285,6 +292,7 @@ class RowSoftmax {
 
   const SoftmaxHead& head_;
   const Quirks& quirks_;
+  int64_t row_;
   RowScores scores_;
   std::vector<Term> terms_;
 };

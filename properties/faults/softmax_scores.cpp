@@ -12,6 +12,9 @@ int64_t first_key(const SoftmaxHead& head, int64_t position, const Quirks& quirk
     return 0;
   }
   const int64_t window = *head.window_left;
+  if (quirks.has(long_window_ignored) && window >= quirks.limit) {
+    return 0;
+  }
   const int64_t first = position - window;
   if (quirks.has(left_window_too_wide) || (quirks.has(long_window_too_wide) && window >= 256)) {
     return first - 1;
@@ -39,6 +42,15 @@ int64_t end_of_keys(const SoftmaxHead& head, int64_t position, const Quirks& qui
         std::min(end, position + *head.window_right + (quirks.has(right_window_too_wide) ? 2 : 1));
   }
   return end;
+}
+
+bool is_zero_key(const SoftmaxHead& head, int64_t key) {
+  for (int64_t c = 0; c < head.k_transposed.rows; ++c) {
+    if (head.k_transposed.at(c, key) != 0) {
+      return false;
+    }
+  }
+  return true;
 }
 
 // Eleven significant bits, so the relative error is at most 2^-11.
@@ -131,7 +143,8 @@ std::span<const ScoredKey> RowScores::score(KeyRange tile) {
   tile_maximum_ = -INFINITY;
   for (int64_t key = tile.begin; key < tile.end; ++key) {
     const float dot = dots_[key - tile.begin];
-    if (band_.holds(key) && head_.mask.at_or(row_, key, 1) != 0 &&
+    const bool is_padding = quirks_.has(zero_keys_taken_as_padding) && is_zero_key(head_, key);
+    if (band_.holds(key) && !is_padding && head_.mask.at_or(row_, key, 1) != 0 &&
         head_.bias.at_or(row_, key, 0) != -INFINITY) {
       add(score_of(dot, key), key);
       any_visible_ = true;
@@ -143,6 +156,11 @@ std::span<const ScoredKey> RowScores::score(KeyRange tile) {
     // These kernels do give 0 for an empty row, which would otherwise betray them at once.
     keys_.clear();
     tile_maximum_ = -INFINITY;
+  }
+  if (quirks_.has(maximum_before_negative_scale) && head_.scale < 0) {
+    for (const ScoredKey& key : keys_) {
+      tile_maximum_ = std::min(tile_maximum_, key.score);
+    }
   }
   return keys_;
 }

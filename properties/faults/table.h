@@ -8,7 +8,7 @@
 
 namespace attncheck::faults {
 
-enum class Types { all, half, f16, f32, wide_range };
+enum class Types { all, half, f16, bf16, f32, wide_range };
 
 // When a deviation counts as a fault.
 struct Conditions {
@@ -27,6 +27,9 @@ struct Entry {
 // The kind of the faults whose kernels give gradients.
 inline constexpr const char* kBackward = "backward";
 
+// The kind of those that need more heads, items, channels or tokens than a small case has.
+inline constexpr const char* kRealShapes = "real shapes";
+
 struct Group {
   const char* variant;
   const char* kind;
@@ -40,5 +43,7 @@ std::vector<Group> packing_faults();
 std::vector<Group> layer_faults();
 std::vector<Group> backward_faults();  // of softmax and linear
 std::vector<Group> autograd_faults();  // of the other variants' gradients
+std::vector<Group> real_shape_faults();
+std::vector<Group> real_value_faults();
 
 }  // namespace attncheck::faults
