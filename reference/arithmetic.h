@@ -42,7 +42,7 @@ class Arithmetic {
     return sum_of_products(x, Matrix<T>::Ones(x.cols(), 1));
   }
 
-  // `out`, as the result of softmax attention whose rows have these `lse`
+  // `out`, as weighted means whose weights were divided by ±exp(lse) in each row
   Matrix<T> attended(Matrix<T> out, const Matrix<T>& /*lse*/) const { return out; }
 
   // `value`, which jumps where `margin` crosses 0

@@ -72,7 +72,7 @@ class SoftmaxLimits : public RowLimits {
     const int64_t i = select(row.index);
     const auto keys = static_cast<double>(rows_->end_visible(i) - rows_->first_visible(i));
     slack_ = weight_sum_error(model_, std::max(keys, 0.0), row.lse);
-    // The answer is inside the range, and is 0 for an empty row.
+    // The answer is inside the range.
     least_.assign(row.expected.begin(), row.expected.end());
     most_ = least_;
     if (may_lose_weight(row)) {
@@ -80,8 +80,10 @@ class SoftmaxLimits : public RowLimits {
     }
     // A few keys usually cover what a kernel gives.
     int64_t covered = 0;
+    bool sees_a_key = false;
     for (int64_t j = rows_->first_visible(i); j < rows_->end_visible(i); ++j) {
       if (rows_->sees(i, j)) {
+        sees_a_key = true;
         include(&values_[j * std::ssize(least_)]);
       }
       while (covered < std::ssize(least_) && !past_range(row, covered)) {
@@ -91,7 +93,8 @@ class SoftmaxLimits : public RowLimits {
         return std::nullopt;
       }
     }
-    for (int64_t c = covered; c < std::ssize(least_); ++c) {
+    // An empty row has no range. Its budget says what it may hold.
+    for (int64_t c = covered; sees_a_key && c < std::ssize(least_); ++c) {
       if (past_range(row, c)) {
         return Impossible{c, least_[c], most_[c], kRange};
       }

@@ -19,7 +19,9 @@ Matrix<T> contract_line(const Arithmetic<T>& m, const Matrix<T>& kernel, const M
     const T margin = abs(d(i, 0)) - sizes(i, 0) / 1000;
     d(i, 0) = m.guard(margin, margin <= 0 ? T(1) : d(i, 0));
   }
-  return m.product(m.step(scale_rows(k, reciprocal(d))), x(line.present, Eigen::all));
+  const Matrix<T> weights = m.step(scale_rows(k, reciprocal(d)));
+  return m.attended(m.product(weights, x(line.present, Eigen::all)),
+                    each(d, [](const T& sum) { return T(log(abs(sum))); }));
 }
 
 template <class T>

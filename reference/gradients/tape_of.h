@@ -103,7 +103,8 @@ class TapeOf final : public Tape {
     });
   }
 
-  // A flash backward takes Σ p·dp from the stored output. Its error acts as a gradient of `lse`.
+  // A kernel that divides last, as a flash kernel does, takes Σ p·dp as a sum over the stored
+  // output. That one's error cancels against nothing, and acts as a gradient of `lse`.
   Nodes attended(const Nodes& out, const Nodes& lse) override {
     if (!rounds_) {
       return out;
@@ -111,9 +112,10 @@ class TapeOf final : public Tape {
     return block(
         values(out), [&] { return gather(exact_, out); },
         [this, out, lse](const Matrix<T>& gradient) {
-          const Matrix<T> error = values(out) - m.round(Role::operand, m.step(values(out)));
+          const Matrix<T> stored = m.round(Role::operand, m.step(values(out)));
+          const Matrix<T> exact = gradient.cwiseProduct(values(out)).rowwise().sum();
           pass_back(out, gradient);
-          pass_back(lse, gradient.cwiseProduct(error).rowwise().sum());
+          pass_back(lse, exact - m.row_sums(gradient.cwiseProduct(stored)));
         });
   }
 
