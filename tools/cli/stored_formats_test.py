@@ -32,6 +32,21 @@ def test_a_stored_case_still_tells_right_from_wrong(attncheck_cli, command):
     assert attncheck_cli(*command, *WRONG).returncode == 1
 
 
+@pytest.mark.parametrize(
+    ("kernel", "status"),
+    [
+        ("reference", 0),
+        ("autograd-plain", 0),
+        ("backward-plain", 0),
+        ("scale-one-percent-off", 1),
+        ("rmsnorm-backward-root-constant", 1),
+    ],
+)
+def test_a_suite_of_every_variant_is_judged_by_its_stored_budgets(attncheck_cli, kernel, status):
+    result = attncheck_cli("golden", "verify", SAMPLES / "golden-every-variant", "--impl", kernel)
+    assert result.returncode == status, result.stdout
+
+
 def test_a_stored_suite_can_be_replaced(attncheck_cli, tmp_path):
     shutil.copytree(SAMPLES / "golden", tmp_path / "suite")
     assert attncheck_cli("golden", "generate", "suite", "--variant", "rope").returncode == 0
