@@ -61,5 +61,5 @@ attncheck_library(properties
 
 attncheck_test(properties
   SOURCES diagnosis/diagnosis_test.cpp gate/gate_test.cpp gate/gradients_test.cpp
-    gate/schedule_test.cpp judge/judge_test.cpp
+    gate/schedule_test.cpp judge/contracts_test.cpp judge/judge_test.cpp
   LIBRARIES attncheck_properties attncheck_optimized)
