@@ -114,9 +114,16 @@ class QueryPanel {
     return model_.format(role).flushes ? 0 : model_.format(role).tiny;
   }
 
+  double drift_of_values(double keys) const {
+    return summation_drift(keys, model_.unit(Role::values));
+  }
+
+  // A narrow sum of values that rounds to nearest drifts only with the part that they have in
+  // common. After a peak, each of its roundings is at full size.
   double weight_variance(double keys) const {
+    const double drift = model_.format(Role::values).truncates ? drift_of_values(keys) : 0;
     return rounding_variance(weight_rounding(model_)) + summation_variance(keys + 2, model_.u) +
-           summation_variance(keys, model_.unit(Role::values));
+           keys * rounding_variance(model_.unit(Role::values)) + square(drift);
   }
 
   Spread merging(const fast::SweepResult& sums, int64_t i) const {
@@ -184,8 +191,9 @@ class QueryPanel {
     const double rest = weight_of_the_rest(sums, i);
     const auto top_key = static_cast<int64_t>(sums.top_key[i]);
     // Roundings of equal weights, and of their sum, do not average out.
-    const double common_variance =
-        weight_variance(keys) + shared.variance + square(sums.mean_sigma[i] * sink_share(sums, i));
+    const double common_variance = weight_variance(keys) + square(drift_of_values(keys)) +
+                                   shared.variance +
+                                   square(sums.mean_sigma[i] * sink_share(sums, i));
     for (int64_t c = 0; c < dv; ++c) {
       const int64_t at = c * width_ + i;
       const int64_t position = (first_row_ + i) * dv + c;
