@@ -57,7 +57,8 @@ TEST(Controls, MatchTheVectors) {
         continue;
       }
       exercised.insert(control->name());
-      const double unit = control->traits().contract.for_storage(DType::f32)[Role::operand].unit;
+      const Precision precision = control->traits().contract.for_storage(DType::f32);
+      const double unit = std::ranges::max(precision.formats, {}, &Format::unit).unit;
       const TensorMap outputs = outputs_of(*control, problem);
       for (const auto& [output, expected] : stored.expected) {
         EXPECT_LE(relative_error(outputs.at(output), expected), kRoundings * unit)

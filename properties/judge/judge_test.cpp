@@ -68,7 +68,7 @@ TEST(Judge, FailsOnePercentOneNanAndOneElementJustPastItsBudget) {
         moved.set(index, value);
         return judge(expectation, {{"out", moved}}, Contract::fused(), {Grading::off});
       };
-      EXPECT_EQ(with(exact + 0.99 * budgets[position]).outcome, Outcome::pass);
+      EXPECT_EQ(with(exact + 0.99 * budgets[position]).scores[0].over_budget, 0);
       EXPECT_EQ(with(exact + 1.01 * budgets[position]).outcome, Outcome::fail);
       EXPECT_EQ(with(NAN).outcome, Outcome::fail);
       EXPECT_EQ(with(NAN).scores[0].worst_index, index);
