@@ -15,6 +15,7 @@ attncheck_library(golden
     designs/gradients.cpp
     designs/hybrid.cpp
     designs/linear.cpp
+    designs/magnitudes.cpp
     designs/patterns.cpp
     designs/rmsnorm.cpp
     designs/rope.cpp

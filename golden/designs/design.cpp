@@ -15,6 +15,7 @@ const std::vector<Family>& all_families() {
                                     hybrid_family(),         transformer_layer_family(),
                                     axial_family()};
     std::ranges::transform(families, families.begin(), with_gradient_designs);
+    std::ranges::transform(families, families.begin(), with_magnitude_designs);
     return families;
   }();
   return kFamilies;

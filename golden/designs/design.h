@@ -58,6 +58,9 @@ std::string draw_sequences(Sketch& sketch);
 // Repeats some of the family's designs with gradients.
 Family with_gradient_designs(Family family);
 
+// Adds designs with huge and tiny numbers.
+Family with_magnitude_designs(Family family);
+
 // Parts of layers that other layers contain.
 void draw_heads(Sketch& sketch, int64_t heads, bool even_size);
 void draw_hybrid_context(Sketch& sketch);

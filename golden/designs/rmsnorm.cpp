@@ -19,6 +19,7 @@ Family rmsnorm_family() {
           draw_rmsnorm,
           {{"random", "any gross error", "B=2"},
            {"odd-width", "a mean over a padded width", "C=33"},
+           {"many-rows", "rows past the last full tile left out", "L=19 C=8"},
            {"small-inputs", "epsilon outside the root", "", {{"x", normal(0x1p-10)}}},
            {"epsilon", "a given epsilon ignored", "epsilon=0.01", {{"x", normal(0.1)}}},
            {"huge-inputs", "squares that overflow f16", "", {{"x", normal(300)}}},

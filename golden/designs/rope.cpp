@@ -35,6 +35,7 @@ Family rope_family() {
         "a table that ends too soon",
         "",
         {{"positions", cycle({4097, 8191, 32769, 131071})}}},
+       {"far-positions", "positions held in too few bits", "D=16 position_offset=1000000"},
        {"constants", "the sign of the sine", "L=9", {{"x", all(1)}}}}};
 }
 

@@ -121,8 +121,10 @@ Problem Sketch::finish() const {
   const Problem forward = validate(case_);
   resolved.params = forward.params;
   if (design_.gradients) {
+    const auto own = std::ranges::find(design_.choices, kGradOut, &Choice::tensor);
     resolved.inputs[kGradOut] =
-        fill_tensor(dtype_, forward.output_specs[0].shape, mix(seed_, kGradOut), normal());
+        fill_tensor(dtype_, forward.output_specs[0].shape, mix(seed_, kGradOut),
+                    own == design_.choices.end() ? normal() : own->pattern);
   }
   Problem problem = validate(resolved);
   if (!rules_.allows_case(problem)) {

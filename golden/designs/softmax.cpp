@@ -54,6 +54,15 @@ std::vector<Design> basic_designs() {
       {"scale", "a given scale ignored or slightly off", "scale=0.3", {{"q", normal(3)}, readout}},
       {"negative-scale", "a maximum taken before scaling", "scale=-0.25",
        scores([](const Place& at) { return 40.0 * static_cast<double>(at[-2]); })},
+      {"huge-keys",
+       "keys that pass through f16",
+       "",
+       {{"q", normal(0x1p-20)}, {"k", normal(0x1p20)}},
+       {DType::f16}},
+      {"zero-keys",
+       "keys of zeros taken as padding",
+       "",
+       {{"k", except(normal(), 0, [](const Place& at) { return at[-2] % 3 == 0; })}}},
       {"tile-edge",
        "padding in the last tile taking weight",
        "Lq=3 Lk=65",
@@ -123,6 +132,8 @@ std::vector<Design> mask_designs() {
     return at[-2] == 1 || (at[-1] + at[-2]) % 3 == 0;
   });
   const Pattern future_at_lowest = [](const Place& at) { return at[-1] > at[-2] ? -65504 : 0; };
+  // The most negative bf16.
+  const Pattern first_row_at_lowest = [](const Place& at) { return at[-2] == 0 ? -0x1.fep127 : 0; };
   const Pattern nan_at_key_2 = except(normal(), NAN, [](const Place& at) { return at[-2] == 2; });
   const Pattern nan_from_key_2 = except(normal(), NAN, [](const Place& at) { return at[-2] >= 2; });
   const Pattern without_key_2 = [](const Place& at) { return at[-1] == 2 ? 0 : 1; };
@@ -160,6 +171,11 @@ std::vector<Design> mask_designs() {
            "an overflow from the most negative f16 in the bias",
            "",
            {readout, {"bias", future_at_lowest, {"Lq", "Lk"}}}},
+          {"lowest-bias",
+           "NaN from a row of padding whose bias is multiplied by log2(e)",
+           "",
+           {{"bias", first_row_at_lowest, {"Lq", "Lk"}}},
+           {DType::f16}},
           {"alibi",
            "the wrong slope, or a signed distance",
            "Hq=4 Hkv=2 D=8",
