@@ -1,7 +1,15 @@
 add_subdirectory(faults)
 
 attncheck_library(judge
-  SOURCES judge/impossible.cpp judge/judge.cpp judge/part.cpp judge/score.cpp
+  SOURCES
+    judge/impossible.cpp
+    judge/judge.cpp
+    judge/local_grade.cpp
+    judge/part.cpp
+    judge/places.cpp
+    judge/repeats.cpp
+    judge/scale_drift.cpp
+    judge/score.cpp
   PUBLIC attncheck_reference attncheck_reports)
 
 attncheck_library(properties

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <chrono>
 
 #include "core/error.h"
@@ -44,6 +45,9 @@ class Comparer {
     const JudgeOptions options{.rows = part_.rows};
     ComparedResult result{saved.name, saved.contract.name(),
                           judge(expectation_, outputs, saved.contract, options)};
+    if (std::ranges::none_of(result.judgement.scores, &OutputScore::elements)) {
+      result.judgement = {Outcome::uninformative, "the result has no elements to judge"};
+    }
     comparison_.verdict_seconds += std::chrono::duration<double>(Clock::now() - start).count();
     if (result.judgement.outcome == Outcome::fail || result.judgement.outcome == Outcome::suspect) {
       result.diagnosis = diagnose(saved, implementation);

@@ -33,6 +33,12 @@ void fields(auto& key, Picture& picture) {
   key("values", picture.values);
 }
 
+void fields(auto& key, LocalGrade& local) {
+  key("group", local.group);
+  key("grade", local.grade);
+  key("limit", local.limit);
+}
+
 void fields(auto& key, OutputScore& score) {
   key("output", score.output);
   key("worst_share", score.worst_share);
@@ -50,6 +56,7 @@ void fields(auto& key, OutputScore& score) {
   key("over_budget", score.over_budget);
   key("uninformative", score.uninformative);
   key("exact", score.exact);
+  key("local", score.local);
 }
 
 void fields(auto& key, ComparedResult& result) {
@@ -126,6 +133,8 @@ void fields(auto& key, Failure& failure) {
   key("file", failure.file);
   key("replay", failure.replay);
   key("pictures", failure.pictures);
+  key("warning", failure.warning);
+  key("advised_contract", failure.advised_contract);
 }
 
 void fields(auto& key, OutputUse& use) {
@@ -159,6 +168,7 @@ void fields(auto& key, FaultResult& fault) {
   key("variant", fault.variant);
   key("description", fault.description);
   key("contract", fault.contract);
+  key("hidden_by_advice", fault.hidden_by_advice);
   key("dtypes", fault.dtypes);
   key("missed_dtypes", fault.missed_dtypes);
   key("caught_by", fault.caught_by);

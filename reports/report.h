@@ -67,6 +67,13 @@ struct Picture {
   std::vector<std::vector<double>> values;
 };
 
+// The grade of some rows of an output, such as one head.
+struct LocalGrade {
+  std::string group;  // "head 4", or "batch item 1, rows 64 to 127"
+  double grade = 0;
+  double limit = INFINITY;
+};
+
 // One output against its budget.
 struct OutputScore {
   std::string output;
@@ -84,7 +91,12 @@ struct OutputScore {
   int64_t elements = 0;
   int64_t over_budget = 0;
   int64_t uninformative = 0;
-  int64_t exact = 0;  // known without rounding: zeros of empty rows, NaN and Inf
+  int64_t exact = 0;                // known without rounding: zeros of empty rows, NaN and Inf
+  std::optional<LocalGrade> local;  // of the group that is nearest to its limit, or furthest past
+
+  bool grade_is_high() const {
+    return grade > grade_limit || (local && local->grade > local->limit);
+  }
 };
 
 struct Judgement {
@@ -177,6 +189,8 @@ struct Failure {
   std::string replay;
   std::string symptom;  // as in Judgement
   std::vector<Picture> pictures;
+  std::optional<std::string> warning;  // why the case could not be saved
+  std::optional<std::string> advised_contract;
 };
 
 // Puts them in order, and joins those that have one diagnosis or one smallest case.
@@ -219,6 +233,7 @@ struct FaultResult {
   std::string caught_by;  // property and probe
   Names rules;            // the usual tolerance rules that catch it in every type
   std::string contract;
+  std::optional<std::string> hidden_by_advice;  // a contract that it is advised, and passes under
 };
 
 struct ControlResult {

@@ -88,6 +88,9 @@ Incident incident_of(const Failure& failure) {
   }
   lines.push_back("smallest case: " + failure.smallest +
                   (failure.original.empty() ? "" : " (from " + failure.original + ")"));
+  if (failure.warning) {
+    lines.push_back("warning: " + *failure.warning);
+  }
   if (failure.count > 1) {
     lines.push_back(
         fmt::format("seen in {} cases, in {}", failure.count, join(failure.all_dtypes)));

@@ -27,6 +27,10 @@ std::string table_text(std::vector<Names> rows) {
 }
 
 std::string incident_text(const Incident& incident, const Report& report) {
+  if (incident.outcome == Outcome::finding && incident.property == "hidden-nan") {
+    return fmt::format("{}  {}: as in most kernels; --require hidden-nan shows the case\n\n",
+                       label(name_of(incident.outcome)), one_line(incident.title));
+  }
   Names lines = incident.lines;
   // The user has just typed the command that shows a comparison again.
   if (!incident.replay.empty() && incident.replay != replay_line(report.arguments)) {

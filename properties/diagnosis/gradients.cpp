@@ -82,7 +82,7 @@ std::optional<double> factor_of(Witness witness, const std::string& name,
 }
 
 bool is_wrong(const OutputScore& score, Grading grading) {
-  return score.over_budget > 0 || (grading != Grading::off && score.grade > score.grade_limit);
+  return score.over_budget > 0 || (grading != Grading::off && score.grade_is_high());
 }
 
 }  // namespace

@@ -146,7 +146,12 @@ class Explainer {
     if (!options_.failure_folder) {
       return;
     }
-    failure.file = save_counterexample(*options_.failure_folder, example).string();
+    try {
+      failure.file = save_counterexample(*options_.failure_folder, example).string();
+    } catch (const std::runtime_error& error) {
+      failure.warning = fmt::format("the case was not saved: {}", error.what());
+      return;
+    }
     const Traits& traits = suspect_.implementation->traits();
     if (!traits.replay_function.empty()) {
       failure.replay =

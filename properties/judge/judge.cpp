@@ -1,44 +1,19 @@
 #include "properties/judge/judge.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "core/error.h"
 #include "properties/judge/impossible.h"
+#include "properties/judge/local_grade.h"
 #include "properties/judge/part.h"
+#include "properties/judge/repeats.h"
+#include "properties/judge/scale_drift.h"
 #include "properties/judge/score.h"
 
 namespace attncheck {
 namespace {
 
 using Values = std::map<std::string, std::vector<double>>;
-
-// Most rows of the tensor are copies of others, or hold one value throughout.
-bool repeats_itself(const Tensor& tensor) {
-  const std::vector<double> values = tensor.values();
-  const int64_t width = tensor.dim(-1);
-  std::unordered_set<size_t> distinct;
-  for (int64_t row = 0; row < std::ssize(values); row += width) {
-    const double* first = &values[row];
-    if (width == 1 ||
-        std::adjacent_find(first, first + width, std::not_equal_to()) != first + width) {
-      const std::string_view bytes(reinterpret_cast<const char*>(first), width * sizeof(double));
-      distinct.insert(std::hash<std::string_view>()(bytes));
-    }
-  }
-  return 2 * std::ssize(distinct) * width < std::ssize(values);
-}
-
-std::optional<std::string> repetitive_input(const Problem& problem) {
-  for (const TensorSpec& spec : problem.input_specs) {
-    const bool is_data = spec.role == TensorRole::activation && !spec.broadcasts;
-    const bool is_matrix = spec.role == TensorRole::weight && spec.shape.size() >= 2;
-    if ((is_data || is_matrix) && repeats_itself(problem.input(spec.name))) {
-      return spec.name;
-    }
-  }
-  return std::nullopt;
-}
 
 std::string budget_reason(const OutputScore& score) {
   std::string reason = fmt::format("{}{} is {:.9g}, expected {:.9g}", score.output,
@@ -49,12 +24,35 @@ std::string budget_reason(const OutputScore& score) {
   return reason + fmt::format(" ({} of {} elements are wrong)", score.over_budget, score.elements);
 }
 
+bool leans(const OutputScore& score) {
+  return score.bias && std::abs(*score.bias) > score.bias_limit;
+}
+
+std::string grade_reason(const OutputScore& score) {
+  if (!score.grade_is_high()) {
+    return fmt::format("{} leans {} zero by {:.2f} of the expected error (the limit is {:.2f}){}",
+                       score.output, *score.bias < 0 ? "toward" : "away from",
+                       std::abs(*score.bias), score.bias_limit,
+                       *score.bias < 0 ? ", as when it is truncated and not rounded" : "");
+  }
+  const LocalGrade worst = score.grade > score.grade_limit
+                               ? LocalGrade{"", *score.grade, score.grade_limit}
+                               : *score.local;
+  return fmt::format(
+      "{} is inside its budget, but {}its error is {:.3g} times what rounding would give (the "
+      "limit is {:.3g})",
+      score.output, worst.group.empty() ? "" : "in " + worst.group + " ", worst.grade, worst.limit);
+}
+
 class Judge {
  public:
   Judge(Expectation& expectation, const TensorMap& got, const JudgeOptions& options)
       : expectation_(expectation), problem_(expectation.problem()), options_(options) {
     for (const auto& [name, tensor] : got) {
       got_[name] = tensor.values();
+    }
+    if (options.grading == Grading::given_inputs) {
+      repeated_queries_ = repeated_queries(problem_);
     }
   }
 
@@ -63,7 +61,7 @@ class Judge {
     Judgement judgement{.graded = options_.grading != Grading::off};
     for (const TensorSpec& spec : problem_.output_specs) {
       if (got_.contains(spec.name)) {
-        judgement.scores.push_back(score(spec, allowances.outputs.at(spec.name), contract));
+        judgement.scores.push_back(score(spec, contract));
       } else {
         judgement.not_judged.push_back(spec.name);
       }
@@ -78,7 +76,7 @@ class Judge {
     if (allowances.out_of_range) {
       judgement.outcome = Outcome::out_of_range;
       judgement.reason = fmt::format("under {}, {}", contract.name(), *allowances.out_of_range);
-    } else if (!fails_grade(judgement)) {
+    } else if (!fails_grade(judgement, contract) && !fails_scale(judgement, contract)) {
       require_information(judgement);
       require_gradients(judgement);
     }
@@ -86,14 +84,31 @@ class Judge {
   }
 
  private:
-  OutputScore score(const TensorSpec& spec, const reference::Allowance& allowance,
-                    const Contract& contract) {
-    const auto filter = row_filter(problem_, spec, options_.rows);
+  ScoredOutput measure(const TensorSpec& spec, const Contract& contract) const {
     const Tensor& expected = expectation_.outputs().at(spec.name);
-    OutputScore result = score_output(
+    return score_output(
         spec, got_.at(spec.name),
         {reinterpret_cast<const double*>(expected.data()), static_cast<size_t>(expected.size())},
-        allowance, contract.for_storage(problem_.storage), filter);
+        expectation_.allowances(contract).outputs.at(spec.name),
+        contract.for_storage(problem_.storage), row_filter(problem_, spec, options_.rows));
+  }
+
+  std::optional<LocalGrade> grade_locally(const TensorSpec& spec, const ScoredOutput& scored,
+                                          const Contract& contract) const {
+    Independence independence = independence_of(expectation_, spec, contract);
+    if (spec.name == "out" || spec.name == gradient_of("q")) {
+      independence.repeated_rows = repeated_queries_;
+    }
+    const auto worst = worst_local_grade(problem_, spec, scored, independence);
+    return worst ? std::optional(worst->grade) : std::nullopt;
+  }
+
+  OutputScore score(const TensorSpec& spec, const Contract& contract) const {
+    const ScoredOutput scored = measure(spec, contract);
+    OutputScore result = scored.score;
+    if (options_.grading != Grading::off) {
+      result.local = grade_locally(spec, scored, contract);
+    }
     for (size_t axis = 0; axis < result.worst_index.size(); ++axis) {
       result.worst_index[axis] += problem_.first_along(spec.axes[axis]);
     }
@@ -112,43 +127,67 @@ class Judge {
     return false;
   }
 
-  bool fails_grade(Judgement& judgement) const {
+  bool fails_grade(Judgement& judgement, const Contract& contract) const {
+    if (options_.grading == Grading::off) {
+      return false;
+    }
     for (const OutputScore& score : judgement.scores) {
-      if (options_.grading == Grading::off) {
-        break;
-      }
-      if (score.grade && *score.grade > score.grade_limit) {
-        judgement.reason = fmt::format(
-            "{} is inside its budget, but its error is {:.3g} times what rounding would give "
-            "(the limit is {:.3g})",
-            score.output, *score.grade, score.grade_limit);
-      } else if (score.bias && std::abs(*score.bias) > score.bias_limit) {
-        judgement.reason = fmt::format(
-            "{} leans {} zero by {:.2f} of the expected error (the limit is {:.2f}){}",
-            score.output, *score.bias < 0 ? "toward" : "away from", std::abs(*score.bias),
-            score.bias_limit, *score.bias < 0 ? ", as when it is truncated and not rounded" : "");
-      } else {
+      if (!score.grade_is_high() && !leans(score)) {
         continue;
       }
-      judgement.outcome = Outcome::fail;
+      const auto input = excusing_input(score, contract);
+      if (input && judgement.outcome == Outcome::suspect) {
+        continue;
+      }
+      judgement.outcome = input ? Outcome::suspect : Outcome::fail;
       judgement.symptom = score.output;
-      excuse_repetitive_inputs(judgement);
-      return true;
-    }
-    return false;
-  }
-
-  void excuse_repetitive_inputs(Judgement& judgement) const {
-    if (options_.grading != Grading::given_inputs) {
-      return;
-    }
-    if (const auto input = repetitive_input(problem_)) {
-      judgement.outcome = Outcome::suspect;
+      judgement.reason = grade_reason(score);
+      if (!input) {
+        return true;
+      }
       judgement.reason += fmt::format(
           ". Input '{}' repeats itself, where a correct kernel's roundings can add up like this; "
           "try varied inputs",
           *input);
     }
+    return judgement.outcome == Outcome::suspect;
+  }
+
+  // The gate has probes for the scale, and needs no second run of the oracle.
+  bool fails_scale(Judgement& judgement, const Contract& contract) const {
+    if (options_.grading != Grading::given_inputs) {
+      return false;
+    }
+    const auto drifts = find_scale_drifts(expectation_, got_.at("out"), contract);
+    if (drifts.empty()) {
+      return false;
+    }
+    const ScaleDrift& drift = drifts.front();
+    judgement.outcome = Outcome::fail;
+    judgement.symptom = "out";
+    judgement.reason = fmt::format(
+        "out is inside its budget, but head {} follows a scale that is {:+.2g}% off (the limit is "
+        "{:.2g}%)",
+        problem_.origin("Hq").first + drift.head, 100 * (drift.factor - 1), 100 * drift.allowed);
+    return true;
+  }
+
+  // An input whose repeats could make a correct kernel's errors as large as these.
+  std::optional<std::string> excusing_input(const OutputScore& score,
+                                            const Contract& contract) const {
+    if (options_.grading != Grading::given_inputs) {
+      return std::nullopt;
+    }
+    const TensorSpec& spec = problem_.output_spec(score.output);
+    const auto repeats = find_repeats(problem_, spec, contract.for_storage(problem_.storage));
+    if (!repeats) {
+      return std::nullopt;
+    }
+    ScoredOutput scored = measure(spec, contract);
+    discount(*repeats, scored);
+    scored.score.local = grade_locally(spec, scored, contract);
+    const bool still_fails = scored.score.grade_is_high() || leans(scored.score);
+    return still_fails ? std::nullopt : std::optional(repeats->input);
   }
 
   // Exact zeros and NaN prove little about the rest, so they count only if there is nothing else.
@@ -199,6 +238,7 @@ class Judge {
   const Problem& problem_;
   JudgeOptions options_;
   Values got_;
+  std::vector<bool> repeated_queries_;
 };
 
 bool meets(const Judgement& judgement) {
@@ -267,7 +307,9 @@ void require_result_fits(const Problem& problem, const TensorMap& result) {
       const bool swapped = tensor.rank() >= 3 && tensor.swap_axes(1, 2).shape() == spec.shape;
       refuse("output '{}': expected shape [{}] = {}, found {}{}", name, join(spec.axes, ","),
              to_string(spec.shape), to_string(tensor.shape()),
-             swapped ? fmt::format(". If sequence comes before heads, pass --layout {}=bshd", name)
+             swapped ? fmt::format(". If sequence comes before heads, pass --layout {0}=bshd, and "
+                                   "if not, --layout {0}=bhsd",
+                                   name)
                      : "");
     }
   }

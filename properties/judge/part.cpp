@@ -27,7 +27,8 @@ void require_inside(const Problem& problem, const char* what, const std::string&
 }
 
 void cut(Problem& problem, const std::string& dim, Range range) {
-  problem.origins[dim] = {range.begin, problem.dim(dim)};
+  const Origin before = problem.origin(dim);
+  problem.origins[dim] = {before.first + range.begin, before.whole};
   problem = slice_problem(problem, dim, range);
 }
 

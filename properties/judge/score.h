@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "core/contract.h"
 #include "properties/judge/part.h"
@@ -19,9 +20,27 @@ inline bool same_value(double a, double b) {
 // |a − b| as a share of `budget`. NaN and Inf are compared by class, and give 0 or infinity.
 double error_share(double a, double b, double budget);
 
-OutputScore score_output(const TensorSpec& spec, std::span<const double> got,
-                         std::span<const double> expected, const reference::Allowance& allowance,
-                         const Precision& precision, const std::optional<RowFilter>& filter = {});
+// Squared errors over expected errors, of the elements that are graded.
+struct SquareSum {
+  double sum = 0;
+  int64_t count = 0;
+
+  double mean() const { return sum / static_cast<double>(count); }
+  void add(const SquareSum& other) {
+    sum += other.sum;
+    count += other.count;
+  }
+};
+
+struct ScoredOutput {
+  OutputScore score;  // without its local grade
+  std::vector<SquareSum> rows;
+  std::vector<SquareSum> channels;
+};
+
+ScoredOutput score_output(const TensorSpec& spec, std::span<const double> got,
+                          std::span<const double> expected, const reference::Allowance& allowance,
+                          const Precision& precision, const std::optional<RowFilter>& filter = {});
 
 // The largest gap between two results, as a share of the sum of their budgets.
 struct Gap {

@@ -190,6 +190,7 @@ class QueryPanel {
     const double others = sums.errors[i] + sums.flushed[i] + sink_error(sums, i);
     const double rest = weight_of_the_rest(sums, i);
     const auto top_key = static_cast<int64_t>(sums.top_key[i]);
+    const double top_weight = top_key < 0 ? 0 : 1 / sums.total[i];
     // Roundings of equal weights, and of their sum, do not average out.
     const double common_variance = weight_variance(keys) + square(drift_of_values(keys)) +
                                    shared.variance +
@@ -199,7 +200,8 @@ class QueryPanel {
       const int64_t position = (first_row_ + i) * dv + c;
       const double o = sums.out[at];
       const double size = std::abs(o);
-      const double to_top = std::abs((top_key < 0 ? 0 : head_.v.values[top_key * dv + c]) - o);
+      const double top_value = top_key < 0 ? 0 : head_.v.values[top_key * dv + c];
+      const double to_top = std::abs(top_value - o);
       const double by_key =
           std::isfinite(growth)
               ? growth * (sums.spread[at] + others * size + sums.top_error[i] * to_top)
@@ -213,8 +215,12 @@ class QueryPanel {
       out.budget[position] = std::fmin(budget, largest + size) + floor;
       // Weights that are flushed all err to one side.
       const double lost = sums.flushed[i] * (size + std::abs(head_.value_means[c]));
+      // The sweep weighs a key's error by its value. What counts is the value's distance from o,
+      // which is far more for a model's first token: it has the top score, and a value near 0.
+      const double unswept = square(to_top) - square((1 - top_weight) * top_value);
       out.sigma[position] = sums.variance[at] + square(o) * common_variance + square(lost) +
-                            square(floor / 16) / keys;
+                            square(floor / 16) / keys +
+                            square(top_weight * sums.mean_sigma[i]) * std::max(unswept, 0.0);
       out.magnitude[position] = sums.sizes[at];
       range_.note(Role::accumulator, sums.sizes[at] * sums.total[i]);
       range_.note(Role::values, sums.sizes[at] * sums.total[i]);
