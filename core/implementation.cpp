@@ -1,5 +1,7 @@
 #include "core/implementation.h"
 
+#include "core/parallel.h"
+
 namespace attncheck {
 namespace {
 
@@ -22,6 +24,8 @@ class TableImplementation final : public Implementation {
       kernel->second(problem, outputs);
     } catch (const Unsupported& skip) {
       return {RunResult::Status::unsupported, skip.what()};
+    } catch (const Cancelled&) {
+      throw;
     } catch (const std::exception& error) {
       return {RunResult::Status::failed, error.what()};
     }

@@ -3,20 +3,30 @@
 #include <omp.h>
 
 #include <exception>
-#include <stdexcept>
+#include <utility>
 
 namespace attncheck {
 namespace {
 
 thread_local const std::atomic<bool>* cancel_flag = nullptr;
 
+class CancelScope {
+ public:
+  explicit CancelScope(const std::atomic<bool>* flag) : outer_(std::exchange(cancel_flag, flag)) {}
+  CancelScope(const CancelScope&) = delete;
+  CancelScope& operator=(const CancelScope&) = delete;
+  ~CancelScope() { cancel_flag = outer_; }
+
+ private:
+  const std::atomic<bool>* outer_;
+};
+
 }  // namespace
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
   const auto step = [&body, flag = cancel_flag](int64_t i) {
-    if (flag != nullptr && *flag) {
-      throw std::runtime_error("interrupted");
-    }
+    const CancelScope scope(flag);
+    stop_if_cancelled();
     body(i);
   };
   if (count <= 1 || thread_count() == 1) {
@@ -46,6 +56,19 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
 
 void cancel_loops_when(const std::atomic<bool>* flag) {
   cancel_flag = flag;
+}
+
+void stop_if_cancelled() {
+  if (cancel_flag != nullptr && *cancel_flag) {
+    throw Cancelled();
+  }
+}
+
+void unless_cancelled(const std::atomic<bool>* flag, const std::function<void()>& work) try {
+  const CancelScope scope(flag);
+  work();
+} catch (const Cancelled&) {
+  // The caller has the flag.
 }
 
 int thread_count() {

@@ -18,6 +18,7 @@ void parallel_for(int64_t count, double work, const std::function<void(int64_t)>
     return;
   }
   for (int64_t index = 0; index < count; ++index) {
+    stop_if_cancelled();
     task(index);
   }
 }

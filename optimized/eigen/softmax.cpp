@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numbers>
 
+#include "core/parallel.h"
 #include "optimized/common/parallel.h"
 #include "optimized/eigen/kernels.h"
 
@@ -73,6 +74,7 @@ void run_softmax(const Problem& problem, const TensorMap& outputs) {
                               .slope = slopes[h],
                               .sink = sinks[h]};
     for (Index first = 0; first < q.rows(); first += kQueryBlock) {
+      stop_if_cancelled();
       const Attended<T> block = head.attend(head.window_at(first), q, k, v);
       const Index end = first + block.out.rows();
       Ops<T>::write(block.out, head_of(outputs.at("out"), b, h).slice(0, first, end));

@@ -2,6 +2,7 @@
 
 #include <numbers>
 
+#include "core/parallel.h"
 #include "optimized/common/parallel.h"
 #include "optimized/loop/kernels.h"
 
@@ -27,6 +28,7 @@ void run_softmax(const Problem& problem, const TensorMap& outputs) {
     Grid<T> out(q.rows, v.columns);
     Grid<T> lse(q.rows, 1);
     for (int64_t query = 0; query < q.rows; ++query) {
+      stop_if_cancelled();
       *lse[query] = head.attend(query, q[query], k, v, out[query]);
     }
     out.write_to(head_of(outputs.at("out"), b, h));

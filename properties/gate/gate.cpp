@@ -105,7 +105,8 @@ class Gate {
     summary_.planned_cases = (plan_.size() - options_.shard + options_.shards) / options_.shards;
     parallel_for(summary_.planned_cases, [&](int64_t i) {
       if (!interrupted()) {
-        run_case(i * options_.shards + options_.shard - 1);
+        const int64_t number = i * options_.shards + options_.shard - 1;
+        unless_cancelled(options_.interrupted, [&] { run_case(number); });
       }
     });
     tally_.finish();
