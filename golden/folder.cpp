@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <functional>
 #include <ostream>
 
 #include "core/atomic_file.h"
@@ -41,9 +42,47 @@ bool holds(const fs::path& file, const Entry& entry) {
          sha256_of(Bytes::map(file).text()) == entry.sha256;
 }
 
-void write_bytes(const fs::path& file, std::string_view bytes) {
-  write_whole(file, [&](std::ostream& stream) { stream << bytes; });
-}
+// Changes to a folder. All that needs room is written first, beside the suite, so a full disk
+// leaves the folder as it was.
+class Changes {
+ public:
+  explicit Changes(const fs::path& folder) : staging_(folder / ".attncheck-new") {
+    // A run that was killed has left it.
+    fs::remove_all(staging_);
+    fs::create_directory(staging_);
+  }
+  Changes(const Changes&) = delete;
+  Changes& operator=(const Changes&) = delete;
+  ~Changes() {
+    std::error_code ignored;
+    fs::remove_all(staging_, ignored);
+  }
+
+  void write(const fs::path& file, std::string_view bytes) {
+    const fs::path staged =
+        staging_ / fmt::format("{}-{}", steps_.size(), file.filename().string());
+    write_whole(staged, [&](std::ostream& stream) { stream << bytes; });
+    steps_.emplace_back([staged, target = fs::weakly_canonical(fs::absolute(file))] {
+      fs::create_directories(target.parent_path());
+      fs::rename(staged, target);
+    });
+  }
+
+  void remove(const fs::path& path) {
+    steps_.emplace_back([path] { fs::remove_all(path); });
+  }
+
+  // In the order of the calls.
+  void apply() const {
+    for (const auto& step : steps_) {
+      step();
+    }
+  }
+
+ private:
+  fs::path staging_;
+  std::vector<std::function<void()>> steps_;
+};
 
 std::vector<Entry> old_entries(const fs::path& folder) try {
   return is_taken(folder / kManifestName) ? read_manifest(folder) : std::vector<Entry>();
@@ -68,24 +107,40 @@ void require_only_our_files(const fs::path& folder, const std::vector<Entry>& ol
 
 // Points the manifest to copies of the old vectors that are about to change or go, and removes the
 // originals.
-void set_aside(const fs::path& folder, std::vector<Entry>& old, const Suite& suite) {
+void set_aside(const fs::path& folder, std::vector<Entry>& old, const Suite& suite,
+               Changes& changes) {
   std::vector<fs::path> originals;
   for (Entry& entry : old) {
     const fs::path file = folder / file_name_of(entry.id);
     const bool stays = std::ranges::count(suite.entries, entry.sha256, &Entry::sha256) > 0;
     if (!stays && holds(file, entry)) {
-      fs::create_directory(folder / kSetAside);
       entry.file = fmt::format("{}/{}", kSetAside, file_name_of(entry.id));
-      write_bytes(folder / entry.file, Bytes::map(file).text());
+      changes.write(folder / entry.file, Bytes::map(file).text());
       originals.push_back(file);
     }
   }
   if (!originals.empty()) {
-    write_bytes(folder / kManifestName, to_manifest_text(old));
+    changes.write(folder / kManifestName, to_manifest_text(old));
   }
   for (const fs::path& file : originals) {
-    fs::remove(file);
+    changes.remove(file);
   }
+}
+
+void replace_suite(const fs::path& folder, const Suite& suite) {
+  const FolderLock lock(folder);
+  std::vector<Entry> old = old_entries(folder);
+  require_only_our_files(folder, old, suite);
+  Changes changes(folder);
+  set_aside(folder, old, suite, changes);
+  for (size_t i = 0; i < suite.entries.size(); ++i) {
+    if (!holds(folder / suite.entries[i].file, suite.entries[i])) {
+      changes.write(folder / suite.entries[i].file, suite.files[i]);
+    }
+  }
+  changes.write(folder / kManifestName, to_manifest_text(suite.entries));
+  changes.remove(folder / kSetAside);
+  changes.apply();
 }
 
 }  // namespace
@@ -103,18 +158,20 @@ void require_suite_folder(const fs::path& folder) {
 }
 
 void write_suite(const fs::path& folder, const Suite& suite) {
-  fs::create_directories(folder);
-  const FolderLock lock(folder);
-  std::vector<Entry> old = old_entries(folder);
-  require_only_our_files(folder, old, suite);
-  set_aside(folder, old, suite);
-  for (size_t i = 0; i < suite.entries.size(); ++i) {
-    if (!holds(folder / suite.entries[i].file, suite.entries[i])) {
-      write_bytes(folder / suite.entries[i].file, suite.files[i]);
-    }
+  std::vector<fs::path> new_folders;
+  for (fs::path path = fs::absolute(folder); !is_taken(path); path = path.parent_path()) {
+    new_folders.push_back(path);
   }
-  write_bytes(folder / kManifestName, to_manifest_text(suite.entries));
-  fs::remove_all(folder / kSetAside);
+  try {
+    fs::create_directories(folder);
+    replace_suite(folder, suite);
+  } catch (...) {
+    for (const fs::path& path : new_folders) {
+      std::error_code not_empty;
+      fs::remove(path, not_empty);
+    }
+    throw;
+  }
 }
 
 }  // namespace attncheck::golden

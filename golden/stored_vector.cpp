@@ -27,6 +27,16 @@ Problem with_defaults_unstated(Problem problem) {
   return problem;
 }
 
+// A later release, or the user's own tools, may add others.
+Params known_keys(const Params& description) {
+  Params known;
+  for (const char* key :
+       {"id", "variant", "params", "dims", "dtype", "contract", "seed", "exposes"}) {
+    known = description.has(key) ? known.with_value_of(key, description) : known;
+  }
+  return known;
+}
+
 void require_answers(const Problem& problem, const Case& stored) {
   for (const TensorSpec& spec : problem.output_specs) {
     // Only `out` is always there.
@@ -54,9 +64,9 @@ StoredVector load_vector(const std::filesystem::path& folder, const Entry& entry
     refuse("its SHA-256 is not the one in {}", kManifestName);
   }
   const Case stored = load_case(file);
-  const Params description = description_of(stored);
-  if (description.names() != entry.description.names() ||
-      !description.conflicts(entry.description).empty()) {
+  const Params own = known_keys(description_of(stored));
+  const Params listed = known_keys(entry.description);
+  if (own.names() != listed.names() || !own.conflicts(listed).empty()) {
     refuse("{} describes it otherwise than its own metadata does", kManifestName);
   }
   const Problem problem = validate(stored);

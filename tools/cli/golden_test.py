@@ -114,6 +114,32 @@ def test_the_reader_in_the_docs_agrees_with_verify(attncheck_cli, tmp_path):
     assert {line.split()[1] for line in alone.stdout.splitlines()} == {v["id"] for v in failed}
 
 
+def test_the_reader_in_the_docs_takes_a_skip_but_no_missing_result(results):
+    def run_reader():
+        (reader,) = re.findall(r"```python\n(.*?)```", DOCS.read_text(), re.DOTALL)
+        command = [sys.executable, "-c", reader, "suite", "results"]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        return result.returncode, (result.stdout + result.stderr).strip()
+
+    (results / "rope-base-f32.safetensors").unlink()
+    assert run_reader() == (1, "MISSING rope-base-f32")
+    (results / "rope-base-f32.skip").touch()
+    assert run_reader() == (0, "")
+    for file in results.iterdir():
+        file.rename(file.with_suffix(".skip"))
+    assert run_reader() == (1, "nothing was judged")
+
+
+@pytest.mark.parametrize(
+    ("entries", "status"), [({"reviewed": {"by": "me"}, "a.b": 1}, 0), ({"contract": "eager"}, 2)]
+)
+def test_only_known_keys_of_a_vector_must_match_its_file(attncheck_cli, suite, entries, status):
+    vectors = vectors_in(suite)
+    vectors[1] |= entries
+    (suite / "manifest.json").write_text(json.dumps({"format": 1, "vectors": vectors}))
+    assert attncheck_cli("golden", "verify", suite, "--impl", "loop").returncode == status
+
+
 def test_results_in_any_file_type_pass(attncheck_cli, results):
     halves, base = results / "rope-halves-f32.safetensors", results / "rope-base-f32.safetensors"
     np.savez(halves.with_suffix(".npz"), **load_file(halves))
@@ -272,3 +298,18 @@ def test_a_killed_run_leaves_the_old_suite(attncheck_cli, attncheck_program, sui
     assert attncheck_cli(*generate).returncode == 0
     assert attncheck_cli("golden", "verify", suite, "--impl", "loop").returncode == 0
     assert all(vector["seed"] == "1" for vector in vectors_in(suite))
+
+
+@pytest.mark.parametrize("target", ["suite", "new/folder"])
+@pytest.mark.parametrize("largest_file", [2_000, 50_000])
+def test_a_full_disk_leaves_everything_as_it_was(attncheck_program, suite, target, largest_file):
+    def limit():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+
+    before = contents(suite.parent), contents(suite)
+    command = [attncheck_program, "golden", "generate", target, *ROPE, "--dim", "D=256"]
+    result = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "cannot write" in result.stderr
+    assert (contents(suite.parent), contents(suite)) == before
