@@ -1,5 +1,7 @@
 """Runs the examples that are not tests themselves, as their comments say to."""
 
+import contextlib
+import itertools
 import json
 import re
 import runpy
@@ -8,6 +10,8 @@ import sys
 import types
 from pathlib import Path
 
+import attncheck
+import pytest
 import torch
 import yaml
 
@@ -50,8 +54,8 @@ def test_the_googletest_project_passes_and_reports_a_planted_fault(installed_pre
     assert "[       OK ] RmsNorm.PassesTheGate" in result.stdout
 
 
-def documented_flash_attn(q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes):
-    """What FlashAttention's documentation says that flash_attn_func computes."""
+def stand_in_flash_attn(q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes):
+    """What flash_attn_func computes by its documentation, with windows as in flash_api.cpp."""
     group = q.shape[2] // k.shape[2]
     k, v = (x.double().repeat_interleave(group, 2) for x in (k, v))
     scores = softmax_scale * torch.einsum("bihd,bjhd->bhij", q.double(), k)
@@ -61,17 +65,41 @@ def documented_flash_attn(q, k, v, softmax_scale, causal, window_size, softcap, 
     ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
     if alibi_slopes is not None:
         scores = scores - alibi_slopes[:, None, None] * ahead.abs()
-    left, right = (torch.inf if side == -1 else side for side in window_size)
-    hidden = (ahead < -left) | (ahead > (0 if causal else right))
+    left, right = (None if side < 0 or side >= keys else side for side in window_size)
+    right = 0 if causal else right
+    unset = torch.inf if left is None and right is None else keys
+    left, right = (unset if side is None else side for side in (left, right))
+    hidden = (ahead < -left) | (ahead > right)
     weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0)
     return torch.einsum("bhij,bjhd->bihd", weights, v).to(q.dtype)
 
 
-def test_the_flash_attention_adapter_fits_a_stand_in_on_the_cpu(monkeypatch):
-    stand_in = types.SimpleNamespace(flash_attn_func=documented_flash_attn)
+@pytest.fixture
+def flash_example(monkeypatch):
+    stand_in = types.SimpleNamespace(flash_attn_func=stand_in_flash_attn)
     monkeypatch.setitem(sys.modules, "flash_attn", stand_in)
-    report = runpy.run_path(EXAMPLES / "flash_attention.py")["check"](device="cpu", cases=24)
+    return runpy.run_path(EXAMPLES / "flash_attention.py")
+
+
+def test_the_flash_attention_adapter_fits_a_stand_in_on_the_cpu(flash_example):
+    report = flash_example["check"](device="cpu", cases=24)
     assert report.passed, report
+
+
+def test_the_flash_attention_adapter_skips_just_the_windows_that_are_clamped(flash_example):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, length, 1, 4, generator=generator) for length in (6, 3, 3))
+    sides = [None, 2, 3, 4, 5]
+    for causal, left, right in itertools.product([False, True], sides, sides):
+        params = {"causal": causal, "window_left": left, "window_right": right, "scale": 1}
+        inputs = {"q": q, "k": k, "v": v}
+        stated = params | {"align": "bottom_right"}
+        wanted = attncheck.run("softmax", inputs, stated, impl="loop", layout="bshd")["out"]
+        window = [-1 if side is None else side for side in (left, right)]
+        got = stand_in_flash_attn(q, k, v, 1, causal, window, 0, None)
+        is_right = torch.allclose(got, wanted, atol=1e-5)
+        with contextlib.nullcontext() if is_right else pytest.raises(attncheck.Unsupported):
+            flash_example["flash_attention"](**inputs, **params, alibi_slopes=None, softcap=0)
 
 
 def test_the_commands_of_the_github_recipe_give_one_whole_report(attncheck_program, tmp_path):

@@ -3,11 +3,20 @@
 python flash_attention.py
 """
 
+import math
 import sys
 
 import attncheck
 from flash_attn import flash_attn_func
 from torch import Tensor
+
+
+def right_window_in_effect(left: int | None, right: int | None, keys: int) -> float:
+    """FlashAttention 2 drops a side of `keys` or more, and sets a missing one beside another to
+    `keys`. That shows only with more queries than keys: its issue 895."""
+    if right is not None and right < keys:
+        return right
+    return keys if left is not None and left < keys else math.inf
 
 
 def flash_attention(
@@ -21,6 +30,12 @@ def flash_attention(
     window_left: int | None,
     window_right: int | None,
 ) -> Tensor:
+    queries, keys = q.shape[1], k.shape[1]
+    wanted = math.inf if window_right is None else window_right
+    used = right_window_in_effect(window_left, window_right, keys)
+    # A window of queries - 1 shows every key even to the first query.
+    if not causal and min(used, queries - 1) != min(wanted, queries - 1):
+        raise attncheck.Unsupported("it clamps the right window to the number of keys")
     return flash_attn_func(
         q,
         k,
