@@ -58,6 +58,22 @@ Tensor in_role(const std::string& name, const Tensor& tensor, TensorRole role) {
   return tensor;
 }
 
+// An empty tensor takes no room in a file, so nothing else bounds the loops over its other axes.
+void require_few_empty_items(const TensorSpec& output) {
+  // A loop over this many takes about a second.
+  constexpr double kMostEmptyItems = 1 << 20;
+  double items = 1;
+  double most = 0;
+  for (const int64_t size : output.shape) {
+    items *= static_cast<double>(size);
+    most = std::max({most, items, static_cast<double>(size)});
+  }
+  if (items == 0 && most > kMostEmptyItems) {
+    refuse("output '{}' {} is empty, and its other sizes are past the limit of {} for that",
+           output.name, to_string(output.shape), kMostEmptyItems);
+  }
+}
+
 }  // namespace
 
 Binder::Binder(const Variant& variant, const Case& unchecked) : unchecked_(unchecked) {
@@ -202,6 +218,7 @@ void Binder::declare_gradients() {
 }
 
 Problem Binder::finish() {
+  require_few_empty_items(problem_.output_specs[0]);
   declare_gradients();
   for (const auto& entry : unchecked_.inputs) {
     const std::string& name = entry.first;

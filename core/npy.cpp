@@ -224,6 +224,33 @@ Tensor parse_npy(const Bytes& file, Opaque opaque) {
   return tensor;
 }
 
+std::optional<std::string> npy_text(const Bytes& file) {
+  if (!is_npy(file) || file.size > kMaxNpyTextBytes) {
+    return std::nullopt;
+  }
+  const std::string_view header_text = header_of(file);
+  const Header header = HeaderParser(header_text).parse();
+  const std::string& descr = *header.descr;
+  const bool is_unicode = descr.starts_with("<U") || descr.starts_with(">U");
+  if ((!is_unicode && !descr.starts_with("|S")) || element_count(*header.shape) != 1) {
+    return std::nullopt;
+  }
+  const std::string_view data = file.text().substr(header_text.end() - file.text().begin());
+  const size_t width = is_unicode ? 4 : 1;
+  if (data.size() != parse_count(descr.substr(2)).value_or(0) * width) {
+    refuse("truncated or damaged: {} bytes are no string of type '{}'", data.size(), descr);
+  }
+  std::string text;
+  for (size_t at = 0; at < data.size(); at += width) {
+    uint32_t letter = 0;
+    std::memcpy(&letter, data.data() + at, width);
+    letter = descr.starts_with('>') ? __builtin_bswap32(letter) : letter;
+    text += letter < 0x80 ? static_cast<char>(letter) : '?';
+  }
+  // NumPy pads with zeros.
+  return text.substr(0, text.find('\0'));
+}
+
 std::string to_npy(const Tensor& tensor) {
   const DType dtype = tensor.dtype() == DType::bf16 ? DType::f32 : tensor.dtype();
   const Tensor packed = tensor.cast(dtype).contiguous();

@@ -3,6 +3,7 @@
 #include <zip.h>
 
 #include <list>
+#include <optional>
 
 #include "core/atomic_file.h"
 #include "core/error.h"
@@ -59,6 +60,13 @@ struct Archive {
     return parse_npy(read(member, member.size), opaque);
   }
 
+  std::optional<std::string> text_of(const zip_stat_t& member) const try {
+    return member.size <= kMaxNpyTextBytes ? npy_text(read(member, member.size)) : std::nullopt;
+  } catch (const InputError&) {
+    // Loading it says what is wrong, if anyone asks for it.
+    return std::nullopt;
+  }
+
   Bytes read(const zip_stat_t& member, uint64_t size) const {
     const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(
         zip_fopen_index(zip.get(), member.index, 0), zip_fclose);
@@ -111,12 +119,17 @@ StoredTensors open_npz(const std::filesystem::path& path) {
       refuse("its compressed arrays expand past the limit of {} bytes", kMaxExpandedBytes);
     }
     room -= unpacked;
-    const auto load = [archive, member](Opaque opaque) { return archive->load(member, opaque); };
-    if (!stored.loaders.emplace(name.substr(0, name.rfind('.')), load).second) {
+    const std::string key(name.substr(0, name.rfind('.')));
+    if (stored.loaders.contains(key) || stored.texts.contains(key)) {
       refuse("the archive holds '{}' twice", name);
     }
+    if (const auto text = archive->text_of(member)) {
+      stored.texts[key] = *text;
+    } else {
+      stored.loaders[key] = [=](Opaque opaque) { return archive->load(member, opaque); };
+    }
   }
-  if (stored.loaders.empty()) {
+  if (stored.loaders.empty() && stored.texts.empty()) {
     refuse("this zip archive holds no .npy arrays");
   }
   return stored;

@@ -25,6 +25,9 @@ PyTorchReader pytorch_reader;
 
 StoredTensors open_by_content(const std::filesystem::path& path) {
   const Bytes file = Bytes::map(path);
+  if (const auto text = npy_text(file)) {
+    return {.texts = {{"", *text}}};
+  }
   if (is_npy(file)) {
     return {{{"", [file](Opaque opaque) { return parse_npy(file, opaque); }}}};
   }
@@ -80,11 +83,7 @@ StoredTensors open_pytorch_file(const std::filesystem::path& path) {
         "command "
         "as `python -m attncheck`, or save the tensors with safetensors.torch.save_file");
   }
-  StoredTensors stored;
-  for (const auto& entry : pytorch_reader(path)) {
-    stored.loaders[entry.first] = [tensor = entry.second](Opaque) { return tensor; };
-  }
-  return stored;
+  return pytorch_reader(path);
 }
 
 void write_result_file(const std::filesystem::path& path, const TensorMap& outputs) {

@@ -19,13 +19,14 @@ enum class Opaque { refuse, as_bf16 };
 struct StoredTensors {
   std::map<std::string, std::function<Tensor(Opaque)>> loaders;  // a .npy has the one name ""
   Metadata metadata;
+  Metadata texts = {};  // entries that hold a string in place of a tensor
 };
 
 // Its errors, and those of the loaders, name the file.
 StoredTensors open_tensor_file(const std::filesystem::path& path);
 
 // Only Python can read these, so they are refused until a reader is set.
-using PyTorchReader = std::function<TensorMap(const std::filesystem::path&)>;
+using PyTorchReader = std::function<StoredTensors(const std::filesystem::path&)>;
 void set_pytorch_reader(PyTorchReader reader);
 StoredTensors open_pytorch_file(const std::filesystem::path& path);
 

@@ -8,8 +8,10 @@ attncheck_library(cli SOURCES
   cli/golden.cpp
   cli/implementations.cpp
   cli/inputs.cpp
+  cli/layout_advice.cpp
   cli/list.cpp
   cli/loose_files.cpp
+  cli/loose_params.cpp
   cli/report.cpp
   cli/session.cpp
   PUBLIC attncheck_adapters attncheck_bench attncheck_golden attncheck_optimized attncheck_properties)

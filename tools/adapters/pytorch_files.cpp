@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "reports/tell.h"
 #include "tools/adapters/connection.h"
 #include "tools/adapters/janitor.h"
 #include "tools/adapters/python.h"
@@ -10,8 +11,8 @@
 
 namespace attncheck::adapters {
 
-TensorMap read_pytorch_file(const std::filesystem::path& path, const std::string& program,
-                            const std::string& python) {
+StoredTensors read_pytorch_file(const std::filesystem::path& path, const std::string& program,
+                                const std::string& python) {
   const Janitor janitor(program);
   Launch launch = python_launch("_pytorch_files", python);
   launch.command.push_back(path.string());
@@ -19,10 +20,17 @@ TensorMap read_pytorch_file(const std::filesystem::path& path, const std::string
   try {
     const Message message = connection.ask("{}", Pages(), INFINITY);
     const nlohmann::json reply = parse_json(message.header);
+    if (reply.contains("warning")) {
+      tell(fmt::format("warning: {}: {}", path.string(), reply.at("warning").get<std::string>()));
+    }
     if (reply.contains("error")) {
       refuse("{}", excerpt(reply.at("error").get<std::string>()));
     }
-    return tensors_in(reply.at("tensors"), message.payload);
+    StoredTensors stored{.texts = reply.at("texts")};
+    for (const auto& entry : tensors_in(reply.at("tensors"), message.payload)) {
+      stored.loaders[entry.first] = [tensor = entry.second](Opaque) { return tensor; };
+    }
+    return stored;
   } catch (const WorkerLost& lost) {
     refuse("Python could not read it: {}. {}", lost.how, excerpt(connection.take_output()));
   }

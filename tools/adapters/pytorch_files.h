@@ -3,12 +3,12 @@
 
 #include <filesystem>
 
-#include "core/tensor.h"
+#include "core/tensor_files.h"
 
 namespace attncheck::adapters {
 
 // In a Python process of its own, with weights_only=True. `program` is attncheck itself.
-TensorMap read_pytorch_file(const std::filesystem::path& path, const std::string& program,
-                            const std::string& python);
+StoredTensors read_pytorch_file(const std::filesystem::path& path, const std::string& program,
+                                const std::string& python);
 
 }  // namespace attncheck::adapters

@@ -8,9 +8,11 @@
 #include "properties/diagnosis/pictures.h"
 #include "properties/gate/counterexample.h"
 #include "properties/selftest/selftest.h"
+#include "reports/tell.h"
 #include "tools/adapters/user_kernel.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/implementations.h"
+#include "tools/cli/layout_advice.h"
 #include "tools/cli/session.h"
 
 namespace attncheck::cli {
@@ -93,13 +95,14 @@ int check_command(const Options& options) {
   Report& report = session.report();
   GateOptions gate = gate_options(options, session);
   if (gate.large) {
-    fmt::print(stderr, "attncheck: {}\n", describe_large_memory());
+    tell(describe_large_memory());
   }
   Options selection = with_partner(options, contains(options.properties, kEquivalence));
   selection.cancelled = gate.interrupted;
   const std::vector<Candidate> candidates = select_candidates(selection, report);
   follow_declarations(candidates, gate);
   report.gate = run_gate(candidates, gate);
+  fit_advice_to_layout(report, gate.layout);
   decide(report, gate, options.implementations);
   if (options.gradients && options.properties.empty() && report.verdict == Verdict::pass) {
     // The flag asks for them by name, so a forward pass alone is no verdict.

@@ -103,6 +103,23 @@ def test_ctrl_c_leaves_an_inconclusive_report(attncheck_program, tmp_path):
     assert (report["verdict"], report["reason"]) == ("inconclusive", "interrupted")
 
 
+def test_ctrl_c_gives_up_a_case_that_would_take_many_minutes(attncheck_program, tmp_path):
+    options = "--impl loop --variant softmax --dtype f32 --property agreement --cases 1 --large"
+    sizes = ["B=1", "Hq=1", "Lq=262144", "Lk=Lq", "D=4", "Dv=D"]
+    command = [attncheck_program, "check", *options.split(), *(f"--dim={size}" for size in sizes)]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+        try:
+            # Generating the case takes less than this many ticks of the CPU.
+            while int(Path(f"/proc/{process.pid}/stat").read_text().split()[13]) < 50:
+                assert process.poll() is None
+                time.sleep(0.02)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=60) == 2
+        finally:
+            process.kill()
+    assert json.loads((tmp_path / "attncheck-report.json").read_text())["reason"] == "interrupted"
+
+
 def test_the_docs_name_every_option(attncheck_cli):
     page = (VECTORS.parents[1] / "docs" / "commands.md").read_text()
     commands = re.findall(r"^\| `([a-z ]*[a-z])", page.split("## Exit status")[0], re.MULTILINE)

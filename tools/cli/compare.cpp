@@ -8,6 +8,7 @@
 #include "tools/cli/commands.h"
 #include "tools/cli/implementations.h"
 #include "tools/cli/inputs.h"
+#include "tools/cli/layout_advice.h"
 #include "tools/cli/session.h"
 
 namespace attncheck::cli {
@@ -42,6 +43,7 @@ void compare_problems(const Options& options, const std::vector<Problem>& proble
       });
     }
   }
+  fit_advice_to_layout(report, options.layout);
   decide_comparisons(report);
 }
 

@@ -8,6 +8,7 @@
 #include "tools/cli/commands.h"
 #include "tools/cli/implementations.h"
 #include "tools/cli/inputs.h"
+#include "tools/cli/layout_advice.h"
 #include "tools/cli/loose_files.h"
 #include "tools/cli/session.h"
 
@@ -44,7 +45,7 @@ std::optional<Execution> read_vector_result(const Options& options,
   }
   const TensorMap saved = read_loose_result(options, problem, files[0]).outputs;
   try {
-    const TensorMap outputs = convert_layout(options, problem, saved);
+    const TensorMap outputs = read_in_layout(options, problem, saved);
     require_result_fits(problem, outputs);
     return Execution{.outputs = outputs};
   } catch (const InputError& error) {
@@ -107,6 +108,7 @@ int golden_verify_command(const Options& options) {
   }
   verify.progress = [&](int64_t done, int64_t planned) { session.show_progress(done, planned); };
   golden::verify_suite(options.golden_folder, verify, session.report());
+  fit_advice_to_layout(session.report(), options.layout);
   return session.finish();
 }
 

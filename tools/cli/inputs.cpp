@@ -3,26 +3,12 @@
 #include "core/error.h"
 #include "core/layout.h"
 #include "properties/gate/schedule.h"
+#include "tools/cli/layout_advice.h"
 #include "tools/cli/loose_files.h"
+#include "tools/cli/loose_params.h"
 
 namespace attncheck::cli {
 namespace {
-
-// np.savez(FILE, q=q, causal=True) stores the parameter as an array of rank 0.
-void move_scalars_to_params(Case& gathered) {
-  for (const ParamSpec& spec : find_variant(gathered.variant).params) {
-    const auto found = gathered.inputs.find(spec.name);
-    if (found == gathered.inputs.end() || found->second.rank() != 0 ||
-        gathered.params.has(spec.name)) {
-      continue;
-    }
-    const double value = found->second.at({});
-    gathered.params = spec.kind == ParamSpec::Kind::flag && (value == 0 || value == 1)
-                          ? gathered.params.with_flag(spec.name, value == 1)
-                          : gathered.params.with_real(spec.name, value);
-    gathered.inputs.erase(found);
-  }
-}
 
 Case gather_case(const Options& options) {
   if (options.case_file.empty() && (options.variants.empty() || options.inputs.empty())) {
@@ -35,14 +21,8 @@ Case gather_case(const Options& options) {
       refuse("--variant {} conflicts with the case, which is {}", variant, gathered.variant);
     }
   }
-  add_loose_inputs(options, gathered.inputs);
-  move_scalars_to_params(gathered);
-  const Params fixed = Params::from_assignments(options.params);
-  for (const std::string& name : fixed.conflicts(gathered.params)) {
-    refuse("--param {}={} conflicts with the case, which has {}", name, fixed.text(name),
-           gathered.params.text(name));
-  }
-  gathered.params = gathered.params.merged(fixed);
+  add_loose_inputs(options, gathered);
+  add_params(Params::from_assignments(options.params), "--param", gathered);
   return gathered;
 }
 
@@ -78,6 +58,39 @@ Problem validate_loose(const Case& gathered) try {
          error.what(), gathered.variant, join(needed));
 }
 
+// Only zeros in a floating type read well in both ways, and the two are opposites.
+void refuse_ambiguous_mask(const Case& gathered) {
+  const auto mask = gathered.inputs.find("mask");
+  if (mask != gathered.inputs.end() && is_float(mask->second.dtype()) && mask->second.size() > 0 &&
+      !find_element(mask->second, [](double x) { return x != 0; })) {
+    refuse(
+        "tensor 'mask' is ambiguous: it is {} and holds only zeros. As an additive mask it hides "
+        "no key: leave it out, or pass it to softmax as `bias`. As `mask`, where 1 means visible, "
+        "it hides every key: save it as bool if you mean that",
+        name_of(mask->second.dtype()));
+  }
+}
+
+bool is_valid_when_exchanged(Case gathered) try {
+  for (auto& [name, tensor] : gathered.inputs) {
+    tensor = Layout::parse({"bshd"}).convert(name, tensor, find_variant(gathered.variant).per_head);
+  }
+  validate(gathered);
+  return true;
+} catch (const InputError&) {
+  return false;
+}
+
+Problem validate_in_layout(const Case& gathered, const Names& layout) try {
+  return validate_loose(gathered);
+} catch (const InputError& error) {
+  if (!is_valid_when_exchanged(gathered)) {
+    throw;
+  }
+  refuse("{}. The case is valid with sequence and heads exchanged: {}", error.what(),
+         advice_to_exchange_all(layout));
+}
+
 }  // namespace
 
 std::vector<Problem> load_problems(const Options& options) {
@@ -91,7 +104,8 @@ std::vector<Problem> problems_of(const Options& options, Case gathered) {
     tensor = layout.convert(name, tensor, find_variant(gathered.variant).per_head);
     tensors.push_back(name);
   }
-  const Problem problem = validate_loose(gathered);
+  refuse_ambiguous_mask(gathered);
+  const Problem problem = validate_in_layout(gathered, options.layout);
   for (const TensorSpec& spec : problem.output_specs) {
     tensors.push_back(spec.name);
   }
@@ -131,7 +145,11 @@ std::vector<SavedResult> load_results(const Options& options, const Problem& pro
     if (!open || !loose.named || results.back().outputs.contains(loose.outputs.begin()->first)) {
       results.push_back({loose.path, {}, contract});
     }
-    results.back().outputs.merge(convert_layout(options, problem, loose.outputs));
+    try {
+      results.back().outputs.merge(read_in_layout(options, problem, loose.outputs));
+    } catch (const InputError& error) {
+      refuse("{}: {}", loose.path, error.what());
+    }
     open = loose.named;
   }
   return results;
@@ -144,6 +162,22 @@ TensorMap convert_layout(const Options& options, const Problem& problem, const T
     converted[name] = layout.convert(name, tensor, problem.variant->per_head);
   }
   return converted;
+}
+
+TensorMap read_in_layout(const Options& options, const Problem& problem, const TensorMap& saved) {
+  TensorMap outputs = convert_layout(options, problem, saved);
+  for (const TensorSpec& spec : problem.output_specs) {
+    const auto found = outputs.find(spec.name);
+    if (found != outputs.end() && found->second.rank() >= 3 &&
+        found->second.shape() != spec.shape &&
+        found->second.swap_axes(1, 2).shape() == spec.shape) {
+      const Tensor& given = saved.at(spec.name);
+      refuse("output '{}': expected shape {}, found {}. Sequence and heads are exchanged: {}",
+             spec.name, to_string(given.swap_axes(1, 2).shape()), to_string(given.shape()),
+             advice_to_exchange(spec.name, options.layout));
+    }
+  }
+  return outputs;
 }
 
 }  // namespace attncheck::cli

@@ -19,5 +19,7 @@ std::vector<SavedResult> load_results(const Options& options, const Problem& pro
 
 // The outputs in the order of axes that --layout gives, or from it.
 TensorMap convert_layout(const Options& options, const Problem& problem, const TensorMap& outputs);
+// From it. Refuses an output that would fit in the other order.
+TensorMap read_in_layout(const Options& options, const Problem& problem, const TensorMap& saved);
 
 }  // namespace attncheck::cli

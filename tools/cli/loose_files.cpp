@@ -6,6 +6,8 @@
 
 #include "core/error.h"
 #include "core/tensor_files.h"
+#include "reports/tell.h"
+#include "tools/cli/loose_params.h"
 
 namespace attncheck::cli {
 namespace {
@@ -90,9 +92,13 @@ class LooseFile {
     for (const auto& [name, loader] : stored_.loaders) {
       names_.push_back(name);
     }
+    for (const auto& [name, text] : stored_.texts) {
+      names_.push_back(name);
+    }
   }
 
   const Names& names() const { return names_; }
+  bool is_text(const std::string& stored_name) const { return stored_.texts.contains(stored_name); }
 
   // A .npy file, or what np.savez makes of one array without a name.
   bool is_nameless() const { return names_ == Names{""} || names_ == Names{"arr_0"}; }
@@ -113,8 +119,66 @@ class LooseFile {
     return matches.empty() ? names_[0] : matches[0];
   }
 
+  // Those of a case, and entries of the metadata that have a parameter's name.
+  Params params_in_metadata(const Variant& variant) const try {
+    Names assignments;
+    for (const auto& [key, text] : stored_.metadata) {
+      if (is_parameter(variant, schema_name(key))) {
+        assignments.push_back(schema_name(key) + "=" + text);
+      }
+    }
+    const TensorFile header{.metadata = stored_.metadata};
+    if (!holds_case(header)) {
+      return Params::from_assignments(assignments);
+    }
+    const Case stored = case_from(header);
+    if (stored.variant != variant.name) {
+      refuse("it is a case of {}, not of {}. Take its tensors one by one, as --input NAME=FILE",
+             stored.variant, variant.name);
+    }
+    return stored.params;
+  } catch (const InputError& error) {
+    refuse("{}: {}", path_, error.what());
+  }
+
+  // NAME=FILE takes one tensor and nothing else.
+  void warn_of_unread(const Variant& variant, const std::string& taken, const Names& given) const {
+    const TensorFile header{.metadata = stored_.metadata};
+    Names held =
+        holds_case(header) ? case_from(header).params.names() : params_in_metadata(variant).names();
+    std::ranges::transform(names_, std::back_inserter(held), schema_name);
+    std::erase_if(held, [&](const std::string& name) {
+      return !is_parameter(variant, name) || contains(given, name);
+    });
+    std::ranges::sort(held);
+    if (!held.empty()) {
+      tell(
+          fmt::format("warning: --input {0}={1} takes only '{0}', and not the file's {2}. Pass "
+                      "--input {1} to read all of it",
+                      taken, path_, join(held)));
+    }
+  }
+
+  void add_to(Case& gathered, const std::string& stored_name, const std::string& name,
+              bool bf16) const {
+    if (!is_text(stored_name)) {
+      load(stored_name, name, bf16, gathered.inputs);
+      return;
+    }
+    const std::string& text = stored_.texts.at(stored_name);
+    if (is_parameter(find_variant(gathered.variant), name)) {
+      add_params(Params::from_assignments({name + "=" + text}), path_ + ":", gathered);
+    } else if (name != "variant" || text != gathered.variant) {
+      tell(fmt::format("warning: {}: ignored the string '{}', which is no parameter of {}", path_,
+                       name, gathered.variant));
+    }
+  }
+
   void load(const std::string& stored_name, const std::string& name, bool bf16,
             TensorMap& into) const {
+    if (is_text(stored_name)) {
+      refuse("{}: '{}' is a string, not a tensor", path_, name);
+    }
     if (name == "attn_mask" || name == "attention_mask") {
       refuse(
           "{}: libraries disagree on what '{}' means. Name it `mask` if true means visible, or "
@@ -159,38 +223,53 @@ std::string with_separator(const std::string& prefix) {
   return closed ? prefix : prefix + ".";
 }
 
+void add_whole_file(const Options& options, const std::string& path, const LooseFile& file,
+                    Case& gathered) {
+  const Variant& variant = find_variant(gathered.variant);
+  const std::string prefix = with_separator(options.prefix);
+  add_params(file.params_in_metadata(variant), path + ":", gathered);
+  // One dump may hold a call's inputs and its outputs.
+  const bool holds_result = options.command == "run" || is_among(path, options.outputs);
+  const bool is_checkpoint = std::ranges::any_of(file.names(), [&](const std::string& stored) {
+    return stored.starts_with(prefix) || stored.find_first_of("./") != std::string::npos;
+  });
+  for (const std::string& stored : file.names()) {
+    const bool has_prefix = stored.starts_with(prefix);
+    const std::string name = schema_name(stored.substr(has_prefix ? prefix.size() : 0));
+    const bool wanted =
+        has_prefix || !is_checkpoint || contains(kLayerInputs, name) || is_parameter(variant, name);
+    const bool is_answer = name.starts_with("expected.") || name.starts_with("budget.");
+    if (wanted && !is_answer && !(holds_result && is_output(name))) {
+      file.add_to(gathered, stored, name, asks_for_bf16(options, name));
+    }
+  }
+}
+
 }  // namespace
 
-void add_loose_inputs(const Options& options, TensorMap& inputs) {
+void add_loose_inputs(const Options& options, Case& gathered) {
   const std::string prefix = with_separator(options.prefix);
   Names all_names;
-  bool prefix_found = prefix.empty();
+  std::vector<std::pair<LooseFile, std::string>> picked_from;
   for (const std::string& text : options.inputs) {
     const FileArgument argument = parse_file_argument(text);
     const LooseFile file(argument.path);
     if (!argument.tensor.empty() || file.is_nameless()) {
       const std::string name = argument.tensor.empty() ? file.name_from_path() : argument.tensor;
-      file.load(file.pick(name), name, asks_for_bf16(options, name), inputs);
-      continue;
-    }
-    // One dump may hold a call's inputs and its outputs.
-    const bool holds_result = options.command == "run" || is_among(argument.path, options.outputs);
-    const bool is_checkpoint = std::ranges::any_of(file.names(), [&](const std::string& stored) {
-      return stored.starts_with(prefix) || stored.find_first_of("./") != std::string::npos;
-    });
-    for (const std::string& stored : file.names()) {
-      all_names.push_back(stored);
-      const bool has_prefix = stored.starts_with(prefix);
-      prefix_found = prefix_found || has_prefix;
-      const std::string name = schema_name(stored.substr(has_prefix ? prefix.size() : 0));
-      const bool wanted = has_prefix || !is_checkpoint || contains(kLayerInputs, name);
-      const bool is_answer = name.starts_with("expected.") || name.starts_with("budget.");
-      if (wanted && !is_answer && !(holds_result && is_output(name))) {
-        file.load(stored, name, asks_for_bf16(options, name), inputs);
-      }
+      file.add_to(gathered, file.pick(name), name, asks_for_bf16(options, name));
+      picked_from.emplace_back(file, name);
+    } else {
+      add_whole_file(options, argument.path, file, gathered);
+      std::ranges::copy(file.names(), std::back_inserter(all_names));
     }
   }
-  if (!prefix_found) {
+  move_arrays_to_params(gathered);
+  const Names given = gathered.params.merged(Params::from_assignments(options.params)).names();
+  for (const auto& [file, name] : picked_from) {
+    file.warn_of_unread(find_variant(gathered.variant), name, given);
+  }
+  const auto has_prefix = [&](const std::string& name) { return name.starts_with(prefix); };
+  if (!prefix.empty() && std::ranges::none_of(all_names, has_prefix)) {
     refuse("--prefix: no tensor of an --input file starts with '{}'. Found: {}", prefix,
            first_names(all_names));
   }
@@ -207,7 +286,10 @@ LooseResult read_loose_result(const Options& options, const Problem& problem,
   const bool holds_inputs = is_among(path, options.inputs);
   for (const std::string& stored : result.named ? Names{file.pick(tensor)} : file.names()) {
     const std::string name = result.named ? tensor : schema_name(stored);
-    if (result.named || !holds_inputs || is_output(name)) {
+    if (!result.named && !holds_inputs && file.is_text(stored)) {
+      tell(fmt::format("warning: {}: ignored the string '{}'. A result sets no parameter", path,
+                       stored));
+    } else if (result.named || !holds_inputs || is_output(name)) {
       const bool bf16 = problem.storage == DType::bf16 || asks_for_bf16(options, name);
       file.load(stored, name, bf16, result.outputs);
     }

@@ -8,8 +8,8 @@
 
 namespace attncheck::cli {
 
-// Refuses a tensor that `inputs` has already.
-void add_loose_inputs(const Options& options, TensorMap& inputs);
+// Adds the files' tensors and parameters. Refuses a tensor that the case has already.
+void add_loose_inputs(const Options& options, Case& gathered);
 
 struct LooseResult {
   std::string path;

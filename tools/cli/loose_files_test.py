@@ -176,6 +176,8 @@ def test_parameters_under_other_libraries_names(scores, clean, tmp_path):
     [
         ({"attn_mask": np.tri(5, dtype=bool)}, "`mask` if true means visible"),
         ({"mask": None}, "None"),
+        ({"mask": np.zeros((5, 5), np.float32)}, "ambiguous"),
+        ({"mask": -np.zeros((1, 5), np.float16)}, "As an additive mask it hides no key"),
         ({"q": np.zeros(Q.shape, np.int16)}, "--dtype bf16"),
         ({"q": Q[0]}, "expected shape [B,Hq,Lq,D], found [2,5,4]"),
     ],
@@ -190,6 +192,39 @@ def test_a_forgotten_layout_is_named(compare):
     result = compare(*CAUSAL, *files)
     assert result.returncode == 1
     assert "try --layout bshd" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("inputs", "output", "layout", "advice"),
+    [
+        ("qkv.npz", "out.npy", ["bshd"], "leave out --layout bshd"),
+        ("qkv.npz", "out.npy", ["out=bshd"], "leave out --layout out=bshd"),
+        ("qkv-bshd.safetensors", "out.npy", ["bshd"], "try --layout out=bhsd"),
+        ("qkv-bshd.safetensors", "out-bshd.npy", ["bshd", "out=bhsd"], "try --layout bshd in"),
+        ("qkv.npz", "out-bshd.npy", ["bhsd"], "try --layout out=bshd"),
+    ],
+)
+def test_advice_on_a_layout_fits_the_one_that_was_given(compare, inputs, output, layout, advice):
+    files = ["--input", INPUTS / inputs, "--output", INPUTS / output]
+    result = compare(*CAUSAL, *files, *(word for item in layout for word in ("--layout", item)))
+    assert result.returncode != 0
+    assert advice in result.stdout + result.stderr
+
+
+def test_shapes_that_fit_only_without_the_layout_say_so(compare, tmp_path):
+    np.savez(tmp_path / "call.npz", q=Q[:, :, :3], k=K, v=V)
+    assert_refused(compare("--input", "call.npz", "--layout", "bshd"), "leave out --layout bshd")
+
+
+def test_a_boolean_mask_may_hide_every_key(reference, tmp_path):
+    np.save(tmp_path / "mask.npy", np.zeros((5, 5), bool))
+    assert not reference(*QKV, "--input", "mask.npy").any()
+
+
+@pytest.mark.parametrize("shape", [(2**30, 1, 0, 4), (2**15, 2**15, 0, 4), (0, 2**30, 1, 4)])
+def test_a_huge_empty_case_is_refused_at_once(compare, tmp_path, shape):
+    np.savez(tmp_path / "call.npz", **{name: np.zeros(shape, np.float32) for name in "qkv"})
+    assert_refused(compare("--input", "call.npz"), "is empty", "past the limit")
 
 
 def test_a_parameter_in_a_dump_may_not_conflict(compare, tmp_path):

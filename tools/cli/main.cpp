@@ -1,14 +1,20 @@
 // The command line's grammar and help.
 #include <fmt/core.h>
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
 #include <map>
 #include <random>
 
 #include "core/error.h"
 #include "core/parallel.h"
 #include "reports/report.h"
-#include "reports/text.h"
+#include "reports/tell.h"
 #include "tools/adapters/janitor.h"
 #include "tools/adapters/library.h"
 #include "tools/cli/commands.h"
@@ -123,7 +129,7 @@ void draw_fresh_seed(Options& options) {
         "--untrusted draws a fresh seed, but shards must share one: give each the same new --seed");
   }
   options.seed = std::random_device()();
-  fmt::print(stderr, "attncheck: a fresh seed. --seed {} repeats this run\n", options.seed);
+  tell(fmt::format("a fresh seed. --seed {} repeats this run", options.seed));
 }
 
 class Grammar {
@@ -164,6 +170,9 @@ class Grammar {
     options_.arguments.assign(argv + 1, argv + argc);
     if (options_.command == "check" && app_.get_subcommand("check")->count("--report") == 0) {
       options_.report = "attncheck-report.json";
+    }
+    if (options_.untrusted) {
+      tell("--untrusted is no sandbox: the kernel runs with your rights");
     }
     if (options_.command == "check" && options_.untrusted && command.count("--seed") == 0) {
       draw_fresh_seed(options_);
@@ -294,6 +303,20 @@ class Grammar {
   std::map<std::string, Command> commands_;
 };
 
+int run_command_line(int argc, char** argv) {
+  // The next file to be opened would take its number, and get the summary.
+  if (fcntl(STDOUT_FILENO, F_GETFD) < 0) {
+    refuse("cannot write to standard output: it is closed");
+  }
+  Options options;
+  find_helpers(options);
+  const int status = Grammar(options).run(argc, argv);
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    refuse("cannot write to standard output: {}", std::strerror(errno));
+  }
+  return status;
+}
+
 }  // namespace
 }  // namespace attncheck::cli
 
@@ -305,13 +328,11 @@ int main(int argc, char** argv) {
     if (argc == 3 && std::string_view(argv[1]) == attncheck::adapters::kLibraryFlag) {
       return attncheck::adapters::library_main(argv[2]);
     }
-    attncheck::cli::Options options;
-    attncheck::cli::find_helpers(options);
-    return attncheck::cli::Grammar(options).run(argc, argv);
+    return attncheck::cli::run_command_line(argc, argv);
   } catch (const std::bad_alloc&) {
-    fmt::print(stderr, "attncheck: out of memory\n");
+    attncheck::tell("out of memory");
   } catch (const std::exception& error) {
-    fmt::print(stderr, "attncheck: {}\n", attncheck::printable(error.what()));
+    attncheck::tell(error.what());
   }
   return attncheck::exit_status(attncheck::Verdict::inconclusive);
 }

@@ -146,7 +146,13 @@ void Session::write_views() const {
 
 int Session::publish() {
   // The files first: a reader that closes the pipe early must not cost them.
-  write_views();
+  try {
+    write_views();
+  } catch (const std::exception&) {
+    // Nor may a disk that has filled up cost the summary.
+    fmt::print("{}", to_terminal_text(report_));
+    throw;
+  }
   fmt::print("{}", to_terminal_text(report_));
   for (const View& view : views_) {
     fmt::print("{}: {}\n", view.name, printable(view.file));

@@ -126,7 +126,7 @@ class Job {
     begin("compare");
     const ResultsFor results = [&](const Problem& problem) {
       return std::vector<SavedResult>{
-          {"outputs", convert_layout(options_, problem, result), contract_for_results(options_)}};
+          {"outputs", read_in_layout(options_, problem, result), contract_for_results(options_)}};
     };
     Session session(options_);
     compare_problems(options_, problems(given), outputs ? results : nullptr, session.report());
