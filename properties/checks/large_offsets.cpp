@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 
 #include "properties/checks/large.h"
 
@@ -16,7 +17,8 @@ int64_t stride_to_reach(int64_t size, int64_t reach) {
   return (reach / first_past / kAlignment + 1) * kAlignment;
 }
 
-void check_offsets(Trial& trial, const TensorSpec& spec, int axis) {
+void check_offsets(Trial& trial, const TensorSpec& spec, int axis,
+                   std::set<std::string>& left_out) {
   const int64_t size = spec.shape[axis];
   // An offset in bytes passes these no later than one in elements does.
   for (const int bits : {31, 32}) {
@@ -30,6 +32,8 @@ void check_offsets(Trial& trial, const TensorSpec& spec, int axis) {
     if (const auto got =
             trial.run(trial.problem(), when, {.spread = Spread{spec.name, axis, stride}})) {
       trial.expect_right(*got, when);
+    } else {
+      left_out.insert(trial.skip_reason());
     }
   }
 }
@@ -38,12 +42,16 @@ void check_offsets(Trial& trial, const TensorSpec& spec, int axis) {
 
 Check large_offsets(Subject& /*subject*/) {
   return [](Trial& trial) {
+    std::set<std::string> left_out;
     for (const TensorSpec& spec : trial.problem().input_specs) {
       for (int axis = 0; axis < std::ssize(spec.shape); ++axis) {
         if (spec.shape[axis] > 1 && element_count(spec.shape) > 0) {
-          check_offsets(trial, spec, axis);
+          check_offsets(trial, spec, axis, left_out);
         }
       }
+    }
+    for (const std::string& reason : left_out) {
+      trial.leave_out(reason);
     }
   };
 }

@@ -8,6 +8,7 @@ import attncheck
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 SOFTMAX = {"variant": "softmax", "params": {"align": "top_left"}, "gradients": True}
 QUICK = SOFTMAX | {"dtype": "f32", "cases": 10, "dims": {"Lq": "1..20", "Lk": "1..20", "D": 4}}
@@ -172,3 +173,50 @@ def test_jax_is_differentiated_by_its_own_autograd():
     report = attncheck.check(attention, **options, dtype=["f32", "bf16"])
     assert report.passed, report
     assert "grad.k" in attncheck.check(wrong, **options, dtype="f32")
+
+
+def test_gradients_work_when_the_caller_is_in_inference_mode():
+    with torch.inference_mode():
+        report = attncheck.check(sdpa, **QUICK)
+    assert report.passed, report
+
+
+def test_a_kernel_in_inference_mode_is_told_so():
+    report = attncheck.check(torch.inference_mode()(sdpa), **QUICK, property="gradients")
+    assert report.verdict == "fail"
+    assert "torch.inference_mode()" in report
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "fail")])
+def test_a_reentrant_checkpoint_is_differentiated(factor, verdict):
+    def checkpointed(q, k, v, causal, scale):
+        def inner(q, k, v):
+            return sdpa(q, with_gradient_times(factor, k), v, causal, scale)
+
+        return checkpoint(inner, q, k, v, use_reentrant=True)
+
+    report = attncheck.check(checkpointed, **QUICK, property="gradients")
+    assert report.verdict == verdict, report
+    assert ("grad.k" in report) == (verdict == "fail")
+
+
+def test_a_backward_that_reads_the_latest_forward_pass_fails():
+    latest = {}
+
+    class Forgetful(torch.autograd.Function):
+        @staticmethod
+        def forward(_context, *inputs):
+            latest["inputs"] = inputs
+            return sdpa(*inputs, False, None)
+
+        @staticmethod
+        def backward(_context, grad_out):
+            with torch.enable_grad():
+                inputs = [x.detach().requires_grad_() for x in latest["inputs"]]
+                return torch.autograd.grad(sdpa(*inputs, False, None), inputs, grad_out)
+
+    options = QUICK | {"property": "reuse", "cases": 3}
+    assert attncheck.check(sdpa, **options).passed
+    report = attncheck.check(lambda q, k, v: Forgetful.apply(q, k, v), **options)
+    assert "another forward pass before the backward one" in report

@@ -121,6 +121,14 @@ def test_a_skip_is_counted_and_shown(check, adapter):
 
 
 @pytest.mark.parametrize("adapter", EVERY)
+def test_a_skip_fails_under_untrusted(check, attncheck_cli, adapter):
+    result, gate = check(adapter, "skip", "--untrusted", "--seed", "0")
+    assert result.returncode == 1
+    assert "odd widths are not done yet" in gate["failures"][0]["message"]
+    assert attncheck_cli(*shlex.split(gate["failures"][0]["replay"])[1:]).returncode == 1
+
+
+@pytest.mark.parametrize("adapter", EVERY)
 def test_what_a_kernel_prints_goes_to_standard_error_only(check, adapter):
     result, gate = check(adapter, "print")
     assert (result.returncode, count(gate, "pass")) == (0, 6)

@@ -80,6 +80,19 @@ def test_a_kernel_passes_only_in_its_own_layout(check, kernel, layout):
     assert check(kernel, *QUICK, "--dtype", "f32").returncode == 1
 
 
+def test_a_layout_that_was_given_wrongly_is_advised_against(check):
+    result = check("plain", *QUICK, "--dtype", "f32", "--layout", "bshd", "--dim", "Lk=Lq")
+    assert "leave out --layout bshd" in result.stdout.lower()
+    assert "try --layout bshd" not in result.stdout
+
+
+def test_a_kernels_file_may_have_a_name_that_a_library_looks_for(check, tmp_path):
+    # As transformers does, to see whether the package `kernels` is installed.
+    lookup = "import importlib.util\nimportlib.util.find_spec('kernels')\n"
+    (tmp_path / "kernels.py").write_text(lookup + KERNELS)
+    assert check("plain", *QUICK, "--dtype", "f32").returncode == 0
+
+
 def test_a_replay_keeps_the_layout(check, attncheck_cli, tmp_path):
     assert check("plain", *QUICK, "--dtype", "f32", "--layout", "bshd").returncode == 1
     failure = json.loads((tmp_path / "attncheck-report.json").read_text())["gate"]["failures"][0]

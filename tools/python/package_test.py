@@ -1,6 +1,7 @@
 """The Python package: check, compare, run and the command line."""
 
 import functools
+import importlib
 import json
 import os
 import signal
@@ -93,6 +94,38 @@ def test_an_element_left_in_torch_empty_fails():
         return torch.empty(out.shape).add_(out)
 
     assert "nan" in attncheck.check(forgetful, **QUICK)
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_a_small_accumulator_that_is_never_zeroed_fails_in_this_process(library):
+    def rmsnorm(x, weight):
+        total = library.empty_like(weight)
+        out = x / ((x * x).mean(-1)[..., None] + 1e-6) ** 0.5 * weight + total
+        total[...] = 0
+        return out
+
+    options = {"variant": "rmsnorm", "dtype": "f32", "property": "agreement", "cases": 8}
+    dims = {"B": 1, "L": 2, "C": [4, 32]}
+    report = attncheck.check(rmsnorm, **options, dims=dims, arrays=library.__name__)
+    assert [cell["counts"]["pass"] for cell in report.data["gate"]["cells"]] == [0]
+
+
+def test_untrusted_moves_a_function_to_a_process_of_its_own(tmp_path, monkeypatch):
+    (tmp_path / "generated.py").write_text(
+        "import os\n"
+        "def rmsnorm(x, weight):\n"
+        f"    assert os.getpid() != {os.getpid()}\n"
+        "    return x / ((x * x).mean(-1, keepdims=True) + 1e-6) ** 0.5 * weight\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    function = importlib.import_module("generated").rmsnorm
+    options = {"variant": "rmsnorm", "dtype": "f32", "arrays": "numpy", "cases": 2, "seed": 1}
+    options |= {"untrusted": True, "large": True, "property": "agreement"}
+    report = attncheck.check(function, **options)
+    assert report.passed, report
+    assert report.data["selection"].keys() >= {"untrusted", "large"}
+    with pytest.raises(ValueError, match="process of its own"):
+        attncheck.check(lambda x, weight: x, **options)
 
 
 def test_an_exception_shows_its_message_and_line():

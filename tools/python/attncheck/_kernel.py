@@ -53,9 +53,10 @@ class Kernel:
             with self._arrays.ordinary_mode():
                 tensors = self._memory.load(request, memory)
             return self._call(request, tensors)
-        except (Unsupported, Unavailable) as skip:
-            status = "unsupported" if isinstance(skip, Unsupported) else "unavailable"
-            return {"status": status, "message": str(skip) or "it does not say"}, []
+        except Unavailable as lack:
+            return {"status": "unavailable", "message": str(lack)}, []
+        except Unsupported as skip:
+            return {"status": "unsupported", "message": str(skip) or "it does not say"}, []
         except (BadResult, Detached) as error:
             return {"status": "failed", "kind": "result", "message": str(error)}, []
         except LateWork as error:

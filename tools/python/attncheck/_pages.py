@@ -10,7 +10,7 @@ SLACK = 4096 * ALIGNMENT
 HUGE_PAGE = 1 << 21
 # Linux's value. The mmap module has it only from Python 3.13 on.
 MAP_NORESERVE = 0x4000
-# An offset that wraps in 32 bits stays inside the mapping, and so gives a wrong answer, not a crash.
+# An offset that wraps in 32 bits stays inside the mapping, and gives a wrong answer, not a crash.
 SPARSE_FRONT = 8 << 31
 
 _shifts = itertools.cycle(range(0, SLACK, ALIGNMENT))

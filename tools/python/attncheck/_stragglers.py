@@ -1,7 +1,7 @@
 """Threads that a call starts, and that are still there when it returns."""
 
-import os
 import time
+from pathlib import Path
 
 # Time for a sleeping thread to wake, at a cost of two seconds in a default run.
 NAP_SECONDS = 0.001
@@ -28,4 +28,4 @@ class Stragglers:
 
 
 def _thread_ids() -> set[str]:
-    return set(os.listdir("/proc/self/task"))
+    return {task.name for task in Path("/proc/self/task").iterdir()}
