@@ -13,8 +13,8 @@ namespace {
 
 // What DLPack promises, and cudaMalloc gives.
 constexpr int64_t kAlignment = 256;
-// A row of 256 f32, the largest head size that is generated.
-constexpr int64_t kGuardBytes = 1024;
+// A row of 576 f32, the largest head size that is generated. It keeps the alignment.
+constexpr int64_t kGuardBytes = 2304;
 
 }  // namespace
 
