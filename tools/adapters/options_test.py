@@ -86,10 +86,16 @@ def test_a_layout_that_was_given_wrongly_is_advised_against(check):
     assert "try --layout bshd" not in result.stdout
 
 
-def test_a_kernels_file_may_have_a_name_that_a_library_looks_for(check, tmp_path):
-    # As transformers does, to see whether the package `kernels` is installed.
-    lookup = "import importlib.util\nimportlib.util.find_spec('kernels')\n"
-    (tmp_path / "kernels.py").write_text(lookup + KERNELS)
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_a_kernels_file_may_have_the_name_of_a_package(check, tmp_path, monkeypatch, is_installed):
+    # As transformers looks for the package `kernels`, and uses it if it is installed.
+    start = "import importlib.util\nimportlib.util.find_spec('kernels')\n"
+    if is_installed:
+        (tmp_path / "site" / "kernels").mkdir(parents=True)
+        (tmp_path / "site" / "kernels" / "__init__.py").write_text("Device = None")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+        start += "from kernels import Device\n"
+    (tmp_path / "kernels.py").write_text(start + KERNELS)
     assert check("plain", *QUICK, "--dtype", "f32").returncode == 0
 
 

@@ -1,22 +1,17 @@
 """Answers the program's calls with a Python function, in its own process or in the caller's."""
 
 import contextlib
-import functools
-import importlib
-import importlib.machinery
-import importlib.util
 import signal
 import sys
 import threading
 import time
-import types
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from attncheck._arrays import LIBRARIES, Arrays
 from attncheck._channel import PROTOCOL, Channel, Header, inherited_channel
-from attncheck._kernel import Kernel, describe_exception
+from attncheck._kernel import Kernel
+from attncheck._loading import load_function
 
 
 class TimedOut(BaseException):
@@ -94,46 +89,6 @@ def _alarm_after(seconds: float) -> Iterator[None]:
             signal.setitimer(signal.ITIMER_REAL, left, interval)
 
 
-def _run_file(path: Path) -> types.ModuleType:
-    name = f"{path.stem}_kernel" if path.stem in sys.modules else path.stem
-    loader = importlib.machinery.SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_loader(name, loader)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))
-    # Importing it would leave a __pycache__ beside it, which a quick edit may not invalidate.
-    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-    return module
-
-
-def _load_function(target: str) -> Callable[..., Any]:
-    source, _, name = target.rpartition(":")
-    if not source or not name:
-        raise ValueError("expected py:FILE:FUNCTION or py:MODULE:FUNCTION")
-    path = Path(source).expanduser()
-    is_file = path.suffix == ".py" or "/" in source
-    if is_file and not path.is_file():
-        raise ValueError(f"there is no file {source}")
-    sys.argv = [source]
-    try:
-        module = _run_file(path.absolute()) if is_file else importlib.import_module(source)
-    except (Exception, SystemExit) as error:
-        hint = ""
-        if isinstance(error, ModuleNotFoundError):
-            hint = f"\nThis is {sys.executable}. ATTNCHECK_PYTHON chooses another Python"
-        raise ValueError(f"it did not load: {describe_exception(error)[1]}{hint}") from None
-    try:
-        function: object = functools.reduce(getattr, name.split("."), module)
-    except AttributeError:
-        own = [
-            n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
-        ]
-        raise ValueError(f"{source} has no '{name}'. It has: {', '.join(own)}") from None
-    if not callable(function) or isinstance(function, type):
-        raise ValueError(f"'{name}' is a {type(function).__name__}, not a function")
-    return function
-
-
 def main() -> None:
     target = sys.argv[1]
-    serve(inherited_channel(), lambda: _load_function(target))
+    serve(inherited_channel(), lambda: load_function(target))
