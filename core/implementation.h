@@ -23,6 +23,7 @@ struct RunResult {
   // From a kernel in another process, whose memory the caller cannot watch.
   std::optional<std::string> changed_input;
   std::optional<std::string> stray_write;
+  bool declared = false;  // that it is unsupported follows from what the kernel has declared
 };
 
 // What an implementation says about itself.

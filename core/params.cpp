@@ -346,6 +346,9 @@ Params resolve_params(const Params& given, const std::vector<ParamSpec>& specs) 
   Json resolved = Json::object();
   for (const ParamSpec& spec : specs) {
     const bool nullable = spec.default_value == "null";
+    if (spec.only_judges && !given.has(spec.name)) {
+      continue;
+    }
     if (!given.has(spec.name) || (nullable && !given.is_set(spec.name))) {
       if (spec.default_value.empty()) {
         refuse("parameter '{}' is required: {}", spec.name, expectation(spec));

@@ -96,6 +96,9 @@ struct ParamSpec {
   // JSON text. "null" also makes null a valid value, and "" makes the parameter required.
   std::string default_value;
   Names words = {};
+  // It changes what passes and not what is computed. No kernel has to take it, and it stands among
+  // the resolved parameters only where it was given.
+  bool only_judges = false;
 };
 
 // Checks `given` against the specs and fills in the defaults.

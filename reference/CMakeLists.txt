@@ -1,5 +1,7 @@
 attncheck_library(reference
   SOURCES
+    copies.cpp
+    empty_rows.cpp
     ensemble.cpp
     evaluate_digits50.cpp
     evaluate_extended.cpp

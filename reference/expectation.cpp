@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "reference/budgets/error_model.h"
+#include "reference/empty_rows.h"
 #include "reference/ensemble.h"
 #include "reference/evaluate.h"
 #include "reference/flushed_inputs.h"
@@ -31,10 +32,13 @@ void require_judgeable(const Problem& problem) {
   }
 }
 
-Expectation::Expectation(Problem problem, double digits50_work)
-    : problem_(std::move(problem)), digits50_work_(digits50_work) {
+Expectation::Expectation(Problem problem, double digits50_work,
+                         std::shared_ptr<const Copies> copies)
+    : problem_(std::move(problem)), digits50_work_(digits50_work), copies_(std::move(copies)) {
   require_judgeable(problem_);
-  if (is_packed(problem_)) {
+  if (copies_ && copies_->answers_are_copies()) {
+    originals_ = std::make_shared<Expectation>(copies_->originals(), digits50_work);
+  } else if (is_packed(problem_)) {
     sequences_ = sequences_of(problem_);
     for (const Sequence& sequence : sequences_) {
       parts_.emplace_back(sequence.problem, wants_digits50() ? INFINITY : 0);
@@ -93,6 +97,10 @@ void Expectation::evaluate(TensorMap tiled) {
 }
 
 const TensorMap& Expectation::outputs() {
+  if (oracle_.empty() && originals_) {
+    outputs_ = copies_->whole_outputs(originals_->outputs());
+    oracle_ = originals_->oracle();
+  }
   if (oracle_.empty() && is_packed(problem_)) {
     evaluate_by_sequence();
   }
@@ -111,6 +119,10 @@ const Allowances& Expectation::allowances(const Contract& contract) {
       return result;
     }
   }
+  if (originals_) {
+    Allowances whole = copies_->whole_allowances(originals_->allowances(contract));
+    return allowances_.emplace_back(precision, std::move(whole)).second;
+  }
   if (is_packed(problem_)) {
     return allowances_.emplace_back(precision, allowances_by_sequence(contract)).second;
   }
@@ -120,6 +132,7 @@ const Allowances& Expectation::allowances(const Contract& contract) {
     own.outputs.insert(others.outputs.begin(), others.outputs.end());
     own.out_of_range = others.out_of_range ? others.out_of_range : own.out_of_range;
   }
+  free_empty_rows(problem_, outputs_, own);
   return allowances_.emplace_back(precision, std::move(own)).second;
 }
 

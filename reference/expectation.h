@@ -9,6 +9,7 @@
 #include "core/implementation.h"
 #include "core/problem.h"
 #include "reference/allowance.h"
+#include "reference/copies.h"
 #include "reference/sequences.h"
 
 namespace attncheck::reference {
@@ -24,7 +25,9 @@ void require_judgeable(const Problem& problem);
 class Expectation {
  public:
   // Uses 50 digits up to that much work. Beyond it, f64 for narrower types and long double for f64.
-  explicit Expectation(Problem problem, double digits50_work = kDigits50WorkForOneCase);
+  // If the problem is the whole case of `copies`, only their originals are worked out.
+  explicit Expectation(Problem problem, double digits50_work = kDigits50WorkForOneCase,
+                       std::shared_ptr<const Copies> copies = {});
 
   const Problem& problem() const { return problem_; }
 
@@ -55,6 +58,9 @@ class Expectation {
   // Of a packed problem.
   std::vector<Sequence> sequences_;
   std::vector<Expectation> parts_;
+  // Of a problem that is made of copies.
+  std::shared_ptr<const Copies> copies_;
+  std::shared_ptr<Expectation> originals_;
 };
 
 // The oracle as an implementation, which rounds to the outputs that it is handed.

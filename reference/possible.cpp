@@ -7,6 +7,7 @@
 
 #include "reference/budgets/linear_model.h"
 #include "reference/budgets/softmax_model.h"
+#include "reference/empty_rows.h"
 
 namespace attncheck::reference {
 namespace {
@@ -66,7 +67,7 @@ class SoftmaxLimits : public RowLimits {
   using RowLimits::RowLimits;
 
   std::optional<Impossible> check(const OutRow& row) override {
-    if (is_near_the_answer(row)) {
+    if (is_near_the_answer(row) || (std::isinf(row.lse) && frees_empty_rows(problem_))) {
       return std::nullopt;
     }
     const int64_t i = select(row.index);

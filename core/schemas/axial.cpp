@@ -118,6 +118,7 @@ Variant axial() {
           .claims = {{"causality", causal},
                      {"masked-lattice", Params::parse(R"({"pooling": "present"})")},
                      {"hidden-nan"},
+                     {"unused-nan"},
                      {"hidden-bits", causal}}};
 }
 

@@ -58,7 +58,7 @@ Variant axial_contract() {
           .params = {{"axis", Kind::count, ""}, {"time", Kind::flag, "false"}},
           .declare = declare_axial_contract,
           .dims = {"B", "T", "rank", "A0", "A1", "A2", "A3", "A4", "A5", "C"},
-          .claims = {{"masked-lattice"}, {"linearity"}, {"hidden-nan"}}};
+          .claims = {{"masked-lattice"}, {"linearity"}, {"hidden-nan"}, {"unused-nan"}}};
 }
 
 }  // namespace attncheck::schemas

@@ -57,6 +57,7 @@ Variant hybrid() {
                      {"state-carry", causal},
                      {"hidden-keys", Params::parse(R"({"linear_scope": "visible"})")},
                      {"hidden-nan", causal},
+                     {"unused-nan", Params::parse(R"({"linear_scope": "visible"})")},
                      {"hidden-bits", causal}}};
 }
 

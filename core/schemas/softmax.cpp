@@ -106,27 +106,30 @@ void declare_softmax(Binder& binder) {
 }  // namespace
 
 Variant softmax() {
-  return {.name = "softmax",
-          .summary = "softmax attention: masks, windows, bias, softcap, sinks, grouped heads",
-          .params = {{"scale", Kind::real, "null"},
-                     {"causal", Kind::flag, "false"},
-                     {"window_left", Kind::count, "null"},
-                     {"window_right", Kind::count, "null"},
-                     {"softcap", Kind::non_negative, "0"},
-                     {"align", Kind::word, "null", {"top_left", "bottom_right"}},
-                     {"lse_base", Kind::word, R"("e")", {"e", "2"}},
-                     {"lse_empty", Kind::word, R"("-inf")", {"-inf", "inf"}}},
-          .declare = declare_softmax,
-          .dims = {"B", "N", "Hq", "Hkv", "Lq", "Lk", "D", "Dv"},
-          .claims = {{"causality", Params::parse(R"({"causal": true})")},
-                     {"state-carry"},
-                     {"packing"},
-                     {"hidden-keys"},
-                     {"weights-sum"},
-                     {"linearity"},
-                     {"hidden-nan"},
-                     {"hidden-bits"}},
-          .per_head = true};
+  return {
+      .name = "softmax",
+      .summary = "softmax attention: masks, windows, bias, softcap, sinks, grouped heads",
+      .params = {{"scale", Kind::real, "null"},
+                 {"causal", Kind::flag, "false"},
+                 {"window_left", Kind::count, "null"},
+                 {"window_right", Kind::count, "null"},
+                 {"softcap", Kind::non_negative, "0"},
+                 {"align", Kind::word, "null", {"top_left", "bottom_right"}},
+                 {"lse_base", Kind::word, R"("e")", {"e", "2"}},
+                 {"lse_empty", Kind::word, R"("-inf")", {"-inf", "inf"}},
+                 {"empty_rows", Kind::word, R"("zero")", {"zero", "any"}, /*only_judges=*/true}},
+      .declare = declare_softmax,
+      .dims = {"B", "N", "Hq", "Hkv", "Lq", "Lk", "D", "Dv"},
+      .claims = {{"causality", Params::parse(R"({"causal": true})")},
+                 {"state-carry"},
+                 {"packing"},
+                 {"hidden-keys"},
+                 {"weights-sum"},
+                 {"linearity"},
+                 {"hidden-nan"},
+                 {"unused-nan"},
+                 {"hidden-bits"}},
+      .per_head = true};
 }
 
 }  // namespace attncheck::schemas

@@ -140,6 +140,9 @@ Json params_for_worker(const Problem& problem) {
     if (is_real && params.at(spec.name).is_number()) {
       params[spec.name] = params.at(spec.name).get<double>();
     }
+    if (spec.only_judges && !params.contains(spec.name)) {
+      params[spec.name] = Json::parse(spec.default_value);
+    }
   }
   return params;
 }

@@ -1,0 +1,192 @@
+#include "reference/copies.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/hash.h"
+
+namespace attncheck::reference {
+namespace {
+
+// The originals come first. A hash picks the original of each copy, so that no period in a kernel's
+// indices can match, and leans away from the original of its neighbour.
+Shape draw_sources(int64_t originals, int64_t count, uint64_t seed) {
+  Shape sources;
+  for (int64_t i = 0; i < count; ++i) {
+    const bool is_original = i < originals;
+    const auto step = is_original ? 0 : static_cast<int64_t>(mix(seed, i) % (2 * originals - 1));
+    sources.push_back(is_original ? i : (sources.back() + 1 + step) % originals);
+  }
+  return sources;
+}
+
+void step_to_next_row(Shape& index, const Shape& shape) {
+  for (int axis = static_cast<int>(shape.size()) - 2; axis >= 0; --axis) {
+    if (++index[axis] < shape[axis]) {
+      return;
+    }
+    index[axis] = 0;
+  }
+}
+
+}  // namespace
+
+Copies::Copies(Problem originals, int64_t batch, int64_t key_heads, uint64_t seed)
+    : originals_(std::move(originals)),
+      key_heads_(originals_.input_spec("k").axes[1]),
+      group_(originals_.input("q").dim(1) / originals_.dim(key_heads_)),
+      seed_(seed) {
+  sources_["B"] = draw_sources(originals_.dim("B"), batch, mix(seed, "B"));
+  const Shape heads = draw_sources(originals_.dim(key_heads_), key_heads, mix(seed, "heads"));
+  Shape readers;
+  for (int64_t head = 0; head < key_heads * group_; ++head) {
+    readers.push_back(heads[head / group_] * group_ + head % group_);
+  }
+  sources_[key_heads_] = heads;
+  sources_[originals_.input_spec("q").axes[1]] = readers;
+}
+
+const Shape* Copies::sources_along(const TensorSpec& spec, size_t axis) const {
+  const auto found = sources_.find(spec.axes[axis]);
+  const bool is_shared = spec.broadcasts && spec.shape[axis] == 1;
+  return found == sources_.end() || is_shared ? nullptr : &found->second;
+}
+
+Shape Copies::whole_shape(const TensorSpec& spec) const {
+  Shape shape = spec.shape;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (const Shape* sources = sources_along(spec, axis)) {
+      shape[axis] = std::ssize(*sources);
+    }
+  }
+  return shape;
+}
+
+// A tensor with channels starts with the axes of the batch, or of packed sequences, and the heads.
+uint64_t Copies::turn_of(const TensorSpec& spec, const Shape& index,
+                         std::string_view channels) const {
+  const int64_t item = spec.axes[0] == "B" ? index[0] : 0;
+  const int64_t head = spec.axes[1] == key_heads_ ? index[1] : index[1] / group_;
+  const bool is_original = item < originals_.dim("B") && head < originals_.dim(key_heads_);
+  return is_original ? 0 : mix(mix(mix(seed_, channels), item), head);
+}
+
+void Copies::for_each_run(const TensorSpec& spec,
+                          const std::function<void(const Run&)>& visit) const {
+  const Shape shape = whole_shape(spec);
+  const Shape strides = row_major_strides(spec.shape);
+  const size_t last = shape.size() - 1;
+  const int64_t width = shape[last];
+  std::vector<const Shape*> sources;
+  for (size_t axis = 0; axis <= last; ++axis) {
+    sources.push_back(sources_along(spec, axis));
+  }
+  const bool has_signs = spec.axes[last] == "Dv";
+  const bool rotates = has_signs || spec.axes[last] == "D";
+  const bool is_state = last > 0 && spec.axes[last - 1] == "D";
+  const int64_t elements = element_count(shape);
+  Shape index(shape.size());
+  for (int64_t to = 0; to < elements; to += width, step_to_next_row(index, shape)) {
+    int64_t from = 0;
+    for (size_t axis = 0; axis < last; ++axis) {
+      int64_t source = sources[axis] != nullptr ? (*sources[axis])[index[axis]] : index[axis];
+      if (is_state && axis == last - 1) {
+        source = (source + turn_of(spec, index, "D") % shape[axis]) % shape[axis];
+      }
+      from += source * strides[axis];
+    }
+    if (sources[last] != nullptr) {
+      for (int64_t i = 0; i < width; ++i) {
+        visit({to + i, from + (*sources[last])[i], 1, false});
+      }
+      continue;
+    }
+    const int64_t turn = rotates ? turn_of(spec, index, spec.axes[last]) % (2 * width) : 0;
+    const int64_t shift = turn % width;
+    visit({to, from + shift, width - shift, has_signs && turn >= width});
+    visit({to + width - shift, from, shift, has_signs && turn < width});
+  }
+}
+
+Tensor Copies::whole_tensor(const TensorSpec& spec, const Tensor& original) const {
+  if (original.rank() == 0) {
+    return original;
+  }
+  const Tensor source = original.contiguous();
+  Tensor whole = Tensor::zeros(source.dtype(), whole_shape(spec));
+  const int64_t bytes = byte_size(source.dtype());
+  for_each_run(spec, [&](const Run& run) {
+    std::byte* target = whole.data() + run.to * bytes;
+    std::memcpy(target, source.data() + run.from * bytes, run.count * bytes);
+    // The sign is the top bit of a number's last byte.
+    for (int64_t i = 1; run.negated && i <= run.count; ++i) {
+      target[i * bytes - 1] ^= std::byte{0x80};
+    }
+  });
+  return whole;
+}
+
+Case Copies::whole_case() const {
+  Case whole = originals_.to_case();
+  for (const TensorSpec& spec : originals_.input_specs) {
+    whole.inputs[spec.name] = whole_tensor(spec, originals_.input(spec.name));
+  }
+  return whole;
+}
+
+bool Copies::answers_are_copies() const {
+  const auto copies_along = [&](const std::string& dim) {
+    return std::ssize(sources_.at(dim)) > originals_.dim(dim);
+  };
+  return std::ranges::all_of(originals_.output_specs, [&](const TensorSpec& spec) {
+    bool by_item = false;
+    bool by_head = false;
+    for (size_t axis = 0; axis < spec.axes.size(); ++axis) {
+      if (sources_along(spec, axis) != nullptr) {
+        (spec.axes[axis] == "B" ? by_item : by_head) = true;
+      }
+    }
+    return (by_item || !copies_along("B")) && (by_head || !copies_along(key_heads_));
+  });
+}
+
+TensorMap Copies::whole_outputs(const TensorMap& outputs) const {
+  TensorMap whole;
+  for (const TensorSpec& spec : originals_.output_specs) {
+    whole[spec.name] = whole_tensor(spec, outputs.at(spec.name));
+  }
+  return whole;
+}
+
+Allowance Copies::whole_allowance(const TensorSpec& spec, const Allowance& original) const {
+  Allowance whole = original;
+  const auto parts = {&Allowance::budget, &Allowance::sigma, &Allowance::magnitude};
+  for (const auto part : parts) {
+    (whole.*part).resize(element_count(whole_shape(spec)));
+  }
+  whole.other_branches.clear();
+  for_each_run(spec, [&](const Run& run) {
+    for (const auto part : parts) {
+      std::copy_n((original.*part).begin() + run.from, run.count, (whole.*part).begin() + run.to);
+    }
+    const auto end = original.other_branches.lower_bound(run.from + run.count);
+    for (auto it = original.other_branches.lower_bound(run.from); it != end; ++it) {
+      const auto [value, budget] = it->second;
+      whole.other_branches[run.to + it->first - run.from] = {run.negated ? -value : value, budget};
+    }
+  });
+  // A copy rounds as its original does.
+  const int64_t rows = std::ssize(original.budget) / std::max<int64_t>(1, spec.row_width());
+  whole.independent_rows = std::min(original.independent_rows, static_cast<double>(rows));
+  return whole;
+}
+
+Allowances Copies::whole_allowances(const Allowances& allowances) const {
+  Allowances whole = allowances;
+  for (const TensorSpec& spec : originals_.output_specs) {
+    whole.outputs[spec.name] = whole_allowance(spec, allowances.outputs.at(spec.name));
+  }
+  return whole;
+}
+
+}  // namespace attncheck::reference
