@@ -9,7 +9,9 @@
 #include "properties/checks/properties.h"
 #include "properties/comparison.h"
 #include "properties/gate/counterexample.h"
+#include "properties/gate/coverage.h"
 #include "properties/gate/gate.h"
+#include "reports/coverage.h"
 #include "reports/digest.h"
 #include "reports/text.h"
 
@@ -31,11 +33,32 @@ struct Attempt {
   Mark mark;
   TensorMap outputs = {};  // of a failure
   bool missing = false;
+  bool declared = false;  // the skip follows from what the kernel has declared
 };
+
+Attempt declined(const std::string& reason) {
+  return {.mark = {Outcome::skipped, reason}, .declared = true};
+}
+
+// The types and sizes that were named. A suite need not reach the ends of a range.
+std::vector<Topic> named_topics(const Selection& selection, const Problem& problem) {
+  std::vector<Topic> topics;
+  for (const DType dtype : problem.has_gradients() ? std::vector<DType>() : selection.dtypes) {
+    topics.push_back({topic::kType, name_of(dtype), /*named=*/true});
+  }
+  for (const DimRules::Bound& bound : selection.dims.bounds()) {
+    const bool is_listed = bound.inward == 0 && !problem.has_gradients();
+    if (problem.dims.contains(bound.dim) && (is_listed || problem.dim(bound.dim) == bound.size)) {
+      topics.push_back({topic::kSize, fmt::format("{}={}", bound.dim, bound.size), /*named=*/true});
+    }
+  }
+  return topics;
+}
 
 Attempt judge_execution(const StoredVector& vector, const Execution& execution) {
   if (execution.result.status == RunResult::Status::unsupported) {
-    return {{Outcome::skipped, execution.result.message}};
+    return {.mark = {Outcome::skipped, execution.result.message},
+            .declared = execution.result.declared};
   }
   if (!execution.done()) {
     return {{Outcome::fail, "the kernel failed: " + execution.result.message}};
@@ -126,13 +149,13 @@ class Verifier {
       const Implementation& implementation = *candidate->implementation;
       const std::string& variant = vector.problem.variant->name;
       if (!contains(implementation.traits().variants, variant)) {
-        return {{Outcome::skipped, "it has no variant " + variant}};
+        return declined("it has no variant " + variant);
       }
       // As in the gate: a kernel that has only a forward pass is not wrong.
       if (vector.problem.has_gradients() &&
           !contains(implementation.traits().differentiates, variant)) {
-        return {{Outcome::skipped, "it claims no gradients of " + variant +
-                                       " (for your own kernel, see --gradients)"}};
+        return declined("it claims no gradients of " + variant +
+                        " (for your own kernel, see --gradients)");
       }
       return judge_execution(vector, execute(implementation, vector.problem));
     }
@@ -172,6 +195,7 @@ class Verifier {
       for (size_t who = 0; who < attempts_[i].size(); ++who) {
         cells.push_back(cell_of(i, who));
         record(i, who);
+        record_coverage(i, who);
       }
     }
     for (const auto& [whose, failed] : failed_) {
@@ -179,6 +203,33 @@ class Verifier {
     }
     gate.cells = totals_by(cells, {&Cell::variant, &Cell::implementation, &Cell::dtype});
     gate.oracles["50 digits"] = gate.cases;
+    coverage_.finish(gate);
+    const Selection& selection = options_.selection;
+    gate.limits =
+        limits_in({.dtypes = selection.dtypes, .dims = selection.dims, .params = selection.params});
+  }
+
+  void record_coverage(size_t i, size_t who) {
+    const Problem& problem = vectors_[i].problem;
+    const Attempt& attempt = attempts_[i][who];
+    const Candidate* candidate = candidate_at(who);
+    if (options_.ids.empty()) {
+      coverage_.expect({.variant = problem.variant->name,
+                        .implementation = names_[who],
+                        .gradients = problem.has_gradients(),
+                        .topics = named_topics(options_.selection, problem)});
+    }
+    const auto number = static_cast<int64_t>(i);
+    coverage_.add({number, problem},
+                  {names_[who], attempt.mark.outcome, attempt.declared,
+                   candidate != nullptr && candidate->implementation->traits().arguments});
+    const bool lacks_variant =
+        candidate != nullptr &&
+        !contains(candidate->implementation->traits().variants, problem.variant->name);
+    if (attempt.mark.outcome == Outcome::skipped) {
+      coverage_.add_skip(names_[who], number,
+                         lacks_variant ? "it does not have the variant" : attempt.mark.message);
+    }
   }
 
   Cell cell_of(size_t i, size_t who) const {
@@ -271,6 +322,7 @@ class Verifier {
   std::vector<StoredVector> vectors_;
   std::vector<std::vector<Attempt>> attempts_;  // by vector, then as in names_
   Names missing_;
+  CoverageRecorder coverage_;
   std::map<std::pair<size_t, std::string>, std::vector<size_t>> failed_;  // by who and variant
 };
 

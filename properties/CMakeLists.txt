@@ -32,21 +32,33 @@ attncheck_library(properties
     checks/sparse.cpp
     checks/state_carry.cpp
     checks/trial.cpp
+    checks/unused_keys.cpp
+    checks/visible_nan.cpp
     diagnosis/explanations.cpp
     diagnosis/gradients.cpp
     diagnosis/pictures.cpp
     diagnosis/readout.cpp
+    gate/case_list.cpp
     gate/counterexample.cpp
+    gate/coverage.cpp
     gate/examine.cpp
     gate/explain.cpp
     gate/gate.cpp
+    gate/generate.cpp
+    gate/named_sizes.cpp
     gate/optional_outputs.cpp
     gate/plan.cpp
     gate/schedule.cpp
+    gate/verdict.cpp
+    generators/capacity.cpp
     generators/dim_rules.cpp
     generators/draft.cpp
+    generators/edges.cpp
     generators/fill.cpp
     generators/recipe.cpp
+    models/config.cpp
+    models/known_models.cpp
+    models/model.cpp
     selftest/selftest.cpp
     selftest/usual_rules.cpp
     variants/axial.cpp
@@ -55,12 +67,15 @@ attncheck_library(properties
     variants/gated_delta.cpp
     variants/hybrid.cpp
     variants/linear.cpp
+    variants/magnitudes.cpp
     variants/packing.cpp
     variants/parts.cpp
     variants/rmsnorm.cpp
     variants/rope.cpp
     variants/softmax.cpp
     variants/softmax_diagnosis.cpp
+    variants/softmax_shapes.cpp
+    variants/softmax_sizes.cpp
     variants/suite.cpp
     variants/swiglu.cpp
     variants/transformer_layer.cpp

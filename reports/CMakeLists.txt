@@ -2,6 +2,8 @@ attncheck_library(reports
   SOURCES
     baseline.cpp
     charts.cpp
+    coverage.cpp
+    coverage_notes.cpp
     digest.cpp
     html.cpp
     json.cpp

@@ -147,6 +147,39 @@ void fields(auto& key, OutputUse& use) {
   key("example", use.example);
 }
 
+void fields(auto& key, CaseCounts& cases) {
+  key("judged", cases.judged);
+  key("skipped", cases.skipped);
+  key("declined", cases.declined);
+  key("unclear", cases.unclear);
+}
+
+void fields(auto& key, Topic& topic) {
+  key("kind", topic.kind);
+  key("name", topic.name);
+  key("named", topic.named);
+  key("obstacle", topic.obstacle);
+  key("cases", topic.cases);
+}
+
+void fields(auto& key, Coverage& coverage) {
+  key("variant", coverage.variant);
+  key("implementation", coverage.implementation);
+  key("gradients", coverage.gradients);
+  key("cases", coverage.cases);
+  key("largest", coverage.largest);
+  key("largest_when_long", coverage.largest_when_long);
+  key("models", coverage.models);
+  key("topics", coverage.topics);
+}
+
+void fields(auto& key, SkipReason& skip) {
+  key("implementation", skip.implementation);
+  key("reason", skip.reason);
+  key("count", skip.count);
+  key("first_case", skip.first_case);
+}
+
 void fields(auto& key, GateSummary& gate) {
   key("seed", gate.seed);
   key("shard", gate.shard);
@@ -160,6 +193,9 @@ void fields(auto& key, GateSummary& gate) {
   key("cells", gate.cells);
   key("exercised", gate.exercised);
   key("outputs", gate.outputs);
+  key("limits", gate.limits);
+  key("skips", gate.skips);
+  key("coverage", gate.coverage);
 }
 
 void fields(auto& key, FaultResult& fault) {
@@ -173,6 +209,8 @@ void fields(auto& key, FaultResult& fault) {
   key("missed_dtypes", fault.missed_dtypes);
   key("caught_by", fault.caught_by);
   key("rules", fault.rules);
+  key("own_case_rules", fault.own_case_rules);
+  key("needs", fault.needs);
 }
 
 void fields(auto& key, ControlResult& control) {
@@ -184,6 +222,7 @@ void fields(auto& key, ControlResult& control) {
   key("worst_share", control.worst_share);
   key("worst_grade", control.worst_grade);
   key("rules", control.rules);
+  key("own_case_rules", control.own_case_rules);
 }
 
 void fields(auto& key, SelftestSummary& selftest) {

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/variant.h"
+#include "reports/coverage.h"
 #include "reports/digest.h"
 #include "reports/output_use.h"
 #include "reports/text.h"
@@ -114,6 +115,23 @@ void add_counts(std::map<std::string, int64_t>& sums, const std::map<std::string
   }
 }
 
+void merge_coverage(const GateSummary& part, GateSummary& whole) {
+  if (!part.coverage || !part.skips) {
+    return;
+  }
+  if (!whole.coverage) {
+    whole.coverage.emplace();
+    whole.skips.emplace();
+    whole.limits = part.limits;
+  }
+  for (const Coverage& coverage : *part.coverage) {
+    add_coverage(*whole.coverage, coverage);
+  }
+  for (const SkipReason& skip : *part.skips) {
+    add_skip_reason(*whole.skips, skip);
+  }
+}
+
 GateSummary merge_gates(const std::vector<SavedReport>& saved) {
   GateSummary whole{.seed = saved[0].report.gate->seed};
   for (const SavedReport& one : saved) {
@@ -125,6 +143,7 @@ GateSummary merge_gates(const std::vector<SavedReport>& saved) {
     whole.failures.insert(whole.failures.end(), gate.failures.begin(), gate.failures.end());
     whole.budget_kinds.insert(gate.budget_kinds.begin(), gate.budget_kinds.end());
     add_counts(whole.oracles, gate.oracles);
+    merge_coverage(gate, whole);
     for (const OutputUse& use : gate.outputs.value_or(std::vector<OutputUse>())) {
       add_output_use(whole, use);
     }

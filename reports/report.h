@@ -207,6 +207,41 @@ struct OutputUse {
   std::string example;         // that case's dimensions and options
 };
 
+struct CaseCounts {
+  int64_t judged = 0;
+  int64_t skipped = 0;
+  int64_t declined = 0;  // skipped, as follows from what the implementation declares
+  int64_t unclear = 0;   // uninformative or out of range
+};
+
+// Something that a run can judge: a type, a size, a probe, a feature, an edge or a promise.
+struct Topic {
+  std::string kind;
+  std::string name;
+  bool named = false;         // by the user, so that there is no verdict without it
+  std::string obstacle = {};  // why no case could have it
+  CaseCounts cases = {};
+};
+
+// What was judged of one implementation, in one variant and pass. Empty cases are not counted.
+struct Coverage {
+  std::string variant;
+  std::string implementation = {};
+  bool gradients = false;
+  CaseCounts cases = {};
+  std::vector<Topic> topics = {};
+  std::map<std::string, int64_t> largest = {};            // by dimension
+  std::map<std::string, int64_t> largest_when_long = {};  // the others, in the long cases
+  std::map<std::string, int64_t> models = {};             // the most tokens at each one's shapes
+};
+
+struct SkipReason {
+  std::string implementation;
+  std::string reason;  // in the words of its first case
+  int64_t count = 0;
+  int64_t first_case = 0;
+};
+
 struct GateSummary {
   uint64_t seed = 0;
   int64_t shard = 1;  // 0 for a merge that lacks a shard or repeats one
@@ -220,6 +255,9 @@ struct GateSummary {
   std::map<std::string, std::string> budget_kinds;                  // by variant
   std::map<std::string, std::map<std::string, int64_t>> exercised;  // cases by variant and feature
   std::optional<std::vector<OutputUse>> outputs;
+  std::optional<std::vector<Coverage>> coverage;
+  std::optional<std::vector<SkipReason>> skips;
+  std::optional<Names> limits;  // as options, whether typed or declared by a kernel
 };
 
 // `selftest`: one faulty kernel.
@@ -234,6 +272,8 @@ struct FaultResult {
   Names rules;            // the usual tolerance rules that catch it in every type
   std::string contract;
   std::optional<std::string> hidden_by_advice;  // a contract that it is advised, and passes under
+  std::optional<Names> own_case_rules;  // those that do so on the gate's own cases
+  std::optional<Names> needs;           // the options past the defaults under which it was run
 };
 
 struct ControlResult {
@@ -245,6 +285,7 @@ struct ControlResult {
   double worst_share = 0;
   double worst_grade = 0;
   Names rules;  // the usual tolerance rules that reject it
+  std::optional<Names> own_case_rules;
 };
 
 struct SelftestSummary {

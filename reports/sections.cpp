@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/params.h"
+#include "reports/coverage.h"
 #include "reports/digest.h"
 #include "reports/output_use.h"
 #include "reports/text.h"
@@ -129,32 +130,80 @@ Names gate_row(const GateSummary& gate, const Cell& total) {
           total.tightest_contract.value_or("-")};
 }
 
+std::string run_note(const GateSummary& gate) {
+  Names oracles;
+  for (const auto& [oracle, cases] : gate.oracles) {
+    oracles.push_back(fmt::format("{} by {}", cases, oracle));
+  }
+  std::string note =
+      fmt::format("{} cases with several checks each, seed {}", gate.cases, gate.seed);
+  if (gate.shards > 1) {
+    note += fmt::format(", {}/{}", gate.shard == 0 ? "some shards I" : "shard " + count(gate.shard),
+                        gate.shards);
+  }
+  if (gate.planned_cases > gate.cases) {
+    note += fmt::format("; {} more were planned, but {}", gate.planned_cases - gate.cases,
+                        gate.interrupted ? "the run was interrupted" : "did not fit the limits");
+  }
+  return note + (oracles.empty() ? "" : "; answers: " + join(oracles));
+}
+
 Section gate_section(const GateSummary& gate) {
   Section section{"Checks"};
-  section.table = {{"variant", "implementation", "dtypes", "passed", "failed", "findings",
+  section.table = {{"variant", "implementation", "dtypes", "checks passed", "failed", "findings",
                     "skipped", "uninformative", "out of range", "error/budget", "grade",
                     "tightest met"}};
   for (const Cell& total : totals_by(gate.cells, {&Cell::variant, &Cell::implementation})) {
     section.table.push_back(gate_row(gate, total));
   }
   for (const Cell& total : totals_by(gate.cells, {&Cell::implementation})) {
-    if (!total.skip_reason.empty()) {
+    // A report of format 1 may hold no more than that.
+    if (!total.skip_reason.empty() && !gate.skips) {
       section.notes.push_back(fmt::format("{} skipped checks, the first because: {}",
                                           total.implementation, total.skip_reason));
     }
   }
+  std::ranges::copy(coverage_notes(gate), std::back_inserter(section.notes));
   std::ranges::copy(output_use_notes(gate), std::back_inserter(section.notes));
-  Names oracles;
-  for (const auto& [oracle, cases] : gate.oracles) {
-    oracles.push_back(fmt::format("{} by {}", cases, oracle));
-  }
-  section.notes.push_back(
-      fmt::format("{} of {} cases, seed {}, {}/{}; judged {}", gate.cases, gate.planned_cases,
-                  gate.seed, gate.shard == 0 ? "some shards I" : "shard " + count(gate.shard),
-                  gate.shards, oracles.empty() ? "none" : join(oracles)));
+  section.notes.push_back(run_note(gate));
   for (const Failure& failure : gate.failures) {
     section.incidents.push_back(incident_of(failure));
   }
+  return section;
+}
+
+Section rules_section(const SelftestSummary& selftest) {
+  Section section{"Against the usual rules", {}, {{"rule", "faults caught", "controls rejected"}}};
+  const auto add_row = [&](const std::string& rule, const auto& catches, const auto& rejects) {
+    const int64_t found = std::ranges::count_if(selftest.faults, catches);
+    const int64_t alarms = std::ranges::count_if(selftest.controls, rejects);
+    section.table.push_back({rule, fmt::format("{} of {}", found, selftest.faults.size()),
+                             fmt::format("{} of {}", alarms, selftest.controls.size())});
+  };
+  for (const std::string& rule : selftest.rules) {
+    const auto flagged = [&](const auto& kernel) { return contains(kernel.rules, rule); };
+    add_row(rule + ", Gaussian inputs", flagged, flagged);
+  }
+  const auto has_own_cases = [](const auto& kernel) { return kernel.own_case_rules.has_value(); };
+  if (std::ranges::any_of(selftest.faults, has_own_cases) ||
+      std::ranges::any_of(selftest.controls, has_own_cases)) {
+    for (const std::string& rule : selftest.rules) {
+      const auto flagged = [&](const auto& kernel) {
+        return contains(kernel.own_case_rules.value_or(Names()), rule);
+      };
+      add_row(rule + ", the gate's cases", flagged, flagged);
+    }
+  }
+  const auto is_caught = [](const FaultResult& fault) { return fault.missed_dtypes.empty(); };
+  const auto is_caught_plainly = [&](const FaultResult& fault) {
+    return is_caught(fault) && fault.needs && fault.needs->empty();
+  };
+  const auto is_rejected = [](const ControlResult& control) { return control.false_alarms > 0; };
+  if (std::ranges::all_of(selftest.faults,
+                          [](const auto& fault) { return fault.needs.has_value(); })) {
+    add_row("attncheck, default settings", is_caught_plainly, is_rejected);
+  }
+  add_row("attncheck, with strict or --require where needed", is_caught, is_rejected);
   return section;
 }
 
@@ -162,8 +211,10 @@ void add_selftest_sections(const SelftestSummary& selftest, std::vector<Section>
   Section faults{"Faults", {}, {{"fault", "variant", "caught by", "usual rules that catch it"}}};
   for (const FaultResult& fault : selftest.faults) {
     const bool missed = !fault.missed_dtypes.empty();
+    const Names needs = fault.needs.value_or(Names());
+    const std::string how = fault.caught_by + (needs.empty() ? "" : ", under " + join(needs, " "));
     faults.table.push_back({fault.name, fault.variant,
-                            missed ? "MISSED in " + join(fault.missed_dtypes) : fault.caught_by,
+                            missed ? "MISSED in " + join(fault.missed_dtypes) : how,
                             fmt::format("{} of {}", fault.rules.size(), selftest.rules.size())});
     if (missed) {
       faults.incidents.push_back({Outcome::fail,
@@ -177,9 +228,7 @@ void add_selftest_sections(const SelftestSummary& selftest, std::vector<Section>
   Section controls{"Controls"};
   controls.table = {
       {"control", "contract", "cases", "false alarms", "uninformative", "error/budget", "grade"}};
-  int64_t rejected = 0;
   for (const ControlResult& control : selftest.controls) {
-    rejected += control.false_alarms > 0 ? 1 : 0;
     controls.table.push_back({control.name, control.contract, count(control.cases),
                               count(control.false_alarms), count(control.uninformative),
                               figure(control.worst_share), figure(control.worst_grade)});
@@ -187,18 +236,7 @@ void add_selftest_sections(const SelftestSummary& selftest, std::vector<Section>
   for (const Failure& failure : selftest.false_alarms) {
     controls.incidents.push_back(incident_of(failure));
   }
-  Section rules{"Against the usual rules", {}, {{"rule", "faults caught", "controls rejected"}}};
-  const auto add_rule = [&](const std::string& rule, int64_t found, int64_t alarms) {
-    rules.table.push_back({rule, fmt::format("{} of {}", found, selftest.faults.size()),
-                           fmt::format("{} of {}", alarms, selftest.controls.size())});
-  };
-  for (const std::string& rule : selftest.rules) {
-    const auto flagged = [&](const auto& kernel) { return contains(kernel.rules, rule); };
-    add_rule(rule + ", Gaussian inputs", std::ranges::count_if(selftest.faults, flagged),
-             std::ranges::count_if(selftest.controls, flagged));
-  }
-  add_rule("attncheck", std::ssize(selftest.faults) - std::ssize(faults.incidents), rejected);
-  sections.insert(sections.end(), {faults, controls, rules});
+  sections.insert(sections.end(), {faults, controls, rules_section(selftest)});
 }
 
 Section golden_section(const GoldenSummary& golden) {

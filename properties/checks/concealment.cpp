@@ -7,6 +7,7 @@
 #include <set>
 
 #include "properties/variants/suite.h"
+#include "reference/empty_rows.h"
 #include "reference/evaluate.h"
 
 namespace attncheck {
@@ -101,7 +102,8 @@ void check_variation(Trial& trial, const Variation& variation, const Protected& 
       const reference::Allowance& allowance = trial.allowance(spec.name);
       const std::vector<bool>& kept = safe.at(spec.name);
       const auto tolerance = [&](int64_t i) -> double {
-        return !kept[i] ? INFINITY : budgets == 0 ? 0 : budgets * slack(allowance, i);
+        const bool is_free = !kept[i] || allowance.budget[i] == reference::kAnyFinite;
+        return is_free ? INFINITY : budgets == 0 ? 0 : budgets * slack(allowance, i);
       };
       trial.expect_near(spec.name, got->at(spec.name), trial.outputs().at(spec.name), tolerance,
                         variation.when);

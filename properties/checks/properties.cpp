@@ -7,6 +7,7 @@
 #include "properties/checks/packing.h"
 #include "properties/checks/reuse.h"
 #include "properties/checks/state_carry.h"
+#include "properties/checks/visible_nan.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
@@ -42,6 +43,11 @@ Property under_large(std::string name, std::string summary, Prepare prepare, Siz
 
 Check hidden_nan(Subject& subject) {
   return unaffected_by(subject, everything_hidden(subject), "hidden-nan", Demand::tolerates_nan);
+}
+
+Check unused_nan(Subject& subject) {
+  return unaffected_by(subject, subject.suite.conceal_unused(subject), "unused-nan",
+                       Demand::tolerates_nan);
 }
 
 Check hidden_bits(Subject& subject) {
@@ -107,6 +113,10 @@ const std::vector<Property>& all_properties() {
                   Scope::where_claimed, Size::medium, hidden_nan, kPromise}),
       {"hidden-bits", "changing what is hidden changes no bit", Scope::where_claimed, Size::medium,
        hidden_bits, kPromise},
+      {"unused-nan", "NaN and Inf change nothing in keys that no query sees", Scope::where_claimed,
+       Size::medium, unused_nan, kPromise, Size::small},
+      {"visible-nan", "a NaN that is read shows in the output", Scope::every_variant, Size::small,
+       visible_nan, kPromise},
   };
   return properties;
 }

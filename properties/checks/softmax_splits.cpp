@@ -7,6 +7,8 @@
 
 #include "properties/checks/state_carry.h"
 #include "properties/variants/suite.h"
+#include "reference/empty_rows.h"
+#include "reference/evaluate.h"
 
 namespace attncheck {
 namespace {
@@ -113,6 +115,19 @@ Tensor merge(const std::vector<TensorMap>& parts, const Problem& whole) {
   return Tensor::from_values(DType::f64, parts[0].at("out").shape(), out);
 }
 
+// Under empty_rows=any, it is the caller who has to leave a part's empty rows out of the merge.
+TensorMap with_empty_rows_marked(TensorMap part, const Problem& split) {
+  if (reference::frees_empty_rows(split)) {
+    const std::vector<bool> empty = reference::empty_rows_in(reference::evaluate_f64(split));
+    std::vector<double> lse = part.at("lse").values();
+    for (size_t row = 0; row < lse.size(); ++row) {
+      lse[row] = empty[row] ? -INFINITY : lse[row];
+    }
+    part["lse"] = Tensor::from_values(DType::f64, part.at("lse").shape(), lse);
+  }
+  return part;
+}
+
 void check_merging(Trial& trial, const std::vector<Problem>& splits, const std::string& when) {
   std::vector<TensorMap> parts;
   for (const Problem& split : splits) {
@@ -125,7 +140,7 @@ void check_merging(Trial& trial, const std::vector<Problem>& splits, const std::
       return;
     }
     if (got) {
-      parts.push_back(*got);
+      parts.push_back(with_empty_rows_marked(*got, split));
     }
   }
   if (parts.empty()) {

@@ -17,7 +17,8 @@ struct Suite;
 
 // One case, shared by all implementations.
 struct Subject {
-  Subject(Problem problem, const Limits& case_limits, uint64_t case_seed);
+  Subject(Problem problem, const Limits& case_limits, uint64_t case_seed,
+          std::shared_ptr<const reference::Copies> copies = {});
 
   const Problem& problem() const { return expectation.problem(); }
 

@@ -52,7 +52,7 @@ uint64_t fingerprint(const Case& stored) {
 
 std::vector<Examination> rerun(const Counterexample& example,
                                const std::vector<const Candidate*>& candidates) {
-  Subject subject(example.problem, example.limits, example.seed);
+  Subject subject(example.problem, example.limits, example.seed, example.copies);
   return examine(subject, candidates,
                  {example.violated, example.graded, {example.violated}, /*find_tightest=*/false});
 }
@@ -106,7 +106,8 @@ std::filesystem::path save_counterexample(const std::filesystem::path& folder,
                            .with_word("dtype", name_of(example.problem.storage))
                            .with_word("contract", example.contract)
                            .with_json("replay", replay);
-  stored.expected = Expectation(example.problem).outputs();
+  stored.expected =
+      Expectation(example.problem, reference::kDigits50WorkForOneCase, example.copies).outputs();
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (error) {

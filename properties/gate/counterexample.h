@@ -20,6 +20,7 @@ struct Counterexample {
   Limits limits;
   Names layout = {};
   std::string device = "cpu";
+  std::shared_ptr<const reference::Copies> copies = {};  // which only spare the oracle work
 };
 
 // Checks the violated property alone. The first candidate is the suspect; any others are what

@@ -27,6 +27,7 @@ class Examiner {
       const bool skipped = execution.result.status == RunResult::Status::unsupported;
       const std::string& property = wants(agenda_.property) ? agenda_.property : agenda_.named[0];
       const std::string& kind = execution.result.kind;
+      exam.declined = execution.result.declared;
       exam.judgement.outcome = skipped ? Outcome::skipped : Outcome::fail;
       exam.checks.push_back({wants(agreement) ? agreement : property, exam.judgement.outcome,
                              "crash" + (kind.empty() ? "" : ": " + kind),

@@ -31,6 +31,7 @@ struct Examination {
   std::vector<CheckResult> checks;  // the most telling violation first
   Judgement judgement;
   TensorMap outputs;
+  bool declined = false;  // it was skipped, as follows from what the kernel has declared
   bool clean = true;  // the first run changed no input, and wrote all of its outputs and no more
 
   const CheckResult* violation() const;

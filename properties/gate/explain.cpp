@@ -117,7 +117,8 @@ class Explainer {
             .contract = suspect_.contract.name(),
             .limits = limits_,
             .layout = options_.layout,
-            .device = suspect_.implementation->traits().device};
+            .device = suspect_.implementation->traits().device,
+            .copies = generated.copies};
   }
 
   Names diagnose_group(const Generated& smallest, const std::set<Sighting>& sightings) const {

@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <mutex>
+#include <semaphore>
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "properties/gate/coverage.h"
 #include "properties/gate/explain.h"
 #include "properties/gate/optional_outputs.h"
+#include "reports/coverage.h"
+#include "reports/text.h"
 
 namespace attncheck {
 namespace {
@@ -95,6 +99,14 @@ class Tally {
   std::map<Key, Cell> cells_;
 };
 
+// So that memory does not grow with the number of threads: each may hold half a GiB.
+constexpr int kBigCasesAtOnce = 2;
+using BigCasePlaces = std::counting_semaphore<kBigCasesAtOnce>;
+
+struct Release {
+  void operator()(BigCasePlaces* places) const { places->release(); }
+};
+
 class Gate {
  public:
   Gate(const std::vector<Candidate>& candidates, const GateOptions& options)
@@ -102,14 +114,17 @@ class Gate {
 
   GateSummary run() {
     summary_ = {.seed = options_.seed, .shard = options_.shard, .shards = options_.shards};
-    summary_.planned_cases = (plan_.size() - options_.shard + options_.shards) / options_.shards;
+    summary_.limits = limits_in(options_);
+    const int64_t whole_deals = plan_.size() / options_.shards;
+    summary_.planned_cases = whole_deals + (dealt(whole_deals) < plan_.size() ? 1 : 0);
+    expect_topics();
     parallel_for(summary_.planned_cases, [&](int64_t i) {
       if (!interrupted()) {
-        const int64_t number = i * options_.shards + options_.shard - 1;
-        unless_cancelled(options_.interrupted, [&] { run_case(number); });
+        unless_cancelled(options_.interrupted, [&] { run_case(dealt(i)); });
       }
     });
     tally_.finish();
+    coverage_.finish(summary_);
     summary_.failures = explain(tally_.sightings, plan_, candidates_, options_);
     if (options_.untrusted) {
       fail_erratic_outputs(plan_, summary_);
@@ -120,6 +135,51 @@ class Gate {
 
  private:
   bool interrupted() const { return options_.interrupted != nullptr && *options_.interrupted; }
+
+  // Each shard gets one case of each deal. In a fixed order it would fall in step with the rounds,
+  // and see only some of their probes.
+  int64_t dealt(int64_t deal) const {
+    const auto shards = static_cast<uint64_t>(options_.shards);
+    const uint64_t place = (mix(0, deal) % shards + options_.shard) % shards;
+    return deal * options_.shards + static_cast<int64_t>(place);
+  }
+
+  void expect_topics() {
+    for (const Batch& batch : plan_.batches()) {
+      for (const Candidate* candidate : candidates_for(batch)) {
+        Coverage expected{batch.variant->name, candidate->name(), batch.gradients};
+        expected.topics = batch.topics;
+        for (const std::string& promise : batch.gradients ? Names() : candidate->required) {
+          expected.topics.push_back({topic::kPromise, promise, /*named=*/true});
+        }
+        coverage_.expect(expected);
+      }
+    }
+  }
+
+  void record_coverage(const Occasion& occasion, const Candidate& candidate,
+                       const Examination& exam) {
+    Meeting meeting{candidate.name(), exam.judgement.outcome, exam.declined,
+                    candidate.implementation->traits().arguments.has_value()};
+    coverage_.add(occasion, meeting);
+    for (const CheckResult& check : exam.checks) {
+      if (check.outcome == Outcome::skipped) {
+        coverage_.add_skip(candidate.name(), occasion.number, check.message);
+      }
+      if (contains(candidate.required, check.property) && !occasion.is_empty) {
+        meeting.outcome = check.outcome;
+        coverage_.add_promise(occasion, meeting, check.property);
+      }
+    }
+  }
+
+  std::unique_ptr<BigCasePlaces, Release> wait_for_room(const Recipe& recipe) {
+    if (!recipe.real && !recipe.named_size) {
+      return nullptr;
+    }
+    big_case_places_.acquire();
+    return std::unique_ptr<BigCasePlaces, Release>(&big_case_places_);
+  }
 
   std::vector<const Candidate*> candidates_for(const Batch& batch) {
     const std::lock_guard lock(mutex_);
@@ -143,6 +203,7 @@ class Gate {
   void run_case(int64_t number) {
     const Batch& batch = plan_.batch_of(number);
     const std::vector<const Candidate*> active = candidates_for(batch);
+    const auto place = wait_for_room(plan_.recipe(number));
     const auto generated = active.empty() ? std::nullopt : try_generate(number);
     if (!generated) {
       const std::lock_guard lock(mutex_);
@@ -150,13 +211,13 @@ class Gate {
       return;
     }
     const Recipe& recipe = generated->recipe;
-    Subject subject(generated->problem, batch.limits, recipe.seed);
+    Subject subject(generated->problem, batch.limits, recipe.seed, generated->copies);
     const Agenda agenda{recipe.property, recipe.graded, options_.properties,
                         /*find_tightest=*/!options_.stop_at_first_failure, options_.cross_check};
     const std::vector<Examination> exams = examine(subject, active, agenda);
     const bool judged =
         std::ranges::any_of(exams, [](const Examination& exam) { return !exam.outputs.empty(); });
-    const bool empty_case = element_count(subject.problem().output_specs[0].shape) == 0;
+    const Occasion occasion(number, subject.problem(), recipe.probe, edges_of(recipe));
 
     const std::lock_guard lock(mutex_);
     ++summary_.cases;
@@ -164,7 +225,9 @@ class Gate {
       tally_.add_case(subject, recipe);
     }
     for (size_t i = 0; i < active.size(); ++i) {
-      tally_.add(number, batch, active[i] - candidates_.data(), *active[i], exams[i], empty_case);
+      tally_.add(number, batch, active[i] - candidates_.data(), *active[i], exams[i],
+                 occasion.is_empty);
+      record_coverage(occasion, *active[i], exams[i]);
       count_optional_outputs(number, subject.problem(), *active[i], exams[i], summary_);
       const CheckResult* violation = exams[i].violation();
       if (options_.stop_at_first_failure && violation != nullptr &&
@@ -188,27 +251,11 @@ class Gate {
   std::mutex mutex_;
   GateSummary summary_;
   Tally tally_{summary_};
+  CoverageRecorder coverage_;
+  BigCasePlaces big_case_places_{kBigCasesAtOnce};
   std::set<std::pair<const Candidate*, const Batch*>> retired_;
   int64_t done_ = 0;
 };
-
-// The first of `names` for which no cell has judged anything.
-std::optional<std::string> unjudged(const std::vector<Cell>& cells, const Names& names,
-                                    std::string Cell::*field, const Names& properties) {
-  for (const std::string& name : names) {
-    const auto judged = [&](const Cell& cell) {
-      // Watching memory says nothing about the answers, unless that was the question.
-      const bool about_memory =
-          cell.property == kInputsUnchanged || cell.property == kOutputsWritten;
-      return cell.*field == name && (!about_memory || !properties.empty()) &&
-             cell.count(Outcome::pass) + cell.count(Outcome::finding) > 0;
-    };
-    if (std::ranges::none_of(cells, judged)) {
-      return name;
-    }
-  }
-  return std::nullopt;
-}
 
 }  // namespace
 
@@ -216,40 +263,29 @@ GateSummary run_gate(const std::vector<Candidate>& candidates, const GateOptions
   return Gate(candidates, options).run();
 }
 
-void decide(Report& report, const GateOptions& options, const Names& named_implementations) {
-  const GateSummary& gate = report.gate.value();
-  if (std::ranges::any_of(gate.failures, &Failure::fails_gate)) {
-    report.verdict = Verdict::fail;
-    return;
+Names limits_in(const GateOptions& options) {
+  Names words;
+  const auto add = [&](const char* option, const std::string& value) {
+    words.push_back(fmt::format("--{} {}", option, shell_word(value)));
+  };
+  if (options.model) {
+    add("model", options.model->name);
   }
-  report.verdict = Verdict::inconclusive;
-  if (gate.interrupted) {
-    report.reason = "interrupted";
-    return;
-  }
-  const std::pair<const Names&, std::string Cell::*> asked[] = {
-      {named_implementations, &Cell::implementation},
-      {options.variants, &Cell::variant},
-      {options.properties, &Cell::property}};
-  for (const auto& [names, field] : asked) {
-    if (const auto name = unjudged(gate.cells, names, field, options.properties)) {
-      report.reason = fmt::format("nothing could be judged of '{}'", *name);
-      if (std::ranges::count(gate.cells, *name, field) == 0) {
-        report.reason +=
-            ", because no case applied. A kernel gets none for a variant, a backward pass or an "
-            "argument such as cu_seqlens that it does not declare";
-      }
-      return;
+  for (const DType dtype : kFloatTypes) {
+    if (std::ranges::count(options.dtypes, dtype) > 0) {
+      add("dtype", name_of(dtype));
     }
   }
-  const auto is_judged = [&](const Cell& cell) {
-    return !unjudged({cell}, {cell.variant}, &Cell::variant, options.properties);
-  };
-  if (std::ranges::none_of(gate.cells, is_judged)) {
-    report.reason = "nothing could be judged";
-    return;
+  for (const std::string& rule : options.dims.items()) {
+    add("dim", rule);
   }
-  report.verdict = Verdict::pass;
+  for (const std::string& name : options.params.names()) {
+    add("param", name + "=" + options.params.text(name));
+  }
+  for (const std::string& name : options.without) {
+    add("without", name);
+  }
+  return words;
 }
 
 }  // namespace attncheck

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "properties/gate/examine.h"
+#include "properties/models/model.h"
 
 namespace attncheck {
 
@@ -16,6 +17,8 @@ struct GateOptions {
   std::vector<DType> dtypes;  // empty for all four
   DimRules dims;
   Params params;
+  Names without;  // optional tensors, parameters and edges that no case has
+  std::optional<Model> model;
   Names layout;  // recorded with counterexamples
   uint64_t seed = 0;
   std::optional<int64_t> cases;  // per variant and type; by default each variant's own number
@@ -36,8 +39,11 @@ struct GateOptions {
 // Refuses options that name nothing known or that no case can satisfy.
 GateSummary run_gate(const std::vector<Candidate>& candidates, const GateOptions& options);
 
-// Fails on any failure. Gives no verdict if interrupted, or if nothing passed of something that was
-// asked for by name.
+// The options that narrow a run, as they are typed.
+Names limits_in(const GateOptions& options);
+
+// Fails on any failure. Gives no verdict if interrupted, if something that was named was not
+// judged, or if skips leave most cases or a whole kind of them unjudged.
 void decide(Report& report, const GateOptions& options, const Names& named_implementations);
 
 }  // namespace attncheck

@@ -1,8 +1,12 @@
 #include "properties/gate/plan.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "core/error.h"
+#include "properties/gate/coverage.h"
+#include "reports/coverage.h"
 
 namespace attncheck {
 namespace {
@@ -18,10 +22,15 @@ Variants selected_variants(const std::vector<Candidate>& candidates, const GateO
     const auto has_it = [&](const Candidate& candidate) {
       return contains(candidate.implementation->traits().variants, variant.name);
     };
-    if (options.variants.empty() ? std::ranges::any_of(candidates, has_it)
+    const bool is_in_model = !options.model || contains(options.model->variants(), variant.name);
+    if (options.variants.empty() ? is_in_model && std::ranges::any_of(candidates, has_it)
                                  : contains(options.variants, variant.name)) {
       variants.push_back(&variant);
     }
+  }
+  if (variants.empty() && options.model) {
+    refuse("--model {} has {}, and the kernel has none of these", options.model->name,
+           join(options.model->variants()));
   }
   return variants;
 }
@@ -56,6 +65,25 @@ void require_known_names(const Variants& variants, const GateOptions& options) {
   }
 }
 
+void require_optional(const Variants& variants, const Names& ruled_out) {
+  if (ruled_out.empty()) {
+    return;
+  }
+  Names known;
+  for (const Variant* variant : variants) {
+    const Recipe recipe{.variant = variant->name, .property = kAgreement, .probe = "random"};
+    std::ranges::copy_if(optional_arguments(generate_first_fit(recipe, {}).problem),
+                         std::back_inserter(known),
+                         [&](const std::string& name) { return !contains(known, name); });
+  }
+  known.insert(known.end(), edge_names().begin(), edge_names().end());
+  for (const std::string& name : ruled_out) {
+    if (!contains(known, name)) {
+      refuse_unknown("name in --without", name, known);
+    }
+  }
+}
+
 // The fixed parameters that this variant has, checked and in their canonical types.
 Params params_for(const Variant& variant, const Params& fixed) {
   Params own = fixed;
@@ -80,14 +108,62 @@ std::optional<Names> common_arguments(const std::vector<Candidate>& candidates) 
   return all;
 }
 
+bool has_type(const GateOptions& options, DType dtype) {
+  return options.dtypes.empty() || std::ranges::count(options.dtypes, dtype) > 0;
+}
+
+// Long double takes minutes over the longest sizes, which the other types try anyway.
+Supplement for_type(Supplement supplement, DType dtype, const GateOptions& options) {
+  if (dtype == DType::f64 && options.dtypes != std::vector{DType::f64}) {
+    std::erase_if(supplement.sizes,
+                  [](const NamedSize& named) { return named.size > kLongInTokens; });
+  }
+  return supplement;
+}
+
+// What the summary mentions if it was never judged.
+std::vector<Topic> topics_of(const Supplement& supplement, const Names& optional,
+                             const Limits& limits) {
+  std::vector<Topic> topics;
+  for (const NamedSize& named : supplement.sizes) {
+    topics.push_back({topic::kSize, fmt::format("{}={}", named.dim, named.size), named.required,
+                      named.obstacle});
+  }
+  for (const std::string& name : optional) {
+    if (!limits.params.has(name) && !limits.menus.contains(name) &&
+        !contains(limits.without, name)) {
+      topics.push_back({topic::kFeature, name});
+    }
+  }
+  for (const Recipe& extra : supplement.extras) {
+    topics.push_back({topic::kProbe, extra.probe});
+    for (const std::string& name : Params::parse(extra.preferred).names()) {
+      if (contains(edge_names(), name)) {
+        topics.push_back({topic::kEdge, name});
+      }
+    }
+  }
+  return topics;
+}
+
 }  // namespace
 
 Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options) {
   const Variants variants = selected_variants(candidates, options);
   require_known_names(variants, options);
+  require_optional(variants, options.without);
+  for (const Property& property : all_properties()) {
+    const auto needs_it = [&](const Candidate& one) {
+      return contains(one.required, property.name);
+    };
+    if (property.is_promise && std::ranges::any_of(candidates, needs_it)) {
+      promises_.push_back(property.name);
+    }
+  }
   for (const Variant* variant : variants) {
-    const Limits limits{options.dims, params_for(*variant, options.params),
-                        common_arguments(candidates), options.large};
+    Limits limits{options.dims, params_for(*variant, options.params), common_arguments(candidates),
+                  options.large, options.without};
+    limits = options.model ? narrowed_to(*options.model, *variant, limits) : limits;
     add_batches(*variant, limits, options, /*gradients=*/false);
     const auto differentiates = [&](const Candidate& candidate) {
       return contains(candidate.implementation->traits().differentiates, variant->name);
@@ -100,35 +176,57 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
 
 void Plan::add_batches(const Variant& variant, const Limits& limits, const GateOptions& options,
                        bool gradients) {
-  const auto add = [&](const Names& named, int64_t most) {
-    const Schedule schedule(variant, named, limits.params, options.seed, gradients);
-    if (schedule.empty()) {
-      return;
-    }
-    // Refuses at once limits that nothing fits.
-    generate_first_fit(schedule.recipe(DType::f32, 0), limits);
-    for (const DType dtype : kFloatTypes) {
-      if (options.dtypes.empty() || std::ranges::count(options.dtypes, dtype) > 0) {
-        const int64_t count = std::min(most, options.cases ? schedule.share_of(*options.cases)
-                                                           : schedule.default_cases(dtype));
-        batches_.push_back({schedule, &variant, dtype, limits, size_, count, gradients});
-        size_ += count;
-      }
-    }
+  const auto schedule_of = [&](const Names& named) {
+    return Schedule(variant, named, limits.params, options.seed, gradients);
   };
-  // The properties of --large have batches of their own, so the flag changes no other case.
+  // The properties of --large have batches of their own.
   Names usual = options.properties;
   std::erase_if(usual, [](const std::string& name) { return find_property(name).large_cases > 0; });
-  if (options.properties.empty() || !usual.empty()) {
-    add(usual, INT64_MAX);
+  if ((options.properties.empty() || !usual.empty()) && !schedule_of(usual).empty()) {
+    add_usual_batches(schedule_of(usual), limits, options);
   }
   for (const Property& property : all_properties()) {
     const bool wanted =
         options.properties.empty() ? options.large : contains(options.properties, property.name);
-    if (property.large_cases > 0 && wanted) {
-      add({property.name}, property.large_cases);
+    if (property.large_cases == 0 || !wanted) {
+      continue;
+    }
+    const Schedule schedule = schedule_of({property.name});
+    const int64_t count =
+        std::min(property.large_cases, schedule.share_of(options.cases.value_or(INT32_MAX)));
+    for (const DType dtype : kFloatTypes) {
+      if (has_type(options, dtype)) {
+        add_batch(CaseList(schedule, dtype, {}, count), schedule, dtype, limits, {});
+      }
     }
   }
+}
+
+void Plan::add_usual_batches(const Schedule& schedule, const Limits& limits,
+                             const GateOptions& options) {
+  // Refuses at once limits that nothing fits.
+  const Problem example = generate_first_fit(schedule.recipe(DType::f32, 0), limits).problem;
+  const Names optional = optional_arguments(example);
+  const Supplement supplement{extras_for(schedule, limits, optional),
+                              named_sizes(schedule.variant(), limits, schedule.has_gradients()),
+                              promises_};
+  const auto cases =
+      options.cases ? std::optional(schedule.share_of(*options.cases)) : std::nullopt;
+  for (const DType dtype : kFloatTypes) {
+    if (has_type(options, dtype)) {
+      std::vector<Topic> topics = topics_of(supplement, optional, limits);
+      topics.push_back({topic::kType, name_of(dtype), /*named=*/!options.dtypes.empty()});
+      add_batch(CaseList(schedule, dtype, for_type(supplement, dtype, options), cases), schedule,
+                dtype, limits, topics);
+    }
+  }
+}
+
+void Plan::add_batch(const CaseList& cases, const Schedule& schedule, DType dtype,
+                     const Limits& limits, std::vector<Topic> topics) {
+  batches_.push_back({cases, &schedule.variant(), dtype, limits, size_, cases.size(),
+                      schedule.has_gradients(), std::move(topics)});
+  size_ += cases.size();
 }
 
 const Batch& Plan::batch_of(int64_t number) const {
@@ -136,9 +234,25 @@ const Batch& Plan::batch_of(int64_t number) const {
       batches_, [&](const Batch& batch) { return number < batch.first + batch.count; });
 }
 
+Recipe Plan::recipe(int64_t number) const {
+  const Batch& batch = batch_of(number);
+  return batch.cases.recipe(number - batch.first);
+}
+
 Generated Plan::generate(int64_t number) const {
   const Batch& batch = batch_of(number);
-  return generate_first_fit(batch.schedule.recipe(batch.dtype, number - batch.first), batch.limits);
+  const Recipe wanted = recipe(number);
+  try {
+    return generate_first_fit(wanted, batch.limits);
+  } catch (const InputError&) {
+    if (!wanted.named_size) {
+      throw;
+    }
+  }
+  const auto& [dim, size] = *wanted.named_size;
+  Recipe least = least_recipe_for(dim, size, *batch.variant, batch.gradients);
+  least.dtype = batch.dtype;
+  return generate_first_fit(least, batch.limits);
 }
 
 bool takes(const Candidate& candidate, const Batch& batch) {

@@ -1,6 +1,6 @@
 #include "properties/gate/schedule.h"
 
-#include "core/error.h"
+#include <algorithm>
 
 namespace attncheck {
 namespace {
@@ -91,46 +91,18 @@ Recipe Schedule::recipe(DType dtype, int64_t index) const {
       .preferred = scenario.probe.preferred,
       .graded = scenario.probe.graded,
       .size = std::max(size > scenario.probe.largest ? fallback : size, scenario.probe.smallest),
-      .seed = mix(mix(seed_, name_of(dtype)), index),
+      .seed = seed_of(dtype, index),
       .gradients = gradients_};
 }
 
-Generated generate(const Recipe& recipe, const Limits& limits) {
-  const Params claimed = claim_of(find_variant(recipe.variant), recipe.property).value_or(Params());
-  Draft draft(recipe, limits, claimed.merged(limits.params), Params::parse(recipe.preferred));
-  suite_for(recipe.variant).draw(draft);
-  if (recipe.gradients) {
-    Case forward = draft.drawn();
-    forward.params = forward.params.merged(limits.params);
-    const Shape shape = validate(forward).output_specs[0].shape;
-    // One-hot rows make grad.v a readout of the weights, as one-hot values do for `out`.
-    const bool readout = recipe.probe.ends_with("readout");
-    draft.add(kGradOut, shape, readout ? one_hot(shape.back()) : gaussian());
-  }
-  Case drawn = draft.drawn();
-  drawn.params = drawn.params.merged(limits.params);
-  Generated generated{draft.recipe(), validate(drawn)};
-  if (const auto objection = limits.objection(generated.problem)) {
-    refuse("{}: {}", recipe.variant, *objection);
-  }
-  return generated;
+uint64_t Schedule::seed_of(DType dtype, int64_t index) const {
+  return mix(mix(seed_, name_of(dtype)), index);
 }
 
-Generated generate_first_fit(Recipe recipe, const Limits& limits) {
-  // Limits that one draw in ten fits are missed here once in 30 times.
-  constexpr int kAttempts = 32;
-  for (int attempt = 1;; ++attempt) {
-    try {
-      return generate(recipe, limits);
-    } catch (const InputError&) {
-      if (attempt == kAttempts) {
-        throw;
-      }
-    }
-    recipe.seed = mix(recipe.seed, attempt);
-    // What the probe prefers may be just what the limits rule out.
-    recipe.preferred = attempt < kAttempts / 4 ? recipe.preferred : "{}";
-  }
+std::optional<int64_t> Schedule::first_of(std::string_view property) const {
+  const auto found = std::ranges::find_if(
+      scenarios_, [&](const Scenario& scenario) { return scenario.property->name == property; });
+  return found == scenarios_.end() ? std::nullopt : std::optional(found - scenarios_.begin());
 }
 
 }  // namespace attncheck

@@ -1,10 +1,11 @@
-// Which cases a run of the gate has, and making each of them.
+// The rounds of probes and properties that a run of the gate has, and making a case of a recipe.
 #pragma once
 
 #include <vector>
 
 #include "properties/checks/properties.h"
 #include "properties/variants/suite.h"
+#include "reference/copies.h"
 
 namespace attncheck {
 
@@ -21,6 +22,12 @@ class Schedule {
   // How many it runs under --cases.
   int64_t share_of(int64_t cases) const;
   Recipe recipe(DType dtype, int64_t index) const;
+  uint64_t seed_of(DType dtype, int64_t index) const;
+  const Variant& variant() const { return variant_; }
+  bool has_gradients() const { return gradients_; }
+  // The index of the first case of a property, if it has cases of its own.
+  std::optional<int64_t> first_of(std::string_view property) const;
+  int64_t round_length() const { return std::ssize(scenarios_); }
 
  private:
   struct Scenario {
@@ -37,6 +44,7 @@ class Schedule {
 struct Generated {
   Recipe recipe;  // with its choices
   Problem problem;
+  std::shared_ptr<const reference::Copies> copies = {};  // if the problem is made of them
 };
 
 // Throws InputError if the recipe gives no valid case inside the limits.

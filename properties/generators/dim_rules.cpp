@@ -117,4 +117,40 @@ std::vector<int64_t> DimRules::landmarks(std::string_view dim) const {
   return sizes;
 }
 
+std::vector<DimRules::Bound> DimRules::bounds() const {
+  std::vector<Bound> found;
+  for (const auto& [dim, terms] : rules_) {
+    for (const Term& term : terms) {
+      if (!term.same_as.empty()) {
+        continue;
+      }
+      found.push_back({dim, term.least, term.least < term.most ? term.step : 0, term.most});
+      if (term.least < term.most && term.most <= kLargest) {
+        found.push_back({dim, term.most, -term.step, term.least});
+      }
+    }
+  }
+  return found;
+}
+
+bool DimRules::ties(std::string_view dim, std::string_view other) const {
+  const auto follows = [&](std::string_view follower, std::string_view leader) {
+    const auto rule = rules_.find(follower);
+    return rule != rules_.end() &&
+           std::ranges::count(rule->second, leader, &Term::same_as) == std::ssize(rule->second);
+  };
+  return follows(dim, other) || follows(other, dim);
+}
+
+int64_t DimRules::least(std::string_view dim) const {
+  const auto rule = rules_.find(dim);
+  return rule == rules_.end() ? 0 : std::ranges::min(rule->second, {}, &Term::least).least;
+}
+
+DimRules DimRules::with_only(const std::string& dim, int64_t size) const {
+  DimRules narrowed = *this;
+  narrowed.rules_[dim] = {Term{size, size}};
+  return narrowed;
+}
+
 }  // namespace attncheck

@@ -35,6 +35,23 @@ class DimRules {
   // Sizes that the rule names outright, and the ends of its ranges.
   std::vector<int64_t> landmarks(std::string_view dim) const;
 
+  // A size that a run has to judge.
+  struct Bound {
+    std::string dim;
+    int64_t size;
+    int64_t inward;  // the step into the range that it ends, or 0 if it is listed by itself
+    int64_t other_end;
+  };
+  // An upper end past kLargest counts as none.
+  std::vector<Bound> bounds() const;
+
+  // Whether the two have to be equal.
+  bool ties(std::string_view dim, std::string_view other) const;
+  // The smallest size that the dimension's own rule allows.
+  int64_t least(std::string_view dim) const;
+  // These rules, with `dim` at just that size.
+  DimRules with_only(const std::string& dim, int64_t size) const;
+
  private:
   struct Term {
     int64_t least = 0;

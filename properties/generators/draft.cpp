@@ -5,7 +5,12 @@
 #include <rapidcheck/gen/Select.h>
 #include <rapidcheck/gen/Transform.h>
 
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "core/error.h"
 
@@ -64,6 +69,40 @@ double Draft::effort() const {
   return (dtype() == DType::f64 ? 0.1 : 1) * (recipe_.gradients ? 0.15 : 1);
 }
 
+double Draft::room(double usual, double most, double enlarged) const {
+  // Past the tiled oracle's reach, f64 is worked out in long double, one element at a time.
+  most *= dtype() == DType::f64 ? 0.2 * effort() : effort();
+  if (is_real()) {
+    return most;
+  }
+  for (const auto& [dim, factor] : enlargements_) {
+    enlarged *= factor;
+  }
+  // One case in ten is long, and one in five of medium length. These shares keep all of them
+  // together near the work of the real shapes. A property runs its case several times.
+  const bool runs_once = recipe_.property == "agreement" || recipe_.property == "gradients";
+  const double share = size() >= Size::large && runs_once ? 0.15 : 0.02;
+  return std::max(usual, std::min(usual * enlarged, most * share));
+}
+
+double Draft::enlargement(const std::string& dim) const {
+  return enlargements_.contains(dim) ? enlargements_.at(dim) : 1;
+}
+
+void Draft::require_room(std::string_view what, double count, double most) const {
+  attncheck::require_room(what, count, most, limits_.large);
+}
+
+Draft::Originals Draft::originals(int64_t batch, int64_t key_heads) {
+  // Ordinary cases have up to three of each. Two heads are enough to show a mix-up of weights, and
+  // batch items also differ in their lengths.
+  const Originals few{std::min<int64_t>(batch, 3), key_heads > 3 ? 2 : key_heads};
+  if (few.batch < batch || few.heads < key_heads) {
+    copied_to_ = {batch, key_heads};
+  }
+  return few;
+}
+
 int64_t Draft::decide(const std::string& name, const std::function<int64_t()>& draw) {
   // A decision that first comes up while shrinking takes its simplest value.
   const int64_t value = replayed_.empty()          ? draw()
@@ -82,30 +121,56 @@ bool Draft::chance(const std::string& name, double probability) {
 }
 
 int64_t Draft::below(const std::string& name, int64_t count) {
-  return std::min(count - 1, decide(name, [&] { return sample_below(count, seed_for(name)); }));
+  const auto draw = [&] {
+    return prefers(name) ? preferred_.integer(name) : sample_below(count, seed_for(name));
+  };
+  return std::min(count - 1, decide(name, draw));
 }
 
 double Draft::one_of(const std::string& name, const std::vector<double>& options) {
   return options[below(name, std::ssize(options))];
 }
 
-bool Draft::uses(const std::string& tensor, double probability) {
-  return limits_.accepts(tensor) && chance(tensor, probability);
+bool Draft::has(Edge edge) {
+  const std::string& name = name_of(edge);
+  if (!prefers(name) || contains(limits_.without, name)) {
+    return false;
+  }
+  const auto earlier =
+      std::ranges::find(recipe_.choices, name, &std::pair<std::string, int64_t>::first);
+  return earlier != recipe_.choices.end() ? earlier->second != 0 : chance(name, 1);
 }
 
-void Draft::choose(const std::string& param, const Names& options, double probability) {
+bool Draft::uses(const std::string& tensor, double probability) {
+  return limits_.accepts(tensor) &&
+         (contains(limits_.always, tensor) || chance(tensor, probability));
+}
+
+Names Draft::options_for(const std::string& param, Names options) const {
+  if (limits_.menus.contains(param)) {
+    return limits_.menus.at(param);
+  }
+  if (prefers(param) && preferred_.json().at(param).is_number() &&
+      !contains(options, preferred_.text(param))) {
+    options.push_back(preferred_.text(param));
+  }
+  return options;
+}
+
+void Draft::choose(const std::string& param, const Names& usual, double probability) {
   if (fixed_.has(param)) {
     case_.params = case_.params.with_value_of(param, fixed_);
     return;
   }
+  const Names options = options_for(param, usual);
   const auto draw = [&]() -> int64_t {
     if (preferred_.has(param)) {
       const auto named = std::find(options.begin(), options.end(), preferred_.text(param));
       if (named != options.end()) {
         return named - options.begin();
       }
-      // true asks for any value but the first, and false for the first.
-      probability = preferred_.flag(param) ? 1 : 0;
+      // false asks for the first value, and anything else for another.
+      probability = preferred_.text(param) == "false" ? 0 : 1;
     }
     if (options.size() == 1 || !sample_chance(probability, seed_for(param))) {
       return 0;
@@ -115,6 +180,10 @@ void Draft::choose(const std::string& param, const Names& options, double probab
   const int64_t index = limits_.accepts(param) ? decide(param, draw) : 0;
   const std::string& value = options[std::min(index, std::ssize(options) - 1)];
   case_.params = case_.params.merged(Params::from_assignments({param + "=" + value}));
+}
+
+bool Draft::may_choose(std::string_view param) const {
+  return accepts(param) && !is_fixed(param) && !limits_.menus.contains(param);
 }
 
 bool Draft::flag(const std::string& param, double probability) {
@@ -134,6 +203,8 @@ int64_t Draft::settle(const std::string& name, int64_t wanted, int64_t least, co
   for (const auto& [other, size] : dims_) {
     candidates.push_back(size);
   }
+  std::ranges::sort(candidates, {},
+                    [&](int64_t size) { return std::pair(std::abs(size - wanted), size); });
   // Far enough for any step or head size in use. The candidates cover fixed sizes beyond it.
   constexpr int64_t kReach = 1024;
   for (int64_t distance = 0; distance <= kReach + std::ssize(candidates); ++distance) {
@@ -148,17 +219,28 @@ int64_t Draft::settle(const std::string& name, int64_t wanted, int64_t least, co
   refuse("{}: no size of {} fits --dim and the other dimensions", recipe_.variant, name);
 }
 
+int64_t Draft::draw_dim(const std::string& name, int64_t usual) const {
+  Shape landmarks = limits_.dims.landmarks(name);
+  // The far end of a range has cases of its own, and would make many of the others slow.
+  constexpr int64_t kLargestUsualSize = 256;
+  for (const DimRules::Bound& bound : limits_.dims.bounds()) {
+    if (bound.dim == name && bound.inward < 0 && bound.size > kLargestUsualSize) {
+      std::erase(landmarks, bound.size);
+    }
+  }
+  // A kernel's own sizes matter most, so they are drawn even where the usual one is allowed.
+  const bool keep = allows(name, usual) && sample_chance(0.7, seed_for(name + " usual"));
+  return keep || prefers(name) || landmarks.empty()
+             ? usual
+             : sample(rc::gen::elementOf(landmarks), seed_for(name + " named"));
+}
+
 int64_t Draft::dim(const std::string& name, const Shape& usual, const Fits& fits) {
-  const int64_t wanted = decide(name, [&] {
-    const int64_t size = sample(rc::gen::elementOf(usual), seed_for(name));
-    const Shape landmarks = limits_.dims.landmarks(name);
-    // A kernel's own sizes matter most, so they are drawn even where the usual one is allowed.
-    const bool keep = allows(name, size) && sample_chance(0.7, seed_for(name + " usual"));
-    return keep || landmarks.empty()
-               ? size
-               : sample(rc::gen::elementOf(landmarks), seed_for(name + " named"));
-  });
-  return recipe_.choices.back().second = settle(name, wanted, 1, fits);
+  const int64_t drawn =
+      prefers(name) ? preferred_.integer(name) : sample(rc::gen::elementOf(usual), seed_for(name));
+  const int64_t size = settle(name, decide(name, [&] { return draw_dim(name, drawn); }), 1, fits);
+  enlargements_[name] = std::max(1.0, static_cast<double>(size) / static_cast<double>(drawn));
+  return recipe_.choices.back().second = size;
 }
 
 int64_t Draft::batch() {
@@ -171,18 +253,50 @@ int64_t Draft::batch() {
   return dim("B", size() <= Size::medium ? Shape{1, 2, 2, 3} : Shape{1});
 }
 
+int64_t Draft::draw_length(const std::string& name, Size size, double most) const {
+  if (prefers(name)) {
+    // Powers of two stay as they are. Other lengths vary with the seed, by up to a sixteenth.
+    const int64_t length = preferred_.integer(name);
+    const bool stays = std::has_single_bit(static_cast<uint64_t>(length));
+    const int64_t more = stays ? 0 : sample_below(length / 16 + 1, seed_for(name));
+    return static_cast<int64_t>(std::min(static_cast<double>(length + more), std::max(most, 1.0)));
+  }
+  auto index = static_cast<size_t>(size);
+  while (index > 0 && static_cast<double>(kShortest[index]) > most) {
+    --index;
+  }
+  if (this->size() == Size::tiny && sample_chance(kEmptyShare, seed_for(name + " empty"))) {
+    return 0;
+  }
+  const double longest = std::clamp<double>(most, kShortest[index], kLongest[index]);
+  return sample(lengths(kShortest[index], static_cast<int64_t>(longest)), seed_for(name));
+}
+
+// The nearest allowed length would be the same one for every draw outside a range.
+int64_t Draft::into_rule(const std::string& name, int64_t wanted) const {
+  if (allows(name, wanted) || sample_chance(0.25, seed_for(name + " at the end"))) {
+    return wanted;
+  }
+  const int64_t least = limits_.dims.least(name);
+  int64_t moved = wanted;
+  for (const DimRules::Bound& end : limits_.dims.bounds()) {
+    if (end.dim != name || std::abs(end.inward) != 1) {
+      continue;
+    }
+    const int64_t span = std::abs(end.other_end - end.size);
+    if (end.size == least && wanted < least) {
+      moved = least + wanted % span;
+    } else if (end.inward < 0 && wanted > end.size) {
+      moved = end.size - wanted % (span / 2 + 1);
+    }
+  }
+  return moved;
+}
+
 int64_t Draft::length(const std::string& name, Size size, double most) {
-  const int64_t wanted = decide(name, [&]() -> int64_t {
-    auto index = static_cast<size_t>(size);
-    while (index > 0 && static_cast<double>(kShortest[index]) > most) {
-      --index;
-    }
-    if (this->size() == Size::tiny && sample_chance(kEmptyShare, seed_for(name + " empty"))) {
-      return 0;
-    }
-    const double longest = std::clamp<double>(most, kShortest[index], kLongest[index]);
-    return sample(lengths(kShortest[index], static_cast<int64_t>(longest)), seed_for(name));
-  });
+  const int64_t context = limits_.context ? limits_.context->second : INT64_MAX;
+  const int64_t wanted = decide(
+      name, [&] { return into_rule(name, std::min(draw_length(name, size, most), context)); });
   return recipe_.choices.back().second = settle(name, wanted, 0, {});
 }
 
@@ -191,6 +305,8 @@ int64_t Draft::same_length(const std::string& name, int64_t other) {
 }
 
 Tensor Draft::add(const std::string& name, const Shape& shape, DType dtype, const Fill& fill) {
+  const double count = std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies());
+  require_room("elements of " + name, count, capacity().inputs);
   return case_.inputs[name] = make_tensor(dtype, shape, seed_for("values of " + name), fill);
 }
 

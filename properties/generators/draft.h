@@ -5,6 +5,8 @@
 #include <functional>
 #include <string>
 
+#include "properties/generators/capacity.h"
+#include "properties/generators/edges.h"
 #include "properties/generators/fill.h"
 #include "properties/generators/recipe.h"
 
@@ -26,22 +28,50 @@ class Draft {
   // How much work a case may be, relative to f32. The oracle is slower for f64 and for gradients.
   double effort() const;
 
+  bool is_real() const { return recipe_.real; }
+  bool prefers(std::string_view decision) const { return preferred_.has(decision); }
+
+  // The room that length() gets: `usual` in an ordinary case, and `most` at real shapes. Where
+  // --dim has enlarged the dimensions drawn so far, an ordinary case gets as much more, times
+  // `enlarged`, so that it stays long.
+  double room(double usual, double most, double enlarged = 1) const;
+  // By how much --dim has enlarged a dimension.
+  double enlargement(const std::string& dim) const;
+
+  Capacity capacity() const { return {dtype(), limits_.large}; }
+  void require_room(std::string_view what, double count, double most) const;
+
+  // How many of the batch items and key heads that were drawn get values of their own. Tensors are
+  // added at these sizes, and the rest are copies.
+  struct Originals {
+    int64_t batch;
+    int64_t heads;
+  };
+  Originals originals(int64_t batch, int64_t key_heads);
+  // The whole sizes, if there are to be copies.
+  const std::optional<Originals>& copied_to() const { return copied_to_; }
+
   // In each list, the simplest comes first.
   bool chance(const std::string& name, double probability);
   int64_t below(const std::string& name, int64_t count);
   double one_of(const std::string& name, const std::vector<double>& options);
 
+  // Whether this case has such values. Only a probe that prefers them does.
+  bool has(Edge edge);
+
   // Whether to include an optional tensor.
   bool uses(const std::string& tensor, double probability);
 
-  // Sets a parameter to the first of `options`, which are JSON or bare words, or with
+  // Sets a parameter to the first of `usual`, which are JSON or bare words, or with
   // `probability` to one of the others. The first is the default, where there is one.
-  void choose(const std::string& param, const Names& options, double probability);
+  void choose(const std::string& param, const Names& usual, double probability);
   bool flag(const std::string& param, double probability);
   void set(const std::string& param, int64_t value);
   bool accepts(std::string_view argument) const { return limits_.accepts(argument); }
   const Params& fixed() const { return fixed_; }
   bool is_fixed(std::string_view param) const { return fixed_.has(param); }
+  // Whether choose() is free to give the parameter any value.
+  bool may_choose(std::string_view param) const;
   const Params& params() const { return case_.params; }
 
   // One of `usual`, or the nearest size that --dim and `fits` allow.
@@ -67,6 +97,10 @@ class Draft {
 
  private:
   int64_t decide(const std::string& name, const std::function<int64_t()>& draw);
+  Names options_for(const std::string& param, Names options) const;
+  int64_t draw_dim(const std::string& name, int64_t usual) const;
+  int64_t draw_length(const std::string& name, Size size, double most) const;
+  int64_t into_rule(const std::string& name, int64_t wanted) const;
   int64_t settle(const std::string& name, int64_t wanted, int64_t least, const Fits& fits);
 
   Recipe recipe_;
@@ -75,6 +109,8 @@ class Draft {
   Params fixed_;
   Params preferred_;
   Dims dims_;
+  std::map<std::string, double> enlargements_;
+  std::optional<Originals> copied_to_;
   Case case_;
 };
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "properties/generators/edges.h"
+
 namespace attncheck {
 namespace {
 
@@ -24,7 +26,8 @@ Names changed_params(const Problem& problem) {
 }  // namespace
 
 bool Limits::accepts(std::string_view argument) const {
-  return !arguments || contains(*arguments, argument.substr(0, argument.find('.')));
+  const std::string_view whole = argument.substr(0, argument.find('.'));
+  return !contains(without, whole) && (!arguments || contains(*arguments, whole));
 }
 
 std::optional<std::string> Limits::objection(const Problem& problem) const {
@@ -34,7 +37,7 @@ std::optional<std::string> Limits::objection(const Problem& problem) const {
   if (const Names differing = params.conflicts(problem.given); !differing.empty()) {
     return "it needs another value of the fixed parameter " + differing[0];
   }
-  if (!arguments) {
+  if (!arguments && without.empty()) {
     return std::nullopt;
   }
   for (const std::string& name : changed_params(problem)) {
@@ -64,6 +67,16 @@ Names features_of(const Problem& problem) {
     features.emplace_back(kGradOut);
   }
   return features;
+}
+
+Names edges_of(const Recipe& recipe) {
+  Names edges;
+  for (const auto& [name, value] : recipe.choices) {
+    if (value != 0 && contains(edge_names(), name)) {
+      edges.push_back(name);
+    }
+  }
+  return edges;
 }
 
 }  // namespace attncheck

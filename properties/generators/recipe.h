@@ -1,6 +1,7 @@
 // A generated case in a few numbers. Shrinking works on these, never on tensors.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -24,6 +25,9 @@ struct Recipe {
   Size size = Size::tiny;
   uint64_t seed = 0;
   bool gradients = false;
+  bool real = false;  // it has the shapes that models use, and may take far more work
+  // A size that --dim names, which the first draw has to have.
+  std::optional<std::pair<std::string, int64_t>> named_size = {};
   // Every decision that the generator made, in order. Smaller is simpler. Empty until drawn.
   std::vector<std::pair<std::string, int64_t>> choices;
 };
@@ -35,6 +39,13 @@ struct Limits {
   // The optional tensors and parameters that may be used, if not all.
   std::optional<Names> arguments;
   bool large = false;  // as with --large
+  Names without = {};  // optional tensors, parameters and edges that are ruled out
+  // From --model: the values of a parameter in place of the generator's, and tensors for every
+  // case.
+  std::map<std::string, Names, std::less<>> menus = {};
+  Names always = {};
+  // Also from --model: a dimension, and the most tokens that it or any other length has.
+  std::optional<std::pair<std::string, int64_t>> context = {};
 
   bool accepts(std::string_view argument) const;
 
@@ -44,5 +55,8 @@ struct Limits {
 
 // The optional tensors of a problem, and its parameters that differ from their defaults.
 Names features_of(const Problem& problem);
+
+// The edges that a drawn recipe has.
+Names edges_of(const Recipe& recipe);
 
 }  // namespace attncheck

@@ -65,6 +65,29 @@ Roster select_kernels(const GateOptions& options, const Names& only) {
   return roster;
 }
 
+// The rules that reject a kernel in at least so many types.
+Names rules_in(const Rejections& rejections, size_t types) {
+  Names rules;
+  for (const auto& [rule, dtypes] : rejections) {
+    if (dtypes.size() >= types) {
+      rules.push_back(rule);
+    }
+  }
+  return rules;
+}
+
+// A looser contract than the default only makes a fault harder to catch.
+Names options_past_defaults(const Candidate& candidate) {
+  Names options;
+  if (candidate.contract.name().starts_with("strict")) {
+    options.push_back("--precision " + candidate.contract.name());
+  }
+  for (const std::string& promise : candidate.required) {
+    options.push_back("--require " + promise);
+  }
+  return options;
+}
+
 FaultResult fault_result(const FaultyKernel& fault, const Candidate& candidate,
                          const GateSummary& gate, const Rejections& rejections) {
   FaultResult result{fault.name, fault.kind, fault.variant, fault.description};
@@ -84,11 +107,8 @@ FaultResult fault_result(const FaultyKernel& fault, const Candidate& candidate,
       result.missed_dtypes.push_back(name_of(dtype));
     }
   }
-  for (const auto& [rule, dtypes] : rejections) {
-    if (dtypes.size() == candidate.dtypes.size()) {
-      result.rules.push_back(rule);
-    }
-  }
+  result.rules = rules_in(rejections, candidate.dtypes.size());
+  result.needs = options_past_defaults(candidate);
   return result;
 }
 
@@ -109,9 +129,7 @@ ControlResult control_result(const Candidate& candidate, const GateSummary& gate
       result.worst_grade = std::max(result.worst_grade, cell.worst_grade);
     }
   }
-  for (const auto& [rule, dtypes] : rejections) {
-    result.rules.push_back(rule);
-  }
+  result.rules = rules_in(rejections, 1);
   return result;
 }
 
@@ -137,7 +155,15 @@ void run_selftest(GateOptions options, const Names& only, Report& report) {
   options.stop_at_first_failure = true;
   options.explains = is_control;
   const GateSummary gate = run_gate(roster.candidates, options);
-  const std::vector<Rejections> rejections = try_usual_rules(roster.candidates, options);
+  const std::vector<Rejections> rejections =
+      try_usual_rules(roster.candidates, options, Inputs::gaussian);
+  // That takes as long again, and compares nothing unless both faults and controls run.
+  const std::vector<Rejections> on_own_cases =
+      only.empty() ? try_usual_rules(roster.candidates, options, Inputs::own_cases)
+                   : std::vector<Rejections>();
+  const auto own_case_rules = [&](size_t i, size_t types) {
+    return only.empty() ? std::optional(rules_in(on_own_cases[i], types)) : std::nullopt;
+  };
 
   SelftestSummary& summary =
       report.selftest.emplace(SelftestSummary{options.seed, gate.cases, usual_rule_names()});
@@ -147,10 +173,12 @@ void run_selftest(GateOptions options, const Names& only, Report& report) {
     const Candidate& candidate = roster.candidates[i];
     if (!is_control(candidate)) {
       summary.faults.push_back(fault_result(*roster.faults[i], candidate, gate, rejections[i]));
+      summary.faults.back().own_case_rules = own_case_rules(i, candidate.dtypes.size());
       sound = sound && summary.faults.back().missed_dtypes.empty();
       continue;
     }
     summary.controls.push_back(control_result(candidate, gate, rejections[i]));
+    summary.controls.back().own_case_rules = own_case_rules(i, 1);
     std::ranges::copy_if(
         gate.failures, std::back_inserter(summary.false_alarms),
         [&](const Failure& failure) { return failure.implementation == candidate.name(); });

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "core/error.h"
 #include "core/parallel.h"
 #include "properties/checks/execution.h"
 #include "properties/gate/plan.h"
@@ -72,6 +73,78 @@ Names rejecting_rules(const Implementation& implementation, Expectation& expecta
   return names;
 }
 
+class RuleTrial {
+ public:
+  RuleTrial(const std::vector<Candidate>& candidates, const GateOptions& options)
+      : candidates_(candidates),
+        options_(options),
+        plan_(candidates, options),
+        rejections_(candidates.size()) {}
+
+  std::vector<Rejections> on_gaussian_inputs() {
+    parallel_for(std::ssize(plan_.batches()) * kCases, [&](int64_t i) {
+      const Batch& batch = plan_.batches()[i / kCases];
+      const Recipe recipe{.variant = batch.variant->name,
+                          .dtype = batch.dtype,
+                          .property = kAgreement,
+                          .probe = "random",
+                          .size = i % 4 == 0 ? Size::medium : Size::small,
+                          .seed = mix(options_.seed, i),
+                          .gradients = batch.gradients};
+      try_case(batch, [&] { return generate_first_fit(recipe, batch.limits); });
+    });
+    return rejections_;
+  }
+
+  std::vector<Rejections> on_own_cases() {
+    parallel_for(plan_.size(), [&](int64_t number) {
+      try {
+        try_case(plan_.batch_of(number), [&] { return plan_.generate(number); });
+      } catch (const InputError&) {
+        return;  // The gate has not run it either.
+      }
+    });
+    return rejections_;
+  }
+
+ private:
+  // Those that some rule has yet to reject in this type.
+  std::vector<size_t> still_open(const Batch& batch) {
+    const std::lock_guard lock(mutex_);
+    std::vector<size_t> open;
+    for (size_t c = 0; c < candidates_.size(); ++c) {
+      const auto rejects = [&](const auto& rule) { return rule.second.contains(batch.dtype); };
+      if (takes(candidates_[c], batch) &&
+          std::ranges::count_if(rejections_[c], rejects) < std::ssize(kRules)) {
+        open.push_back(c);
+      }
+    }
+    return open;
+  }
+
+  void try_case(const Batch& batch, const std::function<Generated()>& generate) {
+    const std::vector<size_t> open = still_open(batch);
+    if (open.empty() || (options_.interrupted != nullptr && *options_.interrupted)) {
+      return;
+    }
+    const Generated generated = generate();
+    Expectation expectation(generated.problem, /*digits50_work=*/0, generated.copies);
+    for (const size_t c : open) {
+      const Names rules = rejecting_rules(*candidates_[c].implementation, expectation);
+      const std::lock_guard lock(mutex_);
+      for (const std::string& rule : rules) {
+        rejections_[c][rule].insert(batch.dtype);
+      }
+    }
+  }
+
+  const std::vector<Candidate>& candidates_;
+  const GateOptions& options_;
+  Plan plan_;
+  std::mutex mutex_;
+  std::vector<Rejections> rejections_;
+};
+
 }  // namespace
 
 Names usual_rule_names() {
@@ -83,34 +156,9 @@ Names usual_rule_names() {
 }
 
 std::vector<Rejections> try_usual_rules(const std::vector<Candidate>& candidates,
-                                        const GateOptions& options) {
-  const Plan plan(candidates, options);
-  std::vector<Rejections> rejections(candidates.size());
-  std::mutex mutex;
-  parallel_for(std::ssize(plan.batches()) * kCases, [&](int64_t i) {
-    const Batch& batch = plan.batches()[i / kCases];
-    if (options.interrupted != nullptr && *options.interrupted) {
-      return;
-    }
-    const Recipe recipe{.variant = batch.variant->name,
-                        .dtype = batch.dtype,
-                        .property = kAgreement,
-                        .probe = "random",
-                        .size = i % 4 == 0 ? Size::medium : Size::small,
-                        .seed = mix(options.seed, i),
-                        .gradients = batch.gradients};
-    Expectation expectation(generate_first_fit(recipe, batch.limits).problem, /*digits50_work=*/0);
-    for (size_t c = 0; c < candidates.size(); ++c) {
-      if (takes(candidates[c], batch)) {
-        const Names rules = rejecting_rules(*candidates[c].implementation, expectation);
-        const std::lock_guard lock(mutex);
-        for (const std::string& rule : rules) {
-          rejections[c][rule].insert(batch.dtype);
-        }
-      }
-    }
-  });
-  return rejections;
+                                        const GateOptions& options, Inputs inputs) {
+  RuleTrial trial(candidates, options);
+  return inputs == Inputs::gaussian ? trial.on_gaussian_inputs() : trial.on_own_cases();
 }
 
 }  // namespace attncheck

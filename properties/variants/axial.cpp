@@ -160,10 +160,17 @@ Suite axial() {
   return {.default_cases = 144,
           .draw = draw_axial,
           .probes = probes,
-          .preferred_by_property = {{"hidden-nan", R"({"valid": true})"}},
+          .preferred_by_property = {{"hidden-nan", R"({"valid": true})"},
+                                    {"unused-nan", R"({"valid": true})"}},
+          .real_shapes = {{"large lattices", "rank=2, A0=130, A1=2, C=5, layers=false, time=false"},
+                          {"large lattices", "rank=2, A0=3, A1=4, C=64, layers=false, time=false"},
+                          {"large lattices", "B=17, rank=2, A0=3, A1=2, layers=false, time=false"}},
+          .edges = with_each({Edge::zero_rows}),
+          .lengths = {"T"},
           .sequence = "T",
           .conceal_more = conceal_absent,
           .checks = {{"masked-lattice", block_lattice_laws}},
+          .conceal_unused = conceal_absent,
           .conventions = axial_conventions};
 }
 

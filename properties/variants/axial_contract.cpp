@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "properties/checks/masked_lattice.h"
+#include "properties/variants/magnitudes.h"
 #include "properties/variants/parts.h"
 
 namespace attncheck::suites {
@@ -44,7 +45,9 @@ void draw_axial_contract(Draft& draft) {
   const int64_t length = lattice.shape[draft.params().integer("axis")];
   const int64_t channels =
       draft.dim("C", draft.size() == Size::small ? Shape{1, 3, 8, 17, 32, 65} : Shape{1, 2, 3, 8});
-  draft.add("x", lattice.x_shape(channels), draft.is("constants") ? constant(1.1) : gaussian());
+  // A dense line sums its cells with weights up to 1.
+  draft.add("x", lattice.x_shape(channels),
+            draft.is("constants") ? constant(1.1) : gaussian(value_size(draft, 64)));
   Shape kernel = {length, length};
   if (draft.chance("a kernel per line", 0.5)) {
     kernel.insert(kernel.begin(), element_count(lattice.x_shape(1)) / length);
@@ -67,20 +70,30 @@ Conventions axial_contract_conventions(const Problem& problem) {
 
 Suite axial_contract() {
   const std::string sparse = R"({"valid": true})";
-  return {.default_cases = 336,
-          .draw = draw_axial_contract,
-          .probes = {{"random", Size::medium, "{}", kGraded},
-                     {"signed kernel", Size::medium, "{}", kGraded},
-                     {"tiny kernel", Size::small, sparse},
-                     {"cancelling kernel", Size::small, sparse},
-                     {"lopsided kernel", Size::small, sparse},
-                     {"constants", Size::medium}},
-          .preferred_by_property = {{"hidden-nan", sparse}},
-          .values = {"x"},
-          .independent_dims = {"B", "T"},
-          .conceal_more = conceal_absent,
-          .checks = {{"masked-lattice", contraction_lattice_laws}},
-          .conventions = axial_contract_conventions};
+  return {
+      .default_cases = 336,
+      .draw = draw_axial_contract,
+      .probes = {{"random", Size::medium, "{}", kGraded},
+                 {"signed kernel", Size::medium, "{}", kGraded},
+                 {"tiny kernel", Size::small, sparse},
+                 {"cancelling kernel", Size::small, sparse},
+                 {"lopsided kernel", Size::small, sparse},
+                 {"constants", Size::medium}},
+      .preferred_by_property = {{"hidden-nan", sparse}, {"unused-nan", sparse}},
+      .real_shapes = {{"large lattices",
+                       "rank=2, A0=1030, A1=2, C=8, axis=0, a kernel per line=false, time=false"},
+                      {"large lattices", "rank=3, A0=17, A1=16, A2=9, C=64, time=false"},
+                      {"large lattices", "B=33, rank=2, A0=5, A1=7, C=256, time=false"},
+                      {"large lattices",
+                       "rank=2, A0=260, A1=65, C=4, axis=1, a kernel per line=false, time=false"}},
+      .edges = with_each({Edge::huge_values, Edge::tiny_values}),
+      .lengths = {"T"},
+      .values = {"x"},
+      .independent_dims = {"B", "T"},
+      .conceal_more = conceal_absent,
+      .checks = {{"masked-lattice", contraction_lattice_laws}},
+      .conceal_unused = conceal_absent,
+      .conventions = axial_contract_conventions};
 }
 
 }  // namespace attncheck::suites

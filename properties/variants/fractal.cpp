@@ -7,6 +7,8 @@ namespace {
 
 // Tokens times levels and heads. The ensemble steps through each a dozen times or more.
 constexpr double kSteps = 400;
+// The same times a state's size, at real shapes: about a second.
+constexpr double kMostStateSteps = 4e6;
 
 void draw_fractal(Draft& draft) {
   const int64_t b = draft.batch();
@@ -14,7 +16,11 @@ void draw_fractal(Draft& draft) {
   const int64_t levels =
       draft.dim("N", draft.size() > Size::medium ? Shape{1} : Shape{1, 2, 3, 3, 4});
   const auto recurrences = static_cast<double>(std::max<int64_t>(b, 1) * heads.count * levels);
-  const double most = draft.size() > Size::medium ? INFINITY : std::max(kSteps / recurrences, 70.0);
+  const double room =
+      draft.room(kSteps / recurrences,
+                 kMostStateSteps / recurrences / static_cast<double>(heads.size * heads.size));
+  const double most =
+      draft.size() > Size::medium && !draft.is_real() ? INFINITY : std::max(room, 70.0);
   const int64_t length = draft.length("L", draft.size(), most);
   draft.add("x", {b, length, heads.channels()}, layer_input(draft));
   add_fractal_weights(draft, "", heads, levels);
@@ -63,6 +69,12 @@ Suite fractal() {
   return {.default_cases = 90,
           .draw = draw_fractal,
           .probes = probes,
+          .real_shapes = {{"prefill", "H=16, D=4, N=2, L=33"},
+                          {"decode", "B=17, H=4, D=4, N=3, L=1, state_s=true, state_z=true"},
+                          {"prefill", "H=1, D=64, N=2, L=17"},
+                          {"decode", "H=1, D=128, N=1, L=1, state_s=true, state_z=true"},
+                          {"many heads with long rows", "B=2, H=4, D=2, N=2, L=520"}},
+          .edges = with_each({Edge::zero_rows}),
           .sequence = "L",
           .carried = {{"final_s", "state_s"}, {"final_z", "state_z"}},
           .conventions = fractal_conventions};

@@ -3,6 +3,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "properties/variants/magnitudes.h"
 #include "properties/variants/packing.h"
 #include "properties/variants/parts.h"
 
@@ -11,6 +12,8 @@ namespace {
 
 // Tokens times the state's size: a few milliseconds.
 constexpr double kDeltaUpdates = 6e4;
+// The same for the originals at real shapes: 2,048 tokens of two heads of 128.
+constexpr double kMostDeltaUpdates = 1.4e8;
 // Never so short that it cannot reach a third chunk of 64.
 constexpr double kLeastDeltaRoom = 140;
 
@@ -44,7 +47,7 @@ DeltaSizes draw_delta_sizes(Draft& draft, bool packed) {
   DeltaSizes n;
   const Shape sizes = delta_head_sizes(draft);
   n.d = draft.dim("D", sizes);
-  n.dv = draft.chance("Dv differs", 0.4) ? draft.dim("Dv", sizes) : draft.same_length("Dv", n.d);
+  n.dv = draw_value_size(draft, n.d, sizes, 0.4);
   const bool wide = std::max(n.d, n.dv) >= 32;
   const bool costly = wide || draft.size() >= Size::large;
   const bool needs_batch = packed || draft.recipe().property == "batch-invariance";
@@ -53,8 +56,17 @@ DeltaSizes draw_delta_sizes(Draft& draft, bool packed) {
   n.h = draft.dim("H", grouped ? Shape{2, 3} : costly ? Shape{1} : Shape{1, 2});
   const Shape readers = grouped ? Shape{2 * n.h, 3 * n.h} : Shape{n.h, n.h, n.h, 2 * n.h};
   n.hq = draft.dim("Hq", readers, [&](int64_t heads) { return heads % n.h == 0; });
-  const auto state = static_cast<double>(std::max<int64_t>(n.b, 1) * n.hq * n.d * (n.d + n.dv));
-  const double room = 2 * kDeltaUpdates * draft.effort() / state;
+  const auto readers_in = [](const DeltaSizes& of) {
+    return static_cast<double>(std::max<int64_t>(of.b, 1) * of.hq);
+  };
+  const auto state = static_cast<double>(n.d * (n.d + n.dv));
+  const double usual = 2 * kDeltaUpdates * draft.effort() / state / readers_in(n);
+  const double tokens =
+      most_tokens(draft, readers_in(n) * static_cast<double>(std::max(n.d, n.dv)));
+  const Draft::Originals few = draft.originals(n.b, n.h);
+  n = {few.batch, n.hq / n.h * few.heads, few.heads, 0, n.d, n.dv};
+  const double most = std::min(kMostDeltaUpdates / state / readers_in(n), tokens);
+  const double room = draft.room(usual, most, draft.enlargement("D"));
   n.length = draft.length("L", draft.size(), std::max(room, kLeastDeltaRoom));
   return n;
 }
@@ -75,7 +87,12 @@ Tensor with_row_lengths(const Tensor& tensor, DType dtype,
   return Tensor::from_values(dtype, tensor.shape(), values);
 }
 
-// No longer than 1, as in models: the recurrence diverges where β·|k|² passes 2.
+// Models with a beta normalize their keys, since the recurrence diverges where β·|k|² passes 2.
+// Those of gated linear attention are about √D long.
+double key_length(Draft& draft, const DeltaSizes& n) {
+  return draft.has(Edge::long_keys) ? std::max(2.0, std::sqrt(static_cast<double>(n.d))) : 1;
+}
+
 void add_delta_keys(Draft& draft, const DeltaSizes& n) {
   Fill direction = draft.is("constants") ? constant(0.7) : gaussian();
   if (draft.is("aligned keys")) {
@@ -89,12 +106,13 @@ void add_delta_keys(Draft& draft, const DeltaSizes& n) {
   const Tensor k = draft.add("k", {n.b, n.h, n.length, n.d}, draft.dtype(), direction);
   const bool uneven = draft.is("random") && draft.chance("short keys", 0.5);
   const uint64_t seed = draft.seed_for("key lengths");
+  const double length = key_length(draft, n);
   k.copy_from(with_row_lengths(k, k.dtype(), [&](int64_t row) {
-    return uneven ? 0.7 + 0.3 * signed_unit(mix(seed, row % n.length)) : 1;
+    return uneven ? 0.7 + 0.3 * signed_unit(mix(seed, row % n.length)) : length;
   }));
 }
 
-Fill delta_values(const Draft& draft, const DeltaSizes& n) {
+Fill delta_values(Draft& draft, const DeltaSizes& n, double size) {
   if (draft.is("readout")) {
     return one_hot(n.dv);
   }
@@ -105,7 +123,7 @@ Fill delta_values(const Draft& draft, const DeltaSizes& n) {
   if (draft.is("constants")) {
     return constant(1.1);
   }
-  return draft.is("offset values") ? gaussian(1, 4) : gaussian();
+  return draft.is("offset values") ? gaussian(1, 4) : with_edges(draft, gaussian(), size);
 }
 
 Fill log_decays(Draft& draft, bool per_channel) {
@@ -119,7 +137,8 @@ Fill log_decays(Draft& draft, bool per_channel) {
   }
   // At a mean of 3, exp of a chunk's sum leaves f32 in 30 tokens; at 20, in five.
   const bool strong = draft.is("strong decay") || draft.is("loud and quiet values");
-  const bool lasting = draft.is("repeated keys") || draft.is("aligned keys");
+  const bool lasting =
+      draft.is("repeated keys") || draft.is("aligned keys") || draft.prefers("lasting");
   const double mean = strong    ? draft.one_of("decay", {20, 3})
                       : lasting ? 0.004
                                 : draft.one_of("decay", {0.05, 0.05, 0.5, 0.004});
@@ -129,7 +148,7 @@ Fill log_decays(Draft& draft, bool per_channel) {
   };
 }
 
-Fill betas(Draft& draft) {
+Fill betas(Draft& draft, double key_length) {
   if (draft.is("beta at 0 and 1")) {
     return [](const Element& e) { return static_cast<double>(e.below(2)); };
   }
@@ -141,16 +160,18 @@ Fill betas(Draft& draft) {
     const double any = std::abs(signed_unit(draft.seed_for("any beta")));
     return constant(draft.one_of("beta level", {1, any, any, any / 16, 1 + 0.9 * any}));
   }
-  return [](const Element& e) { return e.uniform(); };
+  return [=](const Element& e) { return e.uniform() / (key_length * key_length); };
 }
 
 void draw_gated_delta(Draft& draft) {
-  draft.choose("scale", {"null", "0.125", "1", "0.3"}, 0.35);
+  choose_scale(draft, {"null", "0.125", "1", "0.3"}, 0.35);
   const bool packed = draw_packing(draft);
   const DeltaSizes n = draw_delta_sizes(draft, packed);
   draft.add("q", {n.b, n.hq, n.length, n.d}, draft.is("constants") ? constant(0.3) : gaussian());
   add_delta_keys(draft, n);
-  draft.add("v", {n.b, n.h, n.length, n.dv}, delta_values(draft, n));
+  // A state sums the values of up to a few hundred tokens.
+  const double size = value_size(draft, 64);
+  draft.add("v", {n.b, n.h, n.length, n.dv}, delta_values(draft, n, size));
   if (draft.uses("log_decay", 0.75)) {
     const bool per_channel = draft.chance("decay per channel", 0.3);
     draft.add_wide("log_decay",
@@ -158,11 +179,11 @@ void draw_gated_delta(Draft& draft) {
                    log_decays(draft, per_channel));
   }
   if (draft.uses("beta", 0.75)) {
-    draft.add("beta", {n.b, n.h, n.length}, betas(draft));
+    draft.add("beta", {n.b, n.h, n.length}, betas(draft, key_length(draft, n)));
   }
   const int64_t states = packed ? add_offsets(draft, {{"cu_seqlens", {"L"}, n.length}}) : n.b;
   if (draft.uses("state_s", 0.4)) {
-    draft.add_wide("state_s", {states, n.h, n.d, n.dv}, gaussian());
+    draft.add_wide("state_s", {states, n.h, n.d, n.dv}, gaussian(size));
   }
 }
 
@@ -215,6 +236,12 @@ std::optional<std::string> delta_hidden_by(const Problem& problem, const Shape& 
 Suite gated_delta() {
   const std::string decays = R"({"log_decay": true})";
   const std::string corrects = R"({"beta": true})";
+  // The initial states then still count after several chunks.
+  const std::string packed = "cu_seqlens=true, state_s=true, log_decay=true, lasting=true, ";
+  Extras edges = with_each({Edge::huge_values, Edge::tiny_values, Edge::outlier_channels});
+  edges.insert(edges.begin(), {{kEdgeValues, "long-keys=true, beta=false"},
+                               {kEdgeValues, "beta=true, long-keys=true"},
+                               {kEdgeValues, "scale=true, negative-scale=true"}});
   return {
       .default_cases = 348,
       .draw = draw_gated_delta,
@@ -243,6 +270,25 @@ Suite gated_delta() {
                  {"packed", Size::medium, R"({"cu_seqlens": true, "state_s": false})", kGraded},
                  {"offset values", Size::large},
                  {"constants", Size::very_large}},
+      .real_shapes = {{"prefill", "H=32, Hq=32, D=128, L=130, beta=true"},  // Qwen3-Next
+                      {"mixed batches", packed + "H=2, Hq=2, D=32, N=4, L=2100, beta=false"},
+                      {"decode", "B=17, H=8, Hq=8, D=64, L=1, state_s=true"},
+                      {"wide heads with long rows", "H=1, Hq=1, D=128, L=520"},
+                      {"many heads with long rows", "B=2, H=16, Hq=16, D=8, L=1030"},
+                      {"mixed batches", packed + "H=1, Hq=1, D=64, N=3, L=1100"},
+                      {"mixed batches", packed + "H=4, Hq=4, D=8, N=9, L=4100"},
+                      {"mixed batches", "cu_seqlens=true, H=8, Hq=8, D=16, N=65, L=520"},
+                      {"prefill", "H=4, Hq=4, D=256, Dv=512, L=17"},
+                      {"prefill", "H=4, Hq=64, D=16, L=130"},
+                      {"decode", "H=32, Hq=32, D=128, L=1, state_s=true"},
+                      {"decode", "B=257, H=2, Hq=2, D=16, L=2"},
+                      {"wide heads with long rows", "H=1, Hq=1, D=64, L=2100, lasting=true"},
+                      {"many heads with long rows", "H=4, Hq=4, D=4, L=33000"},
+                      {"prefill", "B=2, H=16, Hq=16, D=32, L=70", "strides"}},
+      .real_shapes_with_gradients = {{"prefill", "B=5, H=16, Hq=16, D=8, L=17"},
+                                     {"prefill", "H=1, Hq=1, D=4, L=260"}},
+      .edges = edges,
+      .probes_by_dim = {{"N", {{"packed", Size::large, R"({"cu_seqlens": true})", kGraded}}}},
       .sequence = "L",
       .values = {"v"},
       .bounded = {"k", "log_decay", "beta"},

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "properties/checks/unused_keys.h"
 #include "properties/variants/parts.h"
 
 namespace attncheck::suites {
@@ -8,6 +9,8 @@ namespace {
 
 // Query-key pairs in a case. The ensemble visits each a dozen times or more.
 constexpr double kHybridPairs = 2e4;
+// The same times the head size, at real shapes: about a second.
+constexpr double kMostHybridWork = 4e6;
 
 void draw_hybrid(Draft& draft) {
   add_hybrid_weights(draft, "", draw_hybrid_context(draft));
@@ -49,13 +52,16 @@ Heads draw_hybrid_context(Draft& draft) {
   choose_hybrid_params(draft, "");
   const int64_t b = draft.batch();
   const Heads heads = draw_heads(draft, /*even_size=*/true);
-  const double pairs = kHybridPairs / static_cast<double>(std::max<int64_t>(b, 1) * heads.count);
+  const auto units = static_cast<double>(std::max<int64_t>(b, 1) * heads.count);
+  const double pairs =
+      draft.room(kHybridPairs / units, kMostHybridWork / units / static_cast<double>(heads.size));
   const bool is_long = draft.size() > Size::medium;
   const bool has_past = draft.uses("past_k", is_long ? 1 : 0.4);
   const int64_t past = has_past ? draft.length("P", draft.size(), pairs) : 0;
   const double most =
       std::min(std::max(std::sqrt(pairs), 70.0), pairs / static_cast<double>(past + 1));
   const int64_t length = draft.length("L", draft.size(), most);
+  draft.require_room("scores", units * length * (past + length), draft.capacity().scores);
   draft.add("x", {b, length, heads.channels()}, layer_input(draft));
   if (has_past) {
     draft.add("past_k", {b, heads.count, past, heads.size}, gaussian());
@@ -81,11 +87,21 @@ Suite hybrid() {
   return {.default_cases = 96,
           .draw = draw_hybrid,
           .probes = probes,
-          .preferred_by_property = {{"hidden-keys", R"({"mask": true})"}},
+          .preferred_by_property = {{"hidden-keys", R"({"mask": true})"},
+                                    {"unused-nan",
+                                     R"({"mask": true, "past_k": true, "left padding": true})"}},
+          .real_shapes = {{"prefill", "H=16, D=4, L=17, past_k=false"},
+                          {"decode", "H=1, D=128, L=1, P=520"},
+                          {"decode", "B=9, H=8, D=4, L=1, P=260"},
+                          {"prefill", "H=2, D=64, L=5, P=33"},
+                          {"many heads with long rows", "B=2, H=4, D=4, L=2, P=2100"}},
+          .edges = with_each({Edge::zero_rows}),
+          .lengths = {"L", "P"},
           .sequence = "L",
           .key_dims = {"P", "L"},
           .values = {"past_v"},
           .carried = {{"present_k", "past_k"}, {"present_v", "past_v"}},
+          .conceal_unused = unused_past_keys,
           .conventions = hybrid_conventions};
 }
 

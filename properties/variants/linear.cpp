@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "properties/variants/magnitudes.h"
 #include "properties/variants/packing.h"
 #include "properties/variants/parts.h"
 
@@ -8,11 +9,13 @@ namespace {
 
 // Tokens times the state's size: a few milliseconds.
 constexpr double kStateUpdates = 3e5;
+// The same for the originals at real shapes: 4,096 tokens of two heads of 128.
+constexpr double kMostStateUpdates = 1.4e8;
 
 void choose_linear_params(Draft& draft) {
   draft.choose("feature_map", {"elu1", "identity"}, 0.3);
   draft.choose("offset", {"0", "0.25", "1", "0.381966"}, 0.3);
-  draft.choose("scale", {"1", "0.125", "0.3"}, 0.3);
+  choose_scale(draft, {"1", "0.125", "0.3"}, 0.3);
   draft.choose("causal", {"true", "false"}, 0.25);
   // A fixed epsilon is used by one kind of normalization only.
   draft.choose("normalize",
@@ -69,8 +72,8 @@ void draw_linear(Draft& draft) {
   choose_linear_params(draft);
   const bool is_long = draft.size() >= Size::large;
   const bool packed = draw_packing(draft);
-  const int64_t b = draw_batch(draft, packed);
-  const int64_t h = draft.dim("H", is_long ? Shape{1} : Shape{1, 2, 3});
+  const int64_t batch = draw_batch(draft, packed);
+  const int64_t heads = draft.dim("H", is_long ? Shape{1} : Shape{1, 2, 3});
   // Signed features cancel in the denominator, more with each channel.
   Shape sizes = is_long || draft.is("signed features") ? Shape{2, 4, 8} : head_sizes(draft.size());
   if (draft.is("awkward heads")) {
@@ -79,20 +82,27 @@ void draw_linear(Draft& draft) {
   const int64_t d = draft.dim("D", sizes);
   const double widest = 128 * 128 * std::min(1.0, 2 * draft.effort());
   const auto room = [&](int64_t size) {
-    return static_cast<double>(size * d) <= widest || !draft.allows("Dv", 16);
+    return static_cast<double>(size * d) <= widest || draft.is_real() || !draft.allows("Dv", 16);
   };
-  const int64_t dv = draft.chance("Dv differs", 0.4) || !room(d) ? draft.dim("Dv", sizes, room)
-                                                                 : draft.same_length("Dv", d);
-  const auto state = static_cast<double>(std::max<int64_t>(b, 1) * h * d * dv);
+  const int64_t dv = draw_value_size(draft, d, sizes, 0.4, room);
+  const auto [b, h] = draft.originals(batch, heads);
+  const auto per_token = [&](int64_t units, int64_t size) {
+    return static_cast<double>(std::max<int64_t>(units, 1) * size);
+  };
+  const double usual = kStateUpdates * draft.effort() / per_token(batch * heads, d * dv);
+  const double most = std::min(kMostStateUpdates / per_token(b * h, d * dv),
+                               most_tokens(draft, per_token(batch * heads, std::max(d, dv))));
   // Never so short that it stays inside a first chunk of 64.
-  const int64_t length =
-      draft.length("L", draft.size(), std::max(kStateUpdates * draft.effort() / state, 80.0));
+  const int64_t length = draft.length(
+      "L", draft.size(), std::max(draft.room(usual, most, draft.enlargement("D")), 80.0));
 
   const auto [q, k] =
       queries_and_keys(draft, static_cast<double>(d * std::max<int64_t>(length, 1)));
   draft.add("q", {b, h, length, d}, q);
   draft.add("k", {b, h, length, d}, k);
-  Fill v = gaussian();
+  // A state sums the values of a few hundred tokens.
+  const double size = value_size(draft, 256);
+  Fill v = with_edges(draft, gaussian(), size);
   if (draft.is("readout")) {
     v = one_hot(dv);
   } else if (draft.is("edge readout")) {
@@ -103,7 +113,7 @@ void draw_linear(Draft& draft) {
   draft.add("v", {b, h, length, dv}, v);
   const int64_t states = packed ? add_offsets(draft, {{"cu_seqlens", {"L"}, length}}) : b;
   if (draft.uses("state_s", 0.35)) {
-    draft.add_wide("state_s", {states, h, d, dv}, gaussian(2));
+    draft.add_wide("state_s", {states, h, d, dv}, gaussian(2 * size));
   }
   if (draft.uses("state_z", 0.35)) {
     draft.add_wide("state_z", {states, h, d}, [](const Element& e) { return 1 + 4 * e.uniform(); });
@@ -135,6 +145,8 @@ Suite linear() {
   const std::string stateless = R"({"state_s": false, "state_z": false})";
   const std::string guarded =
       R"({"state_s": false, "state_z": false, "normalize": false, "offset": false, "scale": false})";
+  Extras edges = with_each({Edge::huge_values, Edge::tiny_values, Edge::outlier_channels});
+  edges.push_back({kEdgeValues, "scale=true, negative-scale=true"});
   return {
       .default_cases = 324,
       .draw = draw_linear,
@@ -156,6 +168,25 @@ Suite linear() {
                  {"offset values", Size::very_large},
                  {"constants", Size::very_large}},
       .largest_with_gradients = Size::very_large,
+      .real_shapes = {{"prefill", "H=32, D=64, L=260"},
+                      {"decode", "B=33, H=8, D=64, L=1, state_s=true, state_z=true"},
+                      {"wide heads with long rows", "H=1, D=128, L=1030"},
+                      {"many heads with long rows", "B=2, H=16, D=8, L=2100"},
+                      {"mixed batches", "cu_seqlens=true, H=4, D=32, N=9, L=2100, state_s=true"},
+                      {"prefill", "H=4, D=256, Dv=512, L=33"},
+                      {"prefill", "H=128, D=32, L=70"},
+                      {"decode", "H=32, D=128, L=1, state_s=true, state_z=true"},
+                      {"decode", "B=257, H=2, D=16, L=2"},
+                      {"wide heads with long rows", "H=2, D=64, L=2100"},
+                      {"many heads with long rows", "H=4, D=4, L=33000"},
+                      {"mixed batches", "cu_seqlens=true, H=8, D=16, N=65, L=520"},
+                      {"prefill", "B=2, H=16, D=32, L=130", "strides"}},
+      .real_shapes_with_gradients = {{"prefill", "H=32, D=64, L=70"},
+                                     {"wide heads with long rows", "H=1, D=64, L=520"},
+                                     {"many heads with long rows", "B=5, H=8, D=8, L=520"},
+                                     {"mixed batches", "cu_seqlens=true, H=4, D=16, N=9, L=1100"}},
+      .edges = edges,
+      .probes_by_dim = {{"N", {{"packed", Size::large, R"({"cu_seqlens": true})", kGraded}}}},
       .sequence = "L",
       .values = {"v"},
       .independent_dims = {"B", "H"},

@@ -45,7 +45,7 @@ bool draw_packing(Draft& draft) {
   }
   // Other probes are about long rows or about masks, unless they or a rule for N ask for packing.
   const double usual = draft.is("random") ? 0.1 : 0;
-  const double share = draft.dim_rules().limits("N") ? 0.5 : usual;
+  const double share = draft.dim_rules().limits("N") && !draft.prefers("B") ? 0.5 : usual;
   return property == "packing" || draft.chance("cu_seqlens", share);
 }
 
@@ -65,7 +65,10 @@ int64_t add_offsets(Draft& draft, const std::vector<PackedAxis>& axes) {
     for (size_t a = 0; fits && a < axes.size(); ++a) {
       const int64_t left = axes[a].length - offsets[a].back();
       const std::string name = fmt::format("sequence {} of {}", index, axes[a].tensor);
-      const int64_t wanted = index == empty ? 0 : wanted_length(draft, name, left, count - index);
+      const bool decodes = axes[a].decodes && draft.seed_for(name + " decodes") % 4 != 0;
+      const int64_t wanted = index == empty ? 0
+                             : decodes      ? std::min<int64_t>(1, left)
+                                            : wanted_length(draft, name, left, count - index);
       fits = settle_length(draft.dim_rules(), axes[a], wanted, left, piece, rest);
     }
     for (size_t a = 0; fits && a < axes.size(); ++a) {

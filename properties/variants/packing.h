@@ -14,6 +14,7 @@ struct PackedAxis {
   std::string tensor;
   Names dims;
   int64_t length;
+  bool decodes = false;  // most sequences have one token, as in a server's batch
 };
 
 // Adds the offsets of sequences that each stay inside --dim. Returns N.

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "properties/variants/magnitudes.h"
 
 namespace attncheck::suites {
 namespace {
@@ -54,6 +55,26 @@ Shape head_sizes(Size size) {
 
 Shape awkward_head_sizes() {
   return {9, 20, 36, 48, 65, 72, 88, 100, 112, 120, 129, 136, 160, 192, 200, 255};
+}
+
+int64_t draw_value_size(Draft& draft, int64_t d, const Shape& usual, double probability,
+                        const Draft::Fits& fits) {
+  probability = !draft.is_real() ? probability : draft.prefers("Dv") ? 1 : 0;
+  const bool differs = draft.chance("Dv differs", probability) || (fits && !fits(d));
+  return differs ? draft.dim("Dv", usual, fits) : draft.same_length("Dv", d);
+}
+
+double most_tokens(const Draft& draft, double elements_per_token) {
+  // A quarter of the capacity takes a few tenths of a second to judge.
+  return draft.capacity().outputs / 4 / elements_per_token;
+}
+
+Extras with_each(const std::vector<Edge>& edges) {
+  Extras extras;
+  for (const Edge edge : edges) {
+    extras.push_back({kEdgeValues, name_of(edge) + "=true"});
+  }
+  return extras;
 }
 
 Fill tilted_one_hot(int64_t width, int64_t length, bool growing) {
@@ -106,7 +127,7 @@ std::vector<Probe> layer_probes(Size largest) {
           {"constants", Size::medium}};
 }
 
-Fill layer_input(const Draft& draft) {
+Fill layer_input(Draft& draft) {
   if (draft.is("small inputs")) {
     // The mean square is then about the norms' epsilon.
     return gaussian(0x1p-9);
@@ -117,7 +138,7 @@ Fill layer_input(const Draft& draft) {
   if (draft.is("offset inputs")) {
     return gaussian(0.5, 1.5);
   }
-  return draft.is("constants") ? constant(0.7) : gaussian();
+  return draft.is("constants") ? constant(0.7) : with_edges(draft, gaussian(), value_size(draft));
 }
 
 Heads draw_heads(Draft& draft, bool even_size, const std::string& param) {

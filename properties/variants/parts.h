@@ -11,6 +11,17 @@ Shape head_sizes(Size size);
 // Sizes that leave a tail after whole vectors or tiles, and the large ones that models use.
 Shape awkward_head_sizes();
 
+// Dv: one of `usual` with that probability, or else D. A real shape says which.
+int64_t draw_value_size(Draft& draft, int64_t d, const Shape& usual, double probability,
+                        const Draft::Fits& fits = {});
+
+// The length at which a real shape's output, of so many elements for each token, is large enough.
+double most_tokens(const Draft& draft, double elements_per_token);
+
+// The probe of every case that has an edge.
+inline constexpr const char* kEdgeValues = "edge values";
+Extras with_each(const std::vector<Edge>& edges);
+
 // One-hot values that grow or fade along the sequence, so that the newest or the oldest key that a
 // channel sees stands out of it, however many keys share the channel.
 Fill tilted_one_hot(int64_t width, int64_t length, bool growing);
@@ -23,7 +34,7 @@ void add_mask(Draft& draft, const Shape& full);
 
 // The probes that every layer has, and the `x` for them.
 std::vector<Probe> layer_probes(Size largest);
-Fill layer_input(const Draft& draft);
+Fill layer_input(Draft& draft);
 
 // Draws H and D, with C = H·D.
 struct Heads {

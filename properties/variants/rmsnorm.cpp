@@ -12,8 +12,11 @@ void draw_rmsnorm(Draft& draft) {
       draft.size() == Size::medium ? Shape{512, 1025, 4096} : head_sizes(draft.size());
   const int64_t channels =
       draft.dim("C", draft.is("awkward widths") ? awkward_head_sizes() : widths);
+  const auto width = static_cast<double>(channels);
+  // The ensemble runs a dozen times.
+  const double most = most_tokens(draft, 12 * width * static_cast<double>(std::max<int64_t>(b, 1)));
   const int64_t rows =
-      draft.length("L", draft.size(), kNormalizedElements / static_cast<double>(channels));
+      draft.length("L", draft.size(), draft.room(kNormalizedElements / width, most));
   // Squares of these overflow f16, so the sum has to be formed in f32.
   const Fill x = draft.is("huge inputs") ? gaussian(300) : layer_input(draft);
   draft.add("x", {b, rows, channels}, x);
@@ -34,11 +37,21 @@ Suite rmsnorm() {
   std::vector<Probe> probes = layer_probes(Size::very_large);
   probes.push_back({"huge inputs", Size::small});
   probes.push_back({"awkward widths", Size::small, "{}", kGraded});
-  return {.default_cases = 144,
-          .draw = draw_rmsnorm,
-          .probes = probes,
-          .independent_dims = {"B", "L"},
-          .conventions = rmsnorm_conventions};
+  return {
+      .default_cases = 144,
+      .draw = draw_rmsnorm,
+      .probes = probes,
+      .real_shapes = {{"prefill", "C=7168, L=9"},
+                      {"decode", "B=65, C=896, L=1"},
+                      {"prefill", "C=16384, L=3"},
+                      {"prefill", "C=8, L=8200"},
+                      {"decode", "B=5, C=2880, L=1"},
+                      {"decode", "C=8192, L=1, outlier-channels=true"}},
+      .real_shapes_with_gradients = {{"prefill", "C=4096, L=3"}, {"prefill", "B=5, C=8, L=260"}},
+      .edges = with_each(
+          {Edge::huge_values, Edge::tiny_values, Edge::outlier_channels, Edge::zero_rows}),
+      .independent_dims = {"B", "L"},
+      .conventions = rmsnorm_conventions};
 }
 
 }  // namespace attncheck::suites

@@ -1,4 +1,5 @@
 #include "properties/checks/rotation.h"
+#include "properties/variants/magnitudes.h"
 #include "properties/variants/parts.h"
 
 namespace attncheck::suites {
@@ -9,9 +10,13 @@ constexpr double kRotatedElements = 4e4;
 void draw_rope(Draft& draft) {
   draft.flag("interleaved", 0.4);
   draft.choose("base", {"10000", "500000", "100", "1000000"}, 0.4);
-  const bool far = draft.is("long positions");
-  draft.choose("position_offset",
-               far ? Names{"0", "2048", "4097", "32768", "131071"} : Names{"0", "1", "7", "100"},
+  const bool farthest = draft.has(Edge::far_positions);
+  const bool far = draft.is("long positions") || draft.is_real();
+  const Names offsets = farthest ? Names{"262144", "1048575"}
+                        : far    ? Names{"0", "2048", "4097", "32768", "131071"}
+                                 : Names{"0", "1", "7", "100"};
+  // A kernel that takes no offset has the first.
+  draft.choose("position_offset", draft.accepts("position_offset") ? offsets : Names{"0"},
                far ? 1 : 0.4);
   draft.choose("rotary_dim", {"null", "2", "4", "6", "16"}, 0.3);
   const auto rotary = draft.params().optional_integer("rotary_dim");
@@ -20,11 +25,16 @@ void draw_rope(Draft& draft) {
   const int64_t d = draft.dim("D", head_sizes(draft.size()), [&](int64_t size) {
     return rotary ? size >= *rotary : size % 2 == 0;
   });
+  const auto width = static_cast<double>(h * d);
+  const double most = most_tokens(draft, width * static_cast<double>(std::max<int64_t>(b, 1)));
   const int64_t length =
-      draft.length("L", draft.size(), kRotatedElements / static_cast<double>(h * d));
-  draft.add("x", {b, h, length, d}, draft.is("constants") ? constant(1) : gaussian());
+      draft.length("L", draft.size(), draft.room(kRotatedElements / width, most));
+  // A rotated pair is up to √2 times as large.
+  draft.add(
+      "x", {b, h, length, d},
+      draft.is("constants") ? constant(1) : with_edges(draft, gaussian(), value_size(draft, 2)));
   if (draft.uses("positions", 0.4)) {
-    const int64_t span = far ? 131072 : 2 * length + 8;
+    const int64_t span = farthest ? 1 << 20 : far ? 131072 : 2 * length + 8;
     draft.add("positions", {b, length}, DType::i64,
               [=](const Element& e) { return static_cast<double>(e.below(span)); });
   }
@@ -43,11 +53,23 @@ Conventions rope_conventions(const Problem& problem) {
 }  // namespace
 
 Suite rope() {
+  Extras edges = with_each({Edge::far_positions, Edge::huge_values, Edge::tiny_values});
+  edges.push_back({kEdgeValues, "positions=true, far-positions=true"});
   return {.default_cases = 144,
           .draw = draw_rope,
           .probes = {{"random", Size::very_large, "{}", kGraded},
                      {"long positions", Size::small},
                      {"constants", Size::very_large}},
+          .real_shapes = {{"prefill", "H=32, D=128, L=70, base=500000, rotary_dim=false"},
+                          {"decode", "B=65, H=8, D=128, L=1, positions=true"},
+                          {"wide heads with long rows", "H=1, D=64, L=4100"},
+                          {"prefill", "H=16, D=256, L=17, rotary_dim=64, base=10000000"},
+                          {"prefill", "B=2, H=128, D=64, L=9"},
+                          {"decode", "B=3, H=71, D=96, L=1"},
+                          {"many heads with long rows", "B=2, H=12, D=8, L=1030"},
+                          {"many heads with long rows", "H=1, D=2, L=131072, rotary_dim=false"}},
+          .real_shapes_with_gradients = {{"prefill", "B=2, H=32, D=64, L=5"}},
+          .edges = edges,
           .independent_dims = {"B", "H"},
           .checks = {{"rotation", rotation}},
           .conventions = rope_conventions};

@@ -1,93 +1,30 @@
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 #include <cmath>
 
 #include "properties/checks/state_carry.h"
+#include "properties/checks/unused_keys.h"
+#include "properties/variants/magnitudes.h"
 #include "properties/variants/packing.h"
 #include "properties/variants/parts.h"
 #include "properties/variants/softmax_diagnosis.h"
+#include "properties/variants/softmax_sizes.h"
 
 namespace attncheck::suites {
 namespace {
 
-// Query-key pairs in a case, at head size 16: a few milliseconds, and for the one probe that makes
-// both lengths long, a few tenths of a second.
-constexpr double kPairs = 1.25e6;
-constexpr double kPairsWhenSquare = 18e6;
+using Sizes = SoftmaxSizes;
 
-struct Sizes {
-  int64_t b;
-  int64_t hq;
-  int64_t hkv;
-  int64_t d;
-  int64_t dv;
-  int64_t lq = 0;
-  int64_t lk = 0;
-};
-
-// These probes look at the edges of long rows, with equal weights and tilted values.
-bool is_tilted(const Draft& draft) {
-  return draft.is("edge readout") || draft.is("long window readout") || draft.is("long square");
+// At real shapes, a case has the options that would shorten its rows only if it asks for them.
+double option_rarity(const Draft& draft) {
+  return draft.is_real() ? 0 : 1;
 }
 
-// A gradient that is summed in 16 bits stands out only after hundreds of tiles, and over enough
-// rows for the grade.
-Sizes draw_long_sums(Draft& draft, bool packed) {
-  constexpr double kLongest = 33'000;  // just past 32,768
-  Sizes n{draw_batch(draft, packed), 0, draft.dim("Hkv", {1})};
-  n.hq = draft.dim("Hq", {n.hkv}, [&](int64_t heads) { return heads % n.hkv == 0; });
-  n.d = draft.dim("D", {8});
-  n.dv = draft.same_length("Dv", n.d);
-  const bool tall = draft.is("sums over queries");
-  const int64_t few = (tall ? n.lk : n.lq) = draft.dim(tall ? "Lk" : "Lq", {32});
-  // --dim may ask for more than 32 rows of 8 channels. Past 16 times that, the sums get shorter.
-  const double room = 32.0 * 8 / static_cast<double>(std::max<int64_t>(1, n.b * n.hq * few * n.d));
-  (tall ? n.lq : n.lk) =
-      draft.length(tall ? "Lq" : "Lk", Size::huge, kLongest * std::min(1.0, 16 * room));
-  return n;
-}
-
-Sizes draw_sizes(Draft& draft, bool packed) {
-  if (draft.probe().starts_with("sums over") && byte_size(draft.dtype()) == 2) {
-    return draw_long_sums(draft, packed);
-  }
-  const bool is_long = draft.size() >= Size::large;
-  const bool readout = draft.probe().ends_with("readout");
-  Sizes n{draw_batch(draft, packed)};
-  n.hkv = draft.dim("Hkv", is_long ? Shape{1} : Shape{1, 1, 2, 2, 3});
-  n.hq =
-      draft.dim("Hq", is_long ? Shape{n.hkv} : Shape{n.hkv, n.hkv, 2 * n.hkv, 2 * n.hkv, 3 * n.hkv},
-                [&](int64_t heads) { return heads % n.hkv == 0; });
-  const Shape sizes = draft.is("awkward heads") ? awkward_head_sizes() : head_sizes(draft.size());
-  n.d = draft.dim("D", readout && is_long ? Shape{4, 8} : sizes);
-  // A wide one-hot v leaves fewer keys to each channel.
-  const Shape value_sizes = readout && draft.size() > Size::tiny ? Shape{24, 32} : sizes;
-  n.dv = draft.chance("Dv differs", readout ? 1 : 0.35) ? draft.dim("Dv", value_sizes)
-                                                        : draft.same_length("Dv", n.d);
-
-  const double width = std::max(1.0, static_cast<double>(n.d + n.dv) / 40);
-  const double heads = static_cast<double>(std::max<int64_t>(1, n.b * n.hq));
-  // Faults at the edges need rows of 512 keys, also where there are gradients.
-  const double effort = draft.effort() * (draft.has_gradients() && is_tilted(draft) ? 3 : 1);
-  const double pairs =
-      (draft.is("long square") ? kPairsWhenSquare * draft.effort() : kPairs * effort) / width /
-      heads;
-  if (draft.is("one query")) {
-    n.lq = draft.dim("Lq", {1});
-    n.lk = draft.length("Lk", draft.size(), pairs);
-    return n;
-  }
-  if (!draft.chance("lengths differ", draft.size() >= Size::very_large ? 1 : 0.55)) {
-    n.lk = draft.length("Lk", draft.size(), std::sqrt(pairs));
-    n.lq = draft.same_length("Lq", n.lk);
-    return n;
-  }
-  const bool tall = draft.chance("more queries than keys", draft.size() == Size::huge ? 0 : 0.25);
-  int64_t& longer = tall ? n.lq : n.lk;
-  longer = draft.length(tall ? "Lq" : "Lk", draft.size(), pairs);
-  const Size other = draft.chance("few on the short side", 0.35) ? Size::tiny : draft.size();
-  (tall ? n.lk : n.lq) =
-      draft.length(tall ? "Lk" : "Lq", other, pairs / static_cast<double>(longer + 1));
-  return n;
+// Whether the last query can stand at the last key.
+bool aligns_to_the_end(const Draft& draft) {
+  return draft.is_fixed("align") ? draft.fixed().text("align") == "bottom_right"
+                                 : draft.accepts("align");
 }
 
 Names windows_for(const Draft& draft) {
@@ -99,14 +36,16 @@ Names windows_for(const Draft& draft) {
 }
 
 void choose_softmax_params(Draft& draft) {
-  draft.flag("causal", 0.45);
+  // From the top left, a few causal queries would see only the first few of many keys.
+  const bool few_queries = draft.is_real() && draft.prefers("Lq");
+  draft.flag("causal", !few_queries ? 0.45 : aligns_to_the_end(draft) ? 0.75 : 0);
   const Names windows = windows_for(draft);
-  draft.choose("window_left", windows, 0.25);
-  draft.choose("window_right", windows, 0.15);
+  draft.choose("window_left", windows, 0.25 * option_rarity(draft));
+  draft.choose("window_right", windows, 0.15 * option_rarity(draft));
   if (draft.accepts("align") || draft.is_fixed("align")) {
-    draft.choose("align", {"top_left", "bottom_right"}, 0.55);
+    draft.choose("align", {"top_left", "bottom_right"}, few_queries ? 1 : 0.55);
   }
-  draft.choose("scale", {"null", "0.125", "0.3", "0.05"}, 0.35);
+  choose_scale(draft, {"null", "0.125", "0.3", "0.05"}, 0.35);
   draft.choose("softcap", {"0", "1.5", "5", "30", "50"}, 0.2);
   draft.choose("lse_base", {"e", "2"}, 0.15);
   draft.choose("lse_empty", {"-inf", "inf"}, 0.15);
@@ -174,13 +113,21 @@ void add_queries_and_keys(Draft& draft, const Sizes& n) {
     spread = draft.one_of("peak", {3, 6});
   } else if (draft.is("scores at the softcap")) {
     spread = std::max(1.0, params.real("softcap") / 2);
+  } else if (draft.is_real()) {
+    // A few keys then carry each row, and heads and splits differ widely in their lse.
+    spread = draft.one_of("peak", {2, 1, 3});
+  } else if (draft.is(kEdgeValues) && scale < 0) {
+    // At 30, a maximum that is taken at the wrong end is past the range of exp.
+    spread = draft.one_of("peak", {30, 30, 1});
   }
   const bool no_query =
       draft.is("flat scores") || draft.probe().starts_with("exact") || is_tilted(draft);
   const bool constants = draft.is("constants");
-  draft.add("q", {n.b, n.hq, n.lq, n.d},
-            constants ? constant(0.3) : gaussian(no_query ? 0 : spread / (scale * root_d)));
-  draft.add("k", {n.b, n.hkv, n.lk, n.d}, constants ? constant(0.7) : gaussian());
+  const double keys_gain = key_size(draft);
+  const double deviation = no_query ? 0 : spread / (scale * root_d) / keys_gain;
+  draft.add("q", {n.b, n.hq, n.lq, n.d}, constants ? constant(0.3) : gaussian(deviation));
+  draft.add("k", {n.b, n.hkv, n.lk, n.d},
+            constants ? constant(0.7) : with_edges(draft, gaussian(), keys_gain));
 }
 
 Fill values_for(Draft& draft, const Sizes& n) {
@@ -206,24 +153,48 @@ Fill values_for(Draft& draft, const Sizes& n) {
     const int64_t first = n.lk - std::max<int64_t>(1, n.lk / 256);
     return [=](const Element& e) { return e[-2] >= first ? 64 + e.normal() : 0; };
   }
-  return gaussian();
+  if (draft.is_real() && draft.chance("loud ends", 0.5)) {
+    // The first and the last key then make about an eighth of a row each, however long it is.
+    const double gain = std::clamp(static_cast<double>(n.lk) / 8, 1.0, 2048.0);
+    return
+        [=](const Element& e) { return e.normal() * (e[-2] == 0 || e[-2] == n.lk - 1 ? gain : 1); };
+  }
+  // A backward pass sums values over the channels.
+  return with_edges(draft, gaussian(), value_size(draft, draft.has_gradients() ? 256 : 1));
 }
 
 void add_sequences(Draft& draft, const Sizes& n) {
   if (n.lq != n.lk || draft.uses("cu_seqlens_k", 0.6)) {
-    add_offsets(draft, {{"cu_seqlens", {"Lq"}, n.lq}, {"cu_seqlens_k", {"Lk"}, n.lk}});
+    add_offsets(draft, {{"cu_seqlens", {"Lq"}, n.lq, /*decodes=*/draft.prefers("decodes")},
+                        {"cu_seqlens_k", {"Lk"}, n.lk}});
   } else {
     add_offsets(draft, {{"cu_seqlens", {"Lq", "Lk"}, n.lq}});
   }
 }
 
+// An additive mask. Where a row is padding throughout, rounding may give it any weights, but no
+// NaN.
+void add_lowest_bias(Draft& draft, const Sizes& n) {
+  const double lowest = lowest_number(draft.dtype());
+  const double level = draft.one_of("mask level", {lowest, lowest, std::max(lowest, -1e9)});
+  // Such rows would leave no gradient to judge.
+  const bool whole_rows = !draft.has_gradients();
+  draft.add("bias", {n.b, 1, n.lq, n.lk}, [=](const Element& e) {
+    const bool is_padding = whole_rows ? e[-2] % 5 == 1 || e[-1] < e[0] * n.lk / 8 : false;
+    return is_padding || (e[-1] > 0 && e.below(4) == 0) ? level : 0;
+  });
+}
+
 void add_key_limits(Draft& draft, const Sizes& n) {
   const Shape scores = {n.b, n.hq, n.lq, n.lk};
   const double rarity = draft.is("long square") ? 0 : 1;
-  if (draft.uses("mask", 0.25 * rarity)) {
+  if (draft.uses("mask", 0.25 * rarity * option_rarity(draft))) {
     add_mask(draft, scores);
   }
-  if (draft.uses("bias", 0.2 * rarity)) {
+  const bool has_bias = draft.uses("bias", 0.2 * rarity * option_rarity(draft));
+  if (has_bias && draft.has(Edge::lowest_bias)) {
+    add_lowest_bias(draft, n);
+  } else if (has_bias) {
     const double spread = draft.probe().starts_with("exact") ? 3 : 1;
     const double level = draft.is("exact scores") ? draft.one_of("bias level", {0, -120, 100}) : 0;
     const double hidden = draft.chance("bias hides", 0.3) ? 0.3 : 0;
@@ -242,23 +213,26 @@ void add_key_limits(Draft& draft, const Sizes& n) {
 }
 
 void add_head_terms(Draft& draft, const Sizes& n) {
-  if (draft.uses("sinks", 0.2)) {
+  // The gradient of a sink is a sum over the batch, which copies would not spare the oracle.
+  if (draft.uses("sinks", draft.has_gradients() ? 0.2 * option_rarity(draft) : 0.2)) {
     // A sink far above every score would leave no gradient.
     const bool low = draft.has_gradients() && draft.is("very low scores");
     draft.add_wide("sinks", {n.hq}, gaussian(2, low ? -128 : 1));
   }
-  if (draft.uses("alibi_slopes", 0.2)) {
-    // Gentle enough that the farthest keys still count.
+  if (draft.uses("alibi_slopes", 0.2 * option_rarity(draft))) {
+    // Gentle enough that the farthest keys still count. Those of models run from 2^-1/2 to 2^-8.
     const double steepest = 8 / static_cast<double>(std::max<int64_t>({n.lq, n.lk, 16}));
-    draft.add_wide("alibi_slopes", {n.hq},
-                   [=](const Element& e) { return steepest * (0.1 + e.uniform()); });
+    draft.add_wide("alibi_slopes", {n.hq}, [=, real = draft.is_real()](const Element& e) {
+      return real ? std::ldexp(0.7, -static_cast<int>(e[0] % 2 == 0 ? e[0] % 8 : e.below(8)))
+                  : steepest * (0.1 + e.uniform());
+    });
   }
 }
 
 void draw_softmax(Draft& draft) {
   choose_softmax_params(draft);
   const bool packed = draw_packing(draft);
-  const Sizes n = draw_sizes(draft, packed);
+  const Sizes n = draw_softmax_sizes(draft, packed);
   add_queries_and_keys(draft, n);
   draft.add("v", {n.b, n.hkv, n.lk, n.dv}, values_for(draft, n));
   if (packed) {
@@ -284,6 +258,18 @@ Suite softmax() {
   const std::string long_rows = R"({"window_left": false, "more queries than keys": false})";
   const std::string long_window =
       R"({"window_left": true, "lengths differ": false, "mask": false, "kv_len": false})";
+  const std::string tall = R"({"lengths differ": true, "more queries than keys": true})";
+  const std::string every_key =
+      Params::parse(all_keys)
+          .merged(Params::parse(R"({"lengths differ": true, "bias": false})"))
+          .json()
+          .dump();
+  Extras edges = with_each({Edge::huge_values, Edge::tiny_values, Edge::huge_keys,
+                            Edge::outlier_channels, Edge::zero_rows});
+  edges.insert(edges.begin(),
+               {{kEdgeValues, "scale=true, negative-scale=true, softcap=false, causal=true"},
+                {kEdgeValues, "bias=true, lowest-bias=true"},
+                {kEdgeValues, "scale=true, negative-scale=true, causal=false"}});
   return {
       .default_cases = 600,
       .draw = draw_softmax,
@@ -333,6 +319,7 @@ Suite softmax() {
                                 {"batch-invariance", long_rows},
                                 {"strides", R"({"Dv differs": false})"},
                                 {"hidden-keys", R"({"mask": true})"},
+                                {"unused-nan", R"({"kv_len": true, "cu_seqlens": false})"},
                                 {"hidden-nan", R"({"kv_len": true})"},
                                 {"hidden-bits", R"({"causal": true})"}},
       .largest_with_gradients = Size::very_large,
@@ -340,11 +327,26 @@ Suite softmax() {
       .forward_probes = {"flat scores", "constants", "lowest scores"},
       .backward_probes = {{"sums over keys", Size::huge, plain, kGraded, Size::huge},
                           {"sums over queries", Size::huge, plain, kGraded, Size::huge}},
+      .real_shapes = softmax_real_shapes(),
+      .real_shapes_with_gradients = softmax_real_shapes_with_gradients(),
+      .shapes_within = softmax_shapes_within,
+      .edges = edges,
+      .probes_by_dim = {{"Lk",
+                         {{"last keys", Size::huge, every_key},
+                          {"peaked scores", Size::huge, every_key, kGraded},
+                          {"edge readout", Size::huge, R"({"more queries than keys": false})"}}},
+                        {"Lq",
+                         {{"random", Size::very_large, tall, kGraded},
+                          {"causal readout", Size::very_large, tall}}},
+                        {"N", {{"packed", Size::large, R"({"cu_seqlens": true})", kGraded}}}},
+      .lengths = {"Lq", "Lk"},
       .sequence = "Lk",
       .key_dims = {"Lk"},
       .values = {"v"},
       .independent_dims = {"B", "Hq", "Hkv"},
       .checks = {{"state-carry", softmax_state_carry}},
+      .conceal_unused = unused_softmax_keys,
+      .idle_features = idle_windows,
       .conventions = softmax_conventions,
       .hidden_by = softmax_hidden_by};
 }

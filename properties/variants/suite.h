@@ -24,6 +24,17 @@ struct Probe {
 
 inline constexpr bool kGraded = true;
 
+// One case beside the rounds of probes.
+struct Extra {
+  std::string probe;
+  // What it prefers, as in "Hq=32, Lk=8192, causal=true". It is left out if that is an optional
+  // tensor or parameter which the kernel lacks, and which stands first.
+  std::string preferred;
+  std::string property = {};  // if not agreement
+};
+
+using Extras = std::vector<Extra>;
+
 // Another reading of a case, which a kernel may have followed.
 struct Convention {
   std::string description;
@@ -46,6 +57,16 @@ struct Suite {
   Names forward_probes = {};  // those on which any backward pass would give only rounding error
   std::vector<Probe> backward_probes = {};  // only with gradients, and of any size
 
+  // At the shapes that models use, the most telling first.
+  Extras real_shapes = {};
+  Extras real_shapes_with_gradients = {};
+  Extras (*shapes_within)(const Limits&) = nullptr;  // that fixed parameters call for
+  // With an edge each. They run at several sizes, and with gradients too.
+  Extras edges = {};
+  // By dimension, the probes for a size that --dim names, where the first one does not reach it.
+  std::map<std::string, std::vector<Probe>> probes_by_dim = {};
+
+  Names lengths = {"L"};      // the dimensions that count tokens
   std::string sequence = {};  // the dimension along which it is causal
   Names key_dims = {};        // the dimensions that count keys
   Names values = {};          // the inputs that no weight depends on
@@ -55,6 +76,11 @@ struct Suite {
       {};  // an output, and the input it feeds
   std::vector<Concealment> (*conceal_more)(const Subject&) = nullptr;  // in place of hidden keys
   std::map<std::string, Prepare> checks = {};  // in place of the general ones
+
+  // The keys that no query sees.
+  std::vector<Concealment> (*conceal_unused)(const Subject&) = nullptr;
+  // The features of a case that change nothing in it.
+  Names (*idle_features)(const Problem&) = nullptr;
 
   Conventions (*conventions)(const Problem&) = nullptr;
   // Why a query's weight for a key is 0, if it is. Set where one-hot values read the weights out.

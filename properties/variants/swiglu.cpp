@@ -4,13 +4,17 @@ namespace attncheck::suites {
 namespace {
 
 constexpr double kHiddenElements = 8e3;
+// Rows times the size of a weight, at real shapes: about a second in the ensemble.
+constexpr double kMostProducts = 4e6;
 
 void draw_swiglu(Draft& draft) {
   const int64_t b = draft.batch();
   const int64_t channels = draft.dim("C", head_sizes(draft.size()));
   const int64_t hidden = add_swiglu_weights(draft, "", channels);
-  const int64_t rows =
-      draft.length("L", draft.size(), kHiddenElements / static_cast<double>(hidden + channels));
+  const double usual = kHiddenElements / static_cast<double>(hidden + channels);
+  const double most =
+      kMostProducts / static_cast<double>(std::max<int64_t>(b, 1) * hidden * channels);
+  const int64_t rows = draft.length("L", draft.size(), draft.room(usual, most));
   draft.add("x", {b, rows, channels}, layer_input(draft));
 }
 
@@ -39,6 +43,12 @@ Suite swiglu() {
   return {.default_cases = 132,
           .draw = draw_swiglu,
           .probes = probes,
+          .real_shapes = {{"decode", "C=4096, F=17, L=1"},
+                          {"decode", "C=8, F=14336, L=1"},
+                          {"prefill", "C=128, F=344, L=5"},
+                          {"decode", "B=65, C=32, F=65, L=1"},
+                          {"prefill", "C=4, F=5, L=4100"}},
+          .edges = with_each({Edge::outlier_channels, Edge::zero_rows}),
           .independent_dims = {"B", "L"},
           .conventions = swiglu_conventions};
 }

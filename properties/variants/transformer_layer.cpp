@@ -17,6 +17,7 @@ Suite transformer_layer() {
   Suite suite = hybrid();
   suite.default_cases = 64;
   suite.draw = draw_transformer_layer;
+  suite.edges = with_each({Edge::zero_rows, Edge::outlier_channels});
   return suite;
 }
 

@@ -90,6 +90,7 @@ Names keywords_of(const Problem& problem) {
   for (const TensorSpec& spec : forward.output_specs) {
     names.push_back(spec.name);
   }
+  std::erase(names, kGradOut);
   names.emplace_back(kGradOut);
   std::erase_if(names, [](const std::string& name) { return name.find('.') != std::string::npos; });
   return names;
@@ -136,7 +137,7 @@ std::optional<std::string> Declaration::unmet_need(const Problem& problem) const
   for (const ParamSpec& spec : problem.variant->params) {
     const bool fixed = params.has(spec.name);
     const bool taken = !arguments || contains(*arguments, spec.name);
-    if ((fixed || !taken) && !is_indifferent(problem, spec, params)) {
+    if (!spec.only_judges && (fixed || !taken) && !is_indifferent(problem, spec, params)) {
       return fmt::format("the case needs {}={}, and it {}", spec.name,
                          problem.params.text(spec.name),
                          fixed ? "is fixed to " + params.text(spec.name)

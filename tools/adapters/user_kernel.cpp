@@ -172,6 +172,11 @@ std::optional<std::string> wrong_output(const TensorSpec& spec, const Tensor& go
   return std::nullopt;
 }
 
+RunResult as_declared(RunResult skip) {
+  skip.declared = true;
+  return skip;
+}
+
 }  // namespace
 
 UserKernel::UserKernel(const std::string& name, const Declaration& own,
@@ -212,10 +217,10 @@ RunResult UserKernel::run_turn(const Problem& problem, const TensorMap& outputs,
                                const std::optional<Turn>& turn) const {
   const std::vector<DType>& dtypes = declaration_.dtypes;
   if (!dtypes.empty() && std::ranges::count(dtypes, problem.storage) == 0) {
-    return declined("it does not take " + name_of(problem.storage));
+    return as_declared(declined("it does not take " + name_of(problem.storage)));
   }
   if (const auto reason = interrupted() ? "interrupted" : objection(problem)) {
-    return skip(*reason);
+    return as_declared(skip(*reason));
   }
   TensorMap inputs;
   for (const auto& [name, tensor] : problem.inputs) {

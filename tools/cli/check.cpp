@@ -32,6 +32,12 @@ GateOptions gate_options(const Options& options, Session& session) {
   for (const std::string& name : options.properties) {
     gate.large = gate.large || find_property(name).large_cases > 0;
   }
+  for (const std::string& names : options.without) {
+    std::ranges::copy(split(names, ','), std::back_inserter(gate.without));
+  }
+  if (!options.model.empty()) {
+    gate.model = find_model(options.model);
+  }
   for (const std::string& name : options.dtypes) {
     gate.dtypes.push_back(parse_float_type(name));
   }

@@ -1,6 +1,8 @@
 #include <fmt/core.h>
 
 #include "properties/checks/properties.h"
+#include "properties/generators/edges.h"
+#include "properties/models/model.h"
 #include "reports/table.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/implementations.h"
@@ -52,12 +54,27 @@ void print_properties() {
   }
 }
 
+void print_models() {
+  std::vector<Names> rows;
+  for (const Model& model : known_models()) {
+    const ModelLayer& attention = model.layers[0];
+    rows.push_back({"", model.name,
+                    fmt::format("Hq={} Hkv={} D={} Dv={}", attention.heads.at("Hq")[0],
+                                attention.heads.at("Hkv")[0], attention.widths.at("D"),
+                                attention.widths.at("Dv")),
+                    join(model.variants())});
+  }
+  fmt::print("\nModels, for --model\n{}", format_table(rows));
+}
+
 }  // namespace
 
 int list_command(const Options& /*options*/) {
   print_variants();
   print_implementations();
   print_properties();
+  print_models();
+  fmt::print("\nEdge values, for --without\n  {}\n", join(edge_names()));
   return 0;
 }
 

@@ -72,6 +72,14 @@ void add_option(CLI::App& app, Options& o, const std::string& name) {
        }},
       {"--param", [&] { list(o.params, "NAME=VALUE", "Fix a parameter: JSON or a bare word"); }},
       {"--dim", [&] { list(o.dims, "RULE", "Supported shapes: D=64,128  Lq=128n  Dv=D  B=1..4"); }},
+      {"--without",
+       [&] {
+         list(o.without, "NAME", "Rule out an optional tensor or parameter, or edge values");
+       }},
+      {"--model",
+       [&] {
+         text(o.model, "NAME", "One model's shapes: from `attncheck list`, or a config.json");
+       }},
       {"--require",
        [&] { list(o.required, "PROPERTY", "Make an optional promise fail the gate"); }},
       {"--layout", [&] { list(o.layout, "[TENSOR=]bshd", "Sequence comes before heads"); }},
@@ -201,12 +209,13 @@ class Grammar {
     add("check", "The gate: generated cases and properties. Writes attncheck-report.json",
         check_command,
         {"--impl", "--variant", "--property", "--dtype", "--precision", "--param", "--dim",
-         "--require", "--layout", "--seed", "--cases", "--shard", "--threads", "--report",
-         "--failures", "--large", "--untrusted"},
+         "--without", "--model", "--require", "--layout", "--seed", "--cases", "--shard",
+         "--threads", "--report", "--failures", "--large", "--untrusted"},
         "attncheck check\n"
         "attncheck check --impl eigen --variant softmax --dtype bf16 --dim D=64,128\n"
         "attncheck check --variant hybrid --param linear_scope=all --property causality\n"
         "attncheck check --impl py:kernel.py:attention --variant softmax --gradients\n"
+        "attncheck check --impl py:kernel.py:attention --model llama-3-8b\n"
         "attncheck check --cases 2000 --shard 1/4 --report shard1.json")
         .add_flag("--gradients", options_.gradients,
                   "Check your kernel's backward pass too: PyTorch's and JAX's by autograd");

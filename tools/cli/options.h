@@ -24,6 +24,8 @@ struct Options {
   std::string precision;
   Names params;
   Names dims;
+  Names without;
+  std::string model;
   Names required;
   Names layout;
   Names inputs;

@@ -50,6 +50,8 @@ std::map<std::string, Names> selection_of(const Options& options) {
       {"precision", options.precision.empty() ? Names() : Names{options.precision}},
       {"param", options.params},
       {"dim", options.dims},
+      {"without", options.without},
+      {"model", options.model.empty() ? Names() : Names{options.model}},
       {"require", options.required},
       {"layout", options.layout},
       {"gradients", options.gradients ? Names{"true"} : Names()},
@@ -66,7 +68,7 @@ std::map<std::string, Names> selection_of(const Options& options) {
 }  // namespace
 
 void refuse_overwriting_inputs(const Options& options, const std::string& target) {
-  Names sources = {options.case_file, options.baseline};
+  Names sources = {options.case_file, options.baseline, options.model};
   if (!options.golden_folder.empty()) {
     sources.push_back(options.golden_folder + "/" + golden::kManifestName);
   }

@@ -52,6 +52,8 @@ class CheckOptions(RunOptions, ReplayOptions, total=False):
     params: Params | None
     dim: Dims | None
     dims: Dims | None
+    without: OneOrMore | None
+    model: File | None
     gradients: bool
     large: bool
     seed: int | None

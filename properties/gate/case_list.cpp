@@ -1,0 +1,157 @@
+#include "properties/gate/case_list.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+
+#include "properties/variants/parts.h"
+
+namespace attncheck {
+namespace {
+
+Names assignments_in(const Extra& extra) {
+  Names assignments = split(extra.preferred, ',');
+  for (std::string& assignment : assignments) {
+    assignment.erase(0, assignment.find_first_not_of(' '));
+  }
+  return assignments;
+}
+
+bool is_ruled_out(const Extra& extra, const Limits& limits, const Names& optional) {
+  const Names assignments = assignments_in(extra);
+  const auto name_in = [](const std::string& assignment) { return split(assignment, '=')[0]; };
+  const auto has_ruled_out_edge = [&](const std::string& assignment) {
+    const std::string name = name_in(assignment);
+    return contains(edge_names(), name) && contains(limits.without, name);
+  };
+  const std::string first = name_in(assignments[0]);
+  return (contains(optional, first) && !limits.accepts(first) && !limits.params.has(first)) ||
+         std::ranges::any_of(assignments, has_ruled_out_edge);
+}
+
+// So that any first part has its share of both.
+std::vector<Recipe> interleaved(const std::vector<Recipe>& a, const std::vector<Recipe>& b) {
+  std::vector<Recipe> both;
+  for (size_t i = 0, j = 0; i < a.size() || j < b.size();) {
+    const bool from_a = i < a.size() && i * b.size() <= j * a.size();
+    both.push_back(from_a ? a[i++] : b[j++]);
+  }
+  return both;
+}
+
+Extras edges_for(const Suite& suite, bool gradients) {
+  if (!gradients) {
+    return suite.edges;
+  }
+  Extras edges = suites::with_each({Edge::tiny_grad_out, Edge::huge_grad_out});
+  // The tape is too slow for more.
+  if (suite.largest_with_gradients > Size::small) {
+    edges.insert(edges.end(), suite.edges.begin(), suite.edges.end());
+  }
+  return edges;
+}
+
+}  // namespace
+
+std::vector<Recipe> extras_for(const Schedule& schedule, const Limits& limits,
+                               const Names& optional) {
+  const Suite& suite = suite_for(schedule.variant().name);
+  const bool gradients = schedule.has_gradients();
+  const auto add = [&](const Extras& extras, Size size, bool real, std::vector<Recipe>& recipes) {
+    for (const Extra& extra : extras) {
+      const std::string usual = gradients ? kGradients : kAgreement;
+      const std::string property = extra.property.empty() ? usual : extra.property;
+      if (schedule.first_of(property) && !is_ruled_out(extra, limits, optional)) {
+        recipes.push_back(
+            {.variant = schedule.variant().name,
+             .property = property,
+             .probe = extra.probe,
+             .preferred = Params::from_assignments(assignments_in(extra)).json().dump(),
+             .graded = real && !extra.probe.ends_with("readout"),
+             .size = size,
+             .gradients = gradients,
+             .real = real});
+      }
+    }
+  };
+  std::vector<Recipe> shapes;
+  if (suite.shapes_within != nullptr) {
+    add(suite.shapes_within(limits), Size::large, true, shapes);
+  }
+  add(gradients ? suite.real_shapes_with_gradients : suite.real_shapes, Size::large, true, shapes);
+  std::vector<Recipe> edges;
+  for (const Size size : {Size::small, Size::medium, Size::tiny}) {
+    const Size most = gradients ? suite.largest_with_gradients : Size::huge;
+    add(edges_for(suite, gradients), std::min(size, most), false, edges);
+  }
+  return interleaved(shapes, edges);
+}
+
+CaseList::CaseList(Schedule schedule, DType dtype, const Supplement& supplement,
+                   std::optional<int64_t> cases)
+    : schedule_(std::move(schedule)),
+      dtype_(dtype),
+      rounds_(schedule_.default_cases(dtype)),
+      extras_(supplement.extras),
+      extra_count_(std::ssize(extras_)) {
+  if (!cases) {
+    add_sizes(supplement.sizes, INT64_MAX);
+    return;
+  }
+  const int64_t total = *cases;
+  extra_count_ = total * extra_count_ / (rounds_ + extra_count_);
+  add_sizes(supplement.sizes, total / 4);
+  rounds_ = std::max(total - extra_count_ - std::ssize(asked_), (total + 1) / 2);
+  add_promises(supplement.promises);
+}
+
+void CaseList::add_sizes(const std::vector<NamedSize>& sizes, int64_t wanted) {
+  std::vector<Recipe> further;
+  for (const NamedSize& named : sizes) {
+    if (!named.obstacle.empty()) {
+      continue;
+    }
+    std::vector<Recipe> recipes =
+        recipes_for(named, schedule_.variant(), schedule_.has_gradients());
+    if (!schedule_.first_of(recipes[0].property)) {
+      // The run is of other properties than agreement.
+      for (int64_t i = 0; i < std::ssize(recipes); ++i) {
+        recipes[i] = schedule_.recipe(dtype_, i);
+        recipes[i].named_size = {named.dim, named.size};
+      }
+    }
+    asked_.push_back(recipes[0]);
+    further.insert(further.end(), recipes.begin() + 1, recipes.end());
+  }
+  further.resize(std::clamp<int64_t>(wanted - std::ssize(asked_), 0, std::ssize(further)));
+  asked_.insert(asked_.end(), further.begin(), further.end());
+}
+
+void CaseList::add_promises(const Names& promises) {
+  // A promise has nothing to compare in about one case of three.
+  constexpr int64_t kLeastRounds = 4;
+  for (const std::string& promise : promises) {
+    const auto first = schedule_.first_of(promise);
+    for (int64_t round = 0; first && round < kLeastRounds; ++round) {
+      const int64_t index = *first + round * schedule_.round_length();
+      if (index >= rounds_) {
+        asked_.push_back(schedule_.recipe(dtype_, index));
+      }
+    }
+  }
+}
+
+Recipe CaseList::recipe(int64_t index) const {
+  if (index < rounds_) {
+    return schedule_.recipe(dtype_, index);
+  }
+  const int64_t place = index - rounds_;
+  Recipe recipe =
+      place < extra_count_ ? extras_[place % std::ssize(extras_)] : asked_[place - extra_count_];
+  recipe.dtype = dtype_;
+  // Counted down, so that no round has the same seed.
+  recipe.seed = schedule_.seed_of(dtype_, -1 - place);
+  return recipe;
+}
+
+}  // namespace attncheck

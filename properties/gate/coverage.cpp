@@ -1,0 +1,166 @@
+#include "properties/gate/coverage.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "properties/models/model.h"
+#include "properties/variants/suite.h"
+#include "reports/coverage.h"
+
+namespace attncheck {
+namespace {
+
+void note_sizes(const Problem& problem, Coverage& coverage) {
+  const Names& lengths = suite_for(coverage.variant).lengths;
+  bool is_long = false;
+  for (const std::string& dim : problem.variant->dims) {
+    if (problem.dims.contains(dim)) {
+      coverage.largest[dim] = problem.dim(dim);
+      is_long = is_long || (contains(lengths, dim) && problem.dim(dim) > kLongInTokens);
+    }
+  }
+  if (problem.dims.contains("Hq")) {
+    const int64_t key_heads = problem.dim(problem.dims.contains("Hkv") ? "Hkv" : "H");
+    coverage.largest[kGroupSize] = problem.dim("Hq") / std::max<int64_t>(1, key_heads);
+  }
+  if (is_long) {
+    coverage.largest_when_long = coverage.largest;
+    std::erase_if(coverage.largest_when_long,
+                  [&](const auto& size) { return contains(lengths, size.first); });
+  }
+  for (const Model& model : known_models()) {
+    const auto layer = std::ranges::find(model.layers, coverage.variant, &ModelLayer::variant);
+    if (layer != model.layers.end() && layer->has_shape(problem.dims)) {
+      coverage.models[model.name] = problem.dim(layer->length);
+    }
+  }
+}
+
+void note_features(const Problem& problem, Coverage& coverage) {
+  const auto find_idle = suite_for(coverage.variant).idle_features;
+  const Names idle = find_idle != nullptr ? find_idle(problem) : Names();
+  const Names optional = optional_arguments(problem);
+  for (const std::string& feature : features_of(problem)) {
+    const std::string name = feature.substr(0, feature.find('='));
+    if (contains(optional, name)) {
+      coverage.topics.push_back({contains(idle, name) ? topic::kIdle : topic::kFeature, name});
+    }
+  }
+}
+
+}  // namespace
+
+Names optional_arguments(const Problem& example) {
+  Names names = example.absent;
+  std::erase(names, kGradOut);
+  for (const TensorSpec& spec : example.input_specs) {
+    if (spec.optional) {
+      names.push_back(spec.name);
+    }
+  }
+  for (const ParamSpec& spec : example.variant->params) {
+    if (!spec.default_value.empty() && !spec.only_judges) {
+      names.push_back(spec.name);
+    }
+  }
+  // Weights of a layer, which come together.
+  std::erase_if(names, [](const std::string& name) { return name.find('.') != std::string::npos; });
+  return names;
+}
+
+Occasion::Occasion(int64_t case_number, const Problem& problem, const std::string& probe,
+                   const Names& edges)
+    : number(case_number),
+      coverage{.variant = problem.variant->name, .gradients = problem.has_gradients()},
+      is_empty(element_count(problem.output_specs[0].shape) == 0) {
+  for (const auto& [dim, size] : problem.dims) {
+    if (!is_empty || size == 0) {
+      coverage.topics.push_back({topic::kSize, fmt::format("{}={}", dim, size)});
+    }
+  }
+  // An empty output can fail, but passing it proves nothing.
+  if (is_empty) {
+    return;
+  }
+  coverage.topics.push_back({topic::kType, name_of(problem.storage)});
+  if (!probe.empty()) {
+    coverage.topics.push_back({topic::kProbe, probe});
+  }
+  for (const std::string& edge : edges) {
+    coverage.topics.push_back({topic::kEdge, edge});
+  }
+  note_features(problem, coverage);
+  note_sizes(problem, coverage);
+}
+
+void CoverageRecorder::expect(const Coverage& topics) {
+  add_coverage(coverage_, topics);
+}
+
+void CoverageRecorder::add(const Occasion& occasion, const Meeting& meeting) {
+  if (meeting.outcome == Outcome::skipped && !meeting.lists_its_arguments) {
+    programs_skips_.emplace_back(occasion, meeting);
+  } else {
+    count(occasion, meeting);
+  }
+}
+
+void CoverageRecorder::count(const Occasion& occasion, const Meeting& meeting) {
+  Coverage one = occasion.coverage;
+  one.implementation = meeting.implementation;
+  const CaseCounts counts = counts_of(meeting.outcome, meeting.declared);
+  const Coverage& so_far = entry_for(coverage_, one);
+  std::erase_if(one.topics, [&](const Topic& topic) {
+    const bool only_if_expected = topic.kind == topic::kSize || topic.kind == topic::kPromise;
+    return only_if_expected && find_topic(so_far, topic.kind, topic.name) == nullptr;
+  });
+  for (Topic& topic : one.topics) {
+    const bool is_idle = topic.kind == topic::kIdle;
+    topic.kind = is_idle ? topic::kFeature : topic.kind;
+    topic.cases = is_idle ? CaseCounts() : counts;
+  }
+  one.cases = occasion.is_empty ? CaseCounts() : counts;
+  if (counts.judged == 0) {
+    one.largest = one.largest_when_long = one.models = {};
+  }
+  add_coverage(coverage_, one);
+}
+
+void CoverageRecorder::add_promise(const Occasion& occasion, const Meeting& meeting,
+                                   const std::string& promise) {
+  Occasion only = occasion;
+  only.coverage = {occasion.coverage.variant, "", occasion.coverage.gradients};
+  only.coverage.topics = {{topic::kPromise, promise}};
+  // The case itself has been counted.
+  only.is_empty = true;
+  count(only, meeting);
+}
+
+void CoverageRecorder::add_skip(const std::string& implementation, int64_t number,
+                                const std::string& reason) {
+  add_skip_reason(skips_, {implementation, reason, 1, number});
+}
+
+bool CoverageRecorder::never_accepts(const Occasion& occasion, const std::string& implementation) {
+  Coverage whose = occasion.coverage;
+  whose.implementation = implementation;
+  const Coverage& so_far = entry_for(coverage_, whose);
+  const auto is_foreign = [&](const Topic& topic) {
+    const Topic* seen = find_topic(so_far, topic::kFeature, topic.name);
+    return (topic.kind == topic::kFeature || topic.kind == topic::kIdle) &&
+           (seen == nullptr || seen->cases.judged == 0);
+  };
+  return so_far.cases.judged == 0 || std::ranges::any_of(whose.topics, is_foreign);
+}
+
+void CoverageRecorder::finish(GateSummary& summary) {
+  for (auto& [occasion, meeting] : programs_skips_) {
+    meeting.declared = meeting.declared || never_accepts(occasion, meeting.implementation);
+    count(occasion, meeting);
+  }
+  summary.coverage = coverage_;
+  summary.skips = skips_;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,274 @@
+#include "properties/models/config.h"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <cmath>
+
+#include "core/error.h"
+
+namespace attncheck {
+namespace {
+
+// The keys of the language model. Each family has its own names for the same figures.
+class Config {
+ public:
+  explicit Config(const nlohmann::json& json) : keys_(json) {
+    if (json.contains("text_config") && json.at("text_config").is_object()) {
+      keys_ = json.at("text_config");
+    }
+    // A saved file may leave out what its class has as defaults.
+    keys_ = merged(defaults_of(keys_.value("model_type", "")), keys_);
+  }
+
+  std::string family() const { return keys_.value("model_type", ""); }
+  bool has(const std::string& key) const { return keys_.contains(key) && !keys_.at(key).is_null(); }
+  bool flag(const std::string& key, bool fallback = false) const {
+    return has(key) ? keys_.at(key).get<bool>() : fallback;
+  }
+  bool is(const std::string& key, const std::string& word) const {
+    return has(key) && keys_.at(key) == word;
+  }
+
+  double number(const std::string& key, double fallback) const {
+    if (has(key) && !(keys_.at(key).is_number() && keys_.at(key) >= 0)) {
+      refuse("{} is {}, where a number from 0 on is expected", key, keys_.at(key).dump());
+    }
+    return has(key) ? keys_.at(key).get<double>() : fallback;
+  }
+
+  // The first of these that it has.
+  std::optional<int64_t> find_size(const Names& keys) const {
+    for (const std::string& key : keys) {
+      if (has(key) && !(keys_.at(key).is_number_integer() && keys_.at(key) > 0)) {
+        refuse("{} is {}, where a whole number above 0 is expected", key, keys_.at(key).dump());
+      }
+      if (has(key)) {
+        return keys_.at(key).get<int64_t>();
+      }
+    }
+    return std::nullopt;
+  }
+
+  int64_t size(const Names& keys) const {
+    const auto found = find_size(keys);
+    if (!found) {
+      refuse("it has no {}", join(keys, " or "));
+    }
+    return *found;
+  }
+
+  Config part(const std::string& key) const {
+    return Config(has(key) ? keys_.at(key) : nlohmann::json::object());
+  }
+
+  Names words(const std::string& key) const {
+    return has(key) ? keys_.at(key).get<Names>() : Names();
+  }
+
+ private:
+  static nlohmann::json merged(nlohmann::json defaults, const nlohmann::json& given) {
+    defaults.update(given);
+    return defaults;
+  }
+
+  static nlohmann::json defaults_of(const std::string& family) {
+    nlohmann::json defaults = nlohmann::json::object();
+    if (family == "gemma2" || family == "gemma3_text") {
+      defaults = {{"num_attention_heads", 8},
+                  {"num_key_value_heads", 4},
+                  {"head_dim", 256},
+                  {"query_pre_attn_scalar", 256},
+                  {"sliding_window", 4096},
+                  {"max_position_embeddings", family == "gemma2" ? 8192 : 131072}};
+    }
+    if (family == "gemma2") {
+      defaults["attn_logit_softcapping"] = 50;
+    }
+    if (family == "falcon" || family == "gpt_bigcode") {
+      defaults["multi_query"] = true;
+    }
+    return defaults;
+  }
+
+  nlohmann::json keys_;
+};
+
+const Names kHiddenSize = {"hidden_size", "n_embd", "n_embed", "d_model"};
+
+int64_t query_heads(const Config& config) {
+  return config.size({"num_attention_heads", "n_head", "n_heads", "num_heads",
+                      "decoder_attention_heads", "encoder_attention_heads"});
+}
+
+int64_t key_heads(const Config& config) {
+  if (config.flag("multi_query") && !config.flag("new_decoder_architecture")) {
+    return 1;
+  }
+  return config.find_size({"num_key_value_heads", "num_kv_heads", "n_head_kv"})
+      .value_or(query_heads(config));
+}
+
+int64_t head_size(const Config& config) {
+  const auto named = config.find_size({"head_dim", "d_kv", "kv_channels"});
+  return named ? *named : std::max<int64_t>(1, config.size(kHiddenSize) / query_heads(config));
+}
+
+Config rope_settings(const Config& config) {
+  return config.part(config.has("rope_parameters") ? "rope_parameters" : "rope_scaling");
+}
+
+std::string as_value(double number) {
+  return fmt::format("{}", number);
+}
+
+// Nothing where it is D^-1/2.
+std::optional<double> own_scale(const Config& config) {
+  if (config.has("query_pre_attn_scalar")) {
+    const double scalar = config.number("query_pre_attn_scalar", 0);
+    const bool is_usual = scalar == static_cast<double>(head_size(config));
+    return is_usual ? std::nullopt : std::optional(1 / std::sqrt(scalar));
+  }
+  if (config.has("attention_multiplier")) {
+    return config.number("attention_multiplier", 0);
+  }
+  const bool unscaled = config.has("d_kv") || !config.flag("scale_attn_weights", true);
+  return unscaled ? std::optional(1.0) : std::nullopt;
+}
+
+void set_option(ModelLayer& layer, const std::string& param, const std::optional<double>& value,
+                const std::string& otherwise) {
+  layer.menus[param] = {value ? as_value(*value) : otherwise};
+  if (value) {
+    layer.needs.push_back(param);
+  }
+}
+
+void set_tensor(ModelLayer& layer, const std::string& tensor, bool used) {
+  (used ? layer.always : layer.without).push_back(tensor);
+  if (used) {
+    layer.needs.push_back(tensor);
+  }
+}
+
+void set_window(ModelLayer& layer, const Config& config) {
+  layer.menus["window_right"] = {"null"};
+  Names& windows = layer.menus["window_left"] = {"null"};
+  const Names types = config.words("layer_types");
+  const bool slides = config.flag("use_sliding_window", true) &&
+                      (types.empty() || contains(types, "sliding_attention"));
+  if (slides && config.number("sliding_window", 0) > 0) {
+    // It counts the query's own token. Any model also runs prompts that the window does not cut.
+    windows.push_back(std::to_string(config.size({"sliding_window"}) - 1));
+    layer.needs.emplace_back("window_left");
+  }
+}
+
+ModelLayer attention_layer(const Config& config, int64_t hkv, Dims widths,
+                           std::optional<double> scale) {
+  ModelLayer layer{"softmax", {{"Hq", {query_heads(config)}}, {"Hkv", {hkv}}}, std::move(widths)};
+  layer.length = "Lk";
+  set_option(layer, "scale", scale, "null");
+  const double softcap = config.number("attn_logit_softcapping", 0);
+  set_option(layer, "softcap", softcap > 0 ? std::optional(softcap) : std::nullopt, "0");
+  set_window(layer, config);
+  set_tensor(layer, "sinks", config.family() == "gpt_oss");
+  set_tensor(layer, "alibi_slopes",
+             config.flag("alibi") || config.part("attn_config").flag("alibi") ||
+                 config.family() == "bloom");
+  if (config.has("relative_attention_num_buckets")) {
+    set_tensor(layer, "bias", true);
+  }
+  return layer;
+}
+
+// As prefill runs it, and as decoding does, with the projections absorbed into q.
+std::vector<ModelLayer> latent_layers(const Config& config) {
+  const int64_t rotated = config.size({"qk_rope_head_dim"});
+  const int64_t d = config.size({"qk_nope_head_dim"}) + rotated;
+  const int64_t latent = config.size({"kv_lora_rank"});
+  const Config rope = rope_settings(config);
+  const double yarn = 1 + 0.1 * rope.number("mscale_all_dim", 0) *
+                              std::log(std::max(1.0, rope.number("factor", 1)));
+  const double scale = yarn * yarn / std::sqrt(static_cast<double>(d));
+  const Dims plain = {{"D", d}, {"Dv", config.size({"v_head_dim"})}};
+  return {attention_layer(config, query_heads(config), plain,
+                          yarn == 1 ? std::nullopt : std::optional(scale)),
+          attention_layer(config, 1, {{"D", latent + rotated}, {"Dv", latent}}, scale)};
+}
+
+// Kernels get q and k repeated for each head of v.
+ModelLayer delta_layer(const Config& config) {
+  const int64_t heads = config.size({"linear_num_value_heads"});
+  ModelLayer layer{"gated_delta",
+                   {{"Hq", {heads}}, {"H", {heads}}},
+                   {{"D", config.size({"linear_key_head_dim"})},
+                    {"Dv", config.size({"linear_value_head_dim"})}}};
+  set_tensor(layer, "beta", true);
+  set_tensor(layer, "log_decay", true);
+  return layer;
+}
+
+// Nothing for scaled frequencies, which `rope` cannot state.
+std::optional<ModelLayer> rope_layer(const Config& config) {
+  const Config rope = rope_settings(config);
+  const double base = config.number("rope_theta", rope.number("rope_theta", 0));
+  const bool is_scaled = (rope.has("rope_type") && !rope.is("rope_type", "default")) ||
+                         (rope.has("type") && !rope.is("type", "default"));
+  if (base == 0 || is_scaled || config.has("kv_lora_rank")) {
+    return std::nullopt;
+  }
+  const int64_t d = head_size(config);
+  const double share =
+      config.number("partial_rotary_factor", rope.number("partial_rotary_factor", 1));
+  ModelLayer layer{"rope", {{"H", {query_heads(config)}}}, {{"D", d}}};
+  if (key_heads(config) != query_heads(config)) {
+    layer.heads["H"].push_back(key_heads(config));
+  }
+  set_option(layer, "base", base == 10000 ? std::nullopt : std::optional(base), "10000");
+  const double rotated = std::floor(share * static_cast<double>(d));
+  set_option(layer, "rotary_dim", share < 1 ? std::optional(rotated) : std::nullopt, "null");
+  return layer;
+}
+
+ModelLayer norm_layer(const Config& config) {
+  ModelLayer layer{"rmsnorm", {}, {{"C", config.size(kHiddenSize)}}};
+  const double epsilon = config.number("rms_norm_eps", 0);
+  set_option(layer, "epsilon", epsilon == 1e-6 ? std::nullopt : std::optional(epsilon), "1e-6");
+  return layer;
+}
+
+Model read_model(const std::string& name, const Config& config) {
+  Model model{name};
+  model.context = config
+                      .find_size({"max_position_embeddings", "n_positions", "max_seq_len",
+                                  "max_source_positions"})
+                      .value_or(0);
+  if (config.has("kv_lora_rank")) {
+    model.layers = latent_layers(config);
+  } else {
+    const int64_t d = head_size(config);
+    const Dims widths = {{"D", d}, {"Dv", config.find_size({"v_head_dim"}).value_or(d)}};
+    model.layers = {attention_layer(config, key_heads(config), widths, own_scale(config))};
+  }
+  if (config.has("linear_num_value_heads")) {
+    model.layers.push_back(delta_layer(config));
+  }
+  if (const auto rope = rope_layer(config)) {
+    model.layers.push_back(*rope);
+  }
+  if (config.has("rms_norm_eps")) {
+    model.layers.push_back(norm_layer(config));
+  }
+  return model;
+}
+
+}  // namespace
+
+Model model_from_config(const std::string& name, const Params& config) try {
+  return read_model(name, Config(config.json()));
+} catch (const nlohmann::json::exception& error) {
+  refuse("a value has the wrong type: {}", error.what());
+}
+
+}  // namespace attncheck
