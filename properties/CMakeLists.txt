@@ -28,6 +28,7 @@ attncheck_library(properties
     checks/repetition.cpp
     checks/reuse.cpp
     checks/rotation.cpp
+    checks/scale_sign.cpp
     checks/softmax_splits.cpp
     checks/sparse.cpp
     checks/state_carry.cpp

@@ -128,6 +128,7 @@ Variant softmax() {
                  {"linearity"},
                  {"hidden-nan"},
                  {"unused-nan"},
+                 {"scale-sign"},
                  {"hidden-bits"}},
       .per_head = true};
 }

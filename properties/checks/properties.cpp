@@ -6,6 +6,7 @@
 #include "properties/checks/large.h"
 #include "properties/checks/packing.h"
 #include "properties/checks/reuse.h"
+#include "properties/checks/scale_sign.h"
 #include "properties/checks/state_carry.h"
 #include "properties/checks/visible_nan.h"
 #include "properties/variants/suite.h"
@@ -117,6 +118,8 @@ const std::vector<Property>& all_properties() {
        Size::medium, unused_nan, kPromise, Size::small},
       {"visible-nan", "a NaN that is read shows in the output", Scope::every_variant, Size::small,
        visible_nan, kPromise},
+      {"scale-sign", "a negative scale leaves hidden keys hidden", Scope::where_claimed,
+       Size::small, scale_sign, kPromise, Size::small},
   };
   return properties;
 }

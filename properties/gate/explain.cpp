@@ -66,6 +66,9 @@ class Explainer {
                     .message = first.message,
                     .smallest = describe_case(original.problem),
                     .symptom = group_.symptom};
+    if (const Names edges = edges_of(original.recipe); !edges.empty()) {
+      failure.probe += " (" + join(edges) + ")";
+    }
     for (const Sighting& sighting : sightings) {
       const std::string dtype = name_of(plan_.batch_of(sighting.number).dtype);
       if (!contains(failure.all_dtypes, dtype)) {

@@ -89,6 +89,9 @@ class Tally {
     if (!judgement.scores.empty() && judgement.scores.front().elements > 0) {
       add_share(cell.shares, worst_share);
     }
+    if (!judgement.tightest_contract && judgement.outcome == Outcome::pass) {
+      return;  // It was not looked for.
+    }
     const std::string met = judgement.tightest_contract.value_or("none");
     if (!cell.tightest_contract || looseness(met) > looseness(*cell.tightest_contract)) {
       cell.tightest_contract = met;
@@ -212,8 +215,10 @@ class Gate {
     }
     const Recipe& recipe = generated->recipe;
     Subject subject(generated->problem, batch.limits, recipe.seed, generated->copies);
-    const Agenda agenda{recipe.property, recipe.graded, options_.properties,
-                        /*find_tightest=*/!options_.stop_at_first_failure, options_.cross_check};
+    // A second budget would double the cost of a big case.
+    const bool find_tightest = !options_.stop_at_first_failure && !recipe.real;
+    const Agenda agenda{recipe.property, recipe.graded, options_.properties, find_tightest,
+                        options_.cross_check};
     const std::vector<Examination> exams = examine(subject, active, agenda);
     const bool judged =
         std::ranges::any_of(exams, [](const Examination& exam) { return !exam.outputs.empty(); });

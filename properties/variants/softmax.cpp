@@ -266,8 +266,9 @@ Suite softmax() {
           .dump();
   Extras edges = with_each({Edge::huge_values, Edge::tiny_values, Edge::huge_keys,
                             Edge::outlier_channels, Edge::zero_rows});
+  // A negative scale under a causal mask is left to the promise scale-sign.
   edges.insert(edges.begin(),
-               {{kEdgeValues, "scale=true, negative-scale=true, softcap=false, causal=true"},
+               {{kEdgeValues, "scale=true, negative-scale=true, softcap=false, causal=false"},
                 {kEdgeValues, "bias=true, lowest-bias=true"},
                 {kEdgeValues, "scale=true, negative-scale=true, causal=false"}});
   return {
@@ -321,7 +322,8 @@ Suite softmax() {
                                 {"hidden-keys", R"({"mask": true})"},
                                 {"unused-nan", R"({"kv_len": true, "cu_seqlens": false})"},
                                 {"hidden-nan", R"({"kv_len": true})"},
-                                {"hidden-bits", R"({"causal": true})"}},
+                                {"hidden-bits", R"({"causal": true})"},
+                                {"scale-sign", R"({"causal": true, "lengths differ": false})"}},
       .largest_with_gradients = Size::very_large,
       // Equal values leave the scores no gradient, and at 2.5e5 an lse in f32 gives no weights.
       .forward_probes = {"flat scores", "constants", "lowest scores"},

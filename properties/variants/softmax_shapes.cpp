@@ -27,12 +27,13 @@ Extras softmax_real_shapes() {
       {kBatches, "B=64, Hq=8, Hkv=2, D=64, Lq=1, Lk=520, kv_len=true"},
       {kManyAndLong, "Hq=16, Hkv=16, D=16, Lk=1030, causal=true"},
       {kWideAndLong, "Hq=2, Hkv=1, D=128, Lk=1030, causal=true"},
-      {kDecode, "Hq=128, Hkv=1, D=576, Dv=512, Lq=1, Lk=1030, scale=0.13523"},  // DeepSeek-V3
-      {kDecode, "B=2, Hq=71, Hkv=1, D=64, Lq=1, Lk=2048"},                      // Falcon-7B
-      {kDecode, "B=3, Hq=28, Hkv=4, D=128, Lq=1, Lk=1500, kv_len=true"},        // Qwen2.5-7B
-      {kDecode, "B=2, Hq=64, Hkv=8, D=128, Lq=1, Lk=1030"},                     // Llama 3 70B
-      {kDecode, "Hq=64, Hkv=4, D=128, Lq=2, Lk=4100"},                          // Qwen3-235B
-      {kDecode, "Hq=16, Hkv=8, D=256, Lq=1, Lk=1030, softcap=50"},              // Gemma 2 9B
+      {kDecode, "Hq=128, Hkv=1, D=576, Dv=512, Lq=1, Lk=520, scale=0.13523"},  // DeepSeek-V3
+      {kDecode, "Hq=128, Hkv=1, D=32, Lq=1, Lk=2100"},
+      {kDecode, "B=2, Hq=71, Hkv=1, D=64, Lq=1, Lk=2048"},                // Falcon-7B
+      {kDecode, "B=3, Hq=28, Hkv=4, D=128, Lq=1, Lk=1500, kv_len=true"},  // Qwen2.5-7B
+      {kDecode, "B=2, Hq=64, Hkv=8, D=128, Lq=1, Lk=1030"},               // Llama 3 70B
+      {kDecode, "Hq=64, Hkv=4, D=128, Lq=2, Lk=4100"},                    // Qwen3-235B
+      {kDecode, "Hq=16, Hkv=8, D=256, Lq=1, Lk=1030, softcap=50"},        // Gemma 2 9B
       {kDecode, "Hq=32, Hkv=16, D=128, Lq=4, Lk=1100, window_left=1023, scale=0.07715"},  // Gemma 3
       {kDecode, "B=4, Hq=64, Hkv=8, D=64, Lq=1, Lk=1030, window_left=127, sinks=true"},   // gpt-oss
       {kDecode, "Hq=32, Hkv=32, D=96, Lq=1, Lk=600"},                                     // Phi-3
