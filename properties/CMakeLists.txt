@@ -35,10 +35,19 @@ attncheck_library(properties
     checks/trial.cpp
     checks/unused_keys.cpp
     checks/visible_nan.cpp
+    diagnosis/advice.cpp
+    diagnosis/contents.cpp
+    diagnosis/diagnosis.cpp
+    diagnosis/errors.cpp
+    diagnosis/evidence.cpp
     diagnosis/explanations.cpp
+    diagnosis/extent.cpp
+    diagnosis/fits.cpp
     diagnosis/gradients.cpp
     diagnosis/pictures.cpp
+    diagnosis/readings.cpp
     diagnosis/readout.cpp
+    diagnosis/softmax_habits.cpp
     gate/case_list.cpp
     gate/counterexample.cpp
     gate/coverage.cpp
@@ -50,6 +59,7 @@ attncheck_library(properties
     gate/optional_outputs.cpp
     gate/plan.cpp
     gate/schedule.cpp
+    gate/shrink.cpp
     gate/verdict.cpp
     generators/capacity.cpp
     generators/dim_rules.cpp
@@ -60,6 +70,7 @@ attncheck_library(properties
     models/config.cpp
     models/known_models.cpp
     models/model.cpp
+    selftest/advice_check.cpp
     selftest/selftest.cpp
     selftest/usual_rules.cpp
     variants/axial.cpp
@@ -84,6 +95,7 @@ attncheck_library(properties
   PRIVATE attncheck_faults rapidcheck)
 
 attncheck_test(properties
-  SOURCES diagnosis/diagnosis_test.cpp gate/gate_test.cpp gate/gradients_test.cpp
+  SOURCES diagnosis/diagnosis_test.cpp diagnosis/findings_test.cpp gate/explain_test.cpp
+    judge/local_grade_test.cpp gate/gate_test.cpp gate/gradients_test.cpp
     gate/schedule_test.cpp judge/contracts_test.cpp judge/judge_test.cpp
   LIBRARIES attncheck_properties attncheck_optimized)

@@ -16,10 +16,15 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+// Each attempt is a run of the oracle, and a diagnosis is worth only so much waiting.
+constexpr std::chrono::seconds kDiagnosisTime(20);
+
 class Comparer {
  public:
   Comparer(const Problem& problem, const Part& part)
-      : problem_(problem), part_(part), expectation_(oracle_part(problem, part)) {}
+      : problem_(problem),
+        part_(part),
+        expectation_(std::make_shared<Expectation>(oracle_part(problem, part))) {}
 
   void add_run(const Candidate& candidate) {
     const Execution execution = execute(*candidate.implementation, problem_);
@@ -41,20 +46,20 @@ class Comparer {
 
   ComparedResult& add(const SavedResult& saved, const Implementation* implementation = nullptr) {
     const auto start = Clock::now();
-    const TensorMap outputs = result_part(expectation_.problem(), saved.outputs);
+    const TensorMap outputs = result_part(expectation_->problem(), saved.outputs);
     const JudgeOptions options{.rows = part_.rows};
     ComparedResult result{saved.name, saved.contract.name(),
-                          judge(expectation_, outputs, saved.contract, options)};
+                          judge(*expectation_, outputs, saved.contract, options)};
     if (std::ranges::none_of(result.judgement.scores, &OutputScore::elements)) {
       result.judgement = {Outcome::uninformative, "the result has no elements to judge"};
     }
     comparison_.verdict_seconds += std::chrono::duration<double>(Clock::now() - start).count();
     if (result.judgement.outcome == Outcome::fail || result.judgement.outcome == Outcome::suspect) {
-      result.diagnosis = diagnose(saved, implementation);
-      result.pictures = picture_result(problem_, expectation_, outputs, saved.contract,
+      result.diagnosis = explain(saved, implementation);
+      result.pictures = picture_result(problem_, *expectation_, outputs, saved.contract,
                                        {part_.rows, implementation});
     }
-    result.shares = count_shares(expectation_, outputs.at("out"), saved.contract, part_.rows);
+    result.shares = count_shares(*expectation_, outputs.at("out"), saved.contract, part_.rows);
     judged_.push_back({saved.name, outputs, saved.contract});
     return comparison_.results.emplace_back(result);
   }
@@ -70,31 +75,29 @@ class Comparer {
     comparison_.dims = problem_.describe_dims();
     comparison_.params = problem_.params.json().dump();
     comparison_.part = part_.describe();
-    comparison_.oracle = judged_.empty() ? "not needed" : expectation_.oracle();
-    comparison_.budget_kind = expectation_.budget_kind();
+    comparison_.oracle = judged_.empty() ? "not needed" : expectation_->oracle();
+    comparison_.budget_kind = expectation_->budget_kind();
     return comparison_;
   }
 
  private:
-  Names diagnose(const SavedResult& saved, const Implementation* implementation) const {
-    const Witness witness{problem_, saved.outputs, Grading::given_inputs, part_};
+  Names explain(const SavedResult& saved, const Implementation* implementation) const {
+    const Witness witness{problem_, saved.outputs, Grading::given_inputs, part_, expectation_};
+    const Diagnosis diagnosis = diagnose({witness}, saved.contract, Clock::now() + kDiagnosisTime);
+    if (diagnosis.moves_all_weights) {
+      return diagnosis.lines(std::nullopt);
+    }
     auto key = infer_wrong_key(witness, saved.contract);
     if (!key && implementation != nullptr && part_.describe().empty()) {
       key = read_out_weights(problem_, *implementation, saved.contract);
     }
-    Names lines;
-    for (const auto& line : {key, find_explanation({witness}, saved.contract)}) {
-      if (line) {
-        lines.push_back(*line);
-      }
-    }
-    return lines;
+    return diagnosis.lines(key);
   }
 
   // With zeros in the rows that are not judged.
   std::vector<double> judged_values(const TensorSpec& spec, const SavedResult& result) const {
     const Tensor& output = result.outputs.at(spec.name);
-    const auto filter = row_filter(expectation_.problem(), spec, part_.rows);
+    const auto filter = row_filter(expectation_->problem(), spec, part_.rows);
     if (!filter) {
       return output.values();
     }
@@ -105,11 +108,11 @@ class Comparer {
   }
 
   void add_distances(const SavedResult& a, const SavedResult& b) {
-    for (const TensorSpec& spec : expectation_.problem().output_specs) {
+    for (const TensorSpec& spec : expectation_->problem().output_specs) {
       if (a.outputs.contains(spec.name) && b.outputs.contains(spec.name)) {
         const Gap gap = gap_between(judged_values(spec, a), judged_values(spec, b),
-                                    expectation_.allowances(a.contract).outputs.at(spec.name),
-                                    expectation_.allowances(b.contract).outputs.at(spec.name));
+                                    expectation_->allowances(a.contract).outputs.at(spec.name),
+                                    expectation_->allowances(b.contract).outputs.at(spec.name));
         comparison_.distances.push_back({a.name, b.name, spec.name, gap.max_difference, gap.share});
       }
     }
@@ -117,7 +120,7 @@ class Comparer {
 
   const Problem& problem_;
   const Part& part_;
-  Expectation expectation_;
+  std::shared_ptr<Expectation> expectation_;
   std::vector<SavedResult> judged_;
   Comparison comparison_;
 };

@@ -38,7 +38,8 @@ Cell cell_of(const Comparison& comparison, const ComparedResult& result) {
 void add_selftest_cells(const SelftestSummary& selftest, std::vector<Cell>& cells) {
   for (const FaultResult& fault : selftest.faults) {
     for (const std::string& dtype : fault.dtypes) {
-      const Outcome outcome = contains(fault.missed_dtypes, dtype) ? Outcome::fail : Outcome::pass;
+      const bool escapes = contains(fault.missed_dtypes, dtype) || fault.hidden_by_advice;
+      const Outcome outcome = escapes ? Outcome::fail : Outcome::pass;
       cells.push_back({fault.variant, fault.name, dtype, "is caught", {{outcome, 1}}});
     }
   }

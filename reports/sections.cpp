@@ -223,6 +223,14 @@ void add_selftest_sections(const SelftestSummary& selftest, std::vector<Section>
                                   "is caught",
                                   fault.name + " was not caught in " + join(fault.missed_dtypes),
                                   {fault.description}});
+    } else if (fault.hidden_by_advice) {
+      faults.incidents.push_back({Outcome::fail,
+                                  fault.variant,
+                                  fault.name,
+                                  "is caught",
+                                  fmt::format("{} is advised --precision {}, under which it passes",
+                                              fault.name, *fault.hidden_by_advice),
+                                  {fault.description}});
     }
   }
   Section controls{"Controls"};

@@ -1,33 +1,33 @@
-// Saying what is wrong. An explanation is named only when the output passes under it.
+// Saying where a result is wrong, and what is wrong with it.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "properties/diagnosis/advice.h"
 #include "properties/generators/recipe.h"
-#include "properties/judge/judge.h"
-#include "properties/judge/part.h"
 
 namespace attncheck {
 
-// A result that failed.
-struct Witness {
-  Problem problem;
-  TensorMap outputs;
-  Grading grading = Grading::given_inputs;
-  Part part = {};  // what of it is judged
+struct Diagnosis {
+  std::optional<std::string> where;
+  Names causes;
+  std::optional<std::string> advised_contract;
+  bool moves_all_weights = false;  // so that naming one of them would mislead
+
+  // `wrong_weight`, if there is one, goes between the place and the causes.
+  Names lines(const std::optional<std::string>& wrong_weight) const;
 };
 
-// A nearby convention, layout, type or contract under which every witness passes.
-std::optional<std::string> find_explanation(const std::vector<Witness>& witnesses,
-                                            const Contract& contract);
+// What all the witnesses have in common. No run of the oracle starts after the deadline.
+Diagnosis diagnose(const std::vector<Witness>& witnesses, const Contract& contract,
+                   Deadline deadline, const OtherFailures& others = {});
 
-// The same for witnesses whose gradients alone are wrong.
-std::optional<std::string> explain_gradients(const std::vector<Witness>& witnesses,
-                                             const Contract& contract);
-
-std::string rounds_too_much(std::string_view who, const Contract& claimed, const Contract& met);
+// The contract that diagnose() would advise. It is much quicker where there is none.
+std::optional<std::string> contract_to_advise(const std::vector<Witness>& witnesses,
+                                              const Contract& contract, Deadline deadline,
+                                              const OtherFailures& others);
 
 // Runs the kernel on one-hot values, so that its output is its attention weights, and names a
 // query and a key whose weight is wrong.

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "core/error.h"
-#include "properties/diagnosis/diagnosis.h"
+#include "properties/diagnosis/explanations.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
@@ -44,78 +44,60 @@ Conventions readings_of(const Problem& problem) {
   return all;
 }
 
-std::optional<std::string> common_reading(const std::vector<Witness>& witnesses,
-                                          const Contract& contract) {
-  for (const Convention& convention : readings_of(witnesses[0].problem)) {
-    const auto explains = [&](const Witness& witness) {
+std::optional<std::string> common_reading(const std::vector<Evidence>& cases,
+                                          const Contract& contract, Deadline deadline) {
+  for (const Convention& convention : readings_of(cases[0].witness.problem)) {
+    const auto explains = [&](const Evidence& evidence) {
+      const Witness& witness = evidence.witness;
       return std::ranges::any_of(readings_of(witness.problem), [&](const Convention& own) {
-        return own.description == convention.description && passes(witness, own.reading, contract);
+        return own.description == convention.description && !is_past(deadline) &&
+               passes(witness, own.reading, contract);
       });
     };
-    if (std::ranges::all_of(witnesses, explains)) {
+    if (std::ranges::all_of(cases, explains)) {
       return "the gradients match " + convention.description;
     }
   }
   return std::nullopt;
 }
 
-// The factor by which one gradient is off, if that is all that is wrong.
-std::optional<double> factor_of(Witness witness, const std::string& name,
-                                const Contract& contract) {
+// The factor by which a gradient is off, if that is all that is wrong.
+std::optional<double> factor_of(const Evidence& evidence, const Contract& contract) {
   // One number fits any few elements.
   constexpr size_t kLeastForFit = 16;
-  if (!witness.outputs.contains(name)) {
-    return std::nullopt;
-  }
-  Tensor& gradient = witness.outputs.at(name);
-  std::vector<double> got = gradient.values();
-  const auto right = Expectation(witness.problem, /*digits50_work=*/0).outputs().at(name).values();
+  std::vector<double> got(evidence.errors.got().begin(), evidence.errors.got().end());
+  const std::span<const double> right = evidence.errors.expected();
   const double factor = std::inner_product(got.begin(), got.end(), right.begin(), 0.0) /
                         std::inner_product(right.begin(), right.end(), right.begin(), 0.0);
   if (got.size() < kLeastForFit || !std::isnormal(factor)) {
     return std::nullopt;
   }
   std::ranges::transform(got, got.begin(), [&](double x) { return x / factor; });
-  gradient = Tensor::from_values(DType::f64, gradient.shape(), got);
-  return passes(witness, witness.problem.to_case(), contract) ? std::optional(factor)
-                                                              : std::nullopt;
-}
-
-bool is_wrong(const OutputScore& score, Grading grading) {
-  return score.over_budget > 0 || (grading != Grading::off && score.grade_is_high());
+  Witness mended = evidence.witness;
+  mended.outputs[evidence.output] = Tensor::from_values(DType::f64, evidence.spec().shape, got);
+  return Hearing(mended).under(contract).outcome == Outcome::pass ? std::optional(factor)
+                                                                  : std::nullopt;
 }
 
 }  // namespace
 
-std::optional<std::string> explain_gradients(const std::vector<Witness>& witnesses,
-                                             const Contract& contract) {
+std::optional<Explanation> explain_gradients(const std::vector<Evidence>& cases,
+                                             const Contract& contract, Deadline deadline) {
   const std::string start = "the forward pass is right, and ";
-  if (const auto reading = common_reading(witnesses, contract)) {
-    return start + *reading;
+  if (const auto reading = common_reading(cases, contract, deadline)) {
+    return Explanation{start + *reading};
   }
-  Names wrong;
-  for (const Witness& witness : witnesses) {
-    for (const OutputScore& score :
-         judge_gradients(witness, witness.problem.to_case(), contract).scores) {
-      if (is_wrong(score, witness.grading) && !contains(wrong, score.output)) {
-        wrong.push_back(score.output);
-      }
+  if (std::ranges::count(cases, cases[0].output, &Evidence::output) < std::ssize(cases)) {
+    return std::nullopt;
+  }
+  for (size_t i = 0; i < cases.size() && !is_past(deadline); ++i) {
+    if (const auto factor = factor_of(cases[i], contract)) {
+      return Explanation{start + fmt::format("at {}, {} is the right one times {:.4g}",
+                                             cases[i].witness.problem.describe_dims(),
+                                             cases[i].output, *factor)};
     }
   }
-  for (const Witness& witness : wrong.size() == 1 ? witnesses : std::vector<Witness>()) {
-    if (const auto factor = factor_of(witness, wrong[0], contract)) {
-      return start + fmt::format("at {}, {} is the right one times {:.4g}",
-                                 witness.problem.describe_dims(), wrong[0], *factor);
-    }
-  }
-  // Last, since a small mistake in a formula fits a looser contract too.
-  for (const Contract& looser : Contract::ladder(witnesses[0].problem.storage)) {
-    const auto meets = [&](const Witness& w) { return passes(w, w.problem.to_case(), looser); };
-    if (std::ranges::all_of(witnesses, meets)) {
-      return start + rounds_too_much("the backward pass", contract, looser);
-    }
-  }
-  return wrong.empty() ? std::nullopt : std::optional(start + "the error is in " + join(wrong));
+  return std::nullopt;
 }
 
 }  // namespace attncheck

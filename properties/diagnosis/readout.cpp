@@ -57,7 +57,7 @@ std::optional<WrongWeight> worst_weight(const Problem& problem,
     Expectation expectation(with_marked_keys(problem, first), /*digits50_work=*/0);
     const Execution execution = execute(implementation, expectation.problem());
     if (!execution.done()) {
-      return std::nullopt;
+      break;
     }
     const reference::Allowance& allowance = expectation.allowances(contract).outputs.at("out");
     const Tensor& out = execution.outputs.at("out");
@@ -111,7 +111,7 @@ std::optional<WrongWeight> worst_backward_weight(const Problem& problem,
                             /*digits50_work=*/0);
     const Execution execution = execute(implementation, expectation.problem());
     if (!execution.done() || !execution.outputs.contains("grad.v")) {
-      return std::nullopt;
+      break;
     }
     const auto& allowance = expectation.allowances(contract).outputs.at("grad.v");
     const std::vector<double> got = execution.outputs.at("grad.v").values();
@@ -176,10 +176,9 @@ std::optional<std::string> infer_wrong_key(const Witness& witness, const Contrac
   if (suite.hidden_by == nullptr || problem.dim("Dv") < kLeastChannels) {
     return std::nullopt;
   }
-  Expectation judged(oracle_part(problem, witness.part), /*digits50_work=*/0);
-  const OutputScore score = judge(judged, result_part(judged.problem(), witness.outputs), contract,
-                                  {Grading::off, /*find_tightest=*/false, witness.part.rows})
-                                .scores.front();
+  const Hearing hearing(witness);
+  Expectation& judged = hearing.expectation();
+  const OutputScore score = hearing.under(contract).scores.front();
   if (score.over_budget == 0) {
     return std::nullopt;
   }

@@ -1,41 +1,15 @@
 #include "properties/gate/counterexample.h"
 
-#include <rapidcheck/seq/Create.h>
-#include <rapidcheck/shrink/Shrink.h>
-
 #include <nlohmann/json.hpp>
 
-#include <set>
-
 #include "core/error.h"
+#include "reference/table.h"
 
 namespace attncheck {
 namespace {
 
-// Simpler values for one choice: toward 0 by halving, and the edges of tiles on the way.
-Shape simpler_values(int64_t value) {
-  std::set<int64_t> values;
-  auto toward_zero = rc::shrink::towards<int64_t>(value, 0);
-  while (const auto next = toward_zero.next()) {
-    values.insert(*next);
-  }
-  for (int64_t power = 1; power < value; power *= 2) {
-    values.insert({power, power + 1});
-  }
-  values.erase(value);
-  return {values.begin(), values.end()};
-}
-
-bool is_simpler(const Generated& a, const Generated& b) {
-  const auto weight = [](const Generated& generated) {
-    int64_t total = 0;
-    for (const auto& [name, value] : generated.recipe.choices) {
-      total += value;
-    }
-    return total;
-  };
-  return weight(a) < weight(b);
-}
+// Multiply-adds that the oracle does in a second or two. A replay needs no stored answers.
+constexpr double kMostWorkForAnswers = 2e9;
 
 uint64_t fingerprint(const Case& stored) {
   uint64_t hash = mix(mix(0, stored.params.describe()), stored.annotations.describe());
@@ -57,40 +31,6 @@ std::vector<Examination> rerun(const Counterexample& example,
                  {example.violated, example.graded, {example.violated}, /*find_tightest=*/false});
 }
 
-Generated shrink(Generated failing, const Limits& limits,
-                 const std::function<bool(const Generated&)>& fails,
-                 const std::function<bool()>& keep_going) {
-  const auto improves = [&](size_t place, int64_t value) {
-    Recipe recipe = failing.recipe;
-    recipe.choices[place].second = value;
-    try {
-      Generated smaller = generate(recipe, limits);
-      if (!is_simpler(smaller, failing) || !fails(smaller)) {
-        return false;
-      }
-      failing = std::move(smaller);
-      return true;
-    } catch (const InputError&) {
-      return false;
-    }
-  };
-  for (bool progress = true; progress;) {
-    progress = false;
-    for (size_t place = 0; place < failing.recipe.choices.size(); ++place) {
-      for (const int64_t value : simpler_values(failing.recipe.choices[place].second)) {
-        if (!keep_going()) {
-          return failing;
-        }
-        if (improves(place, value)) {
-          progress = true;
-          break;
-        }
-      }
-    }
-  }
-  return failing;
-}
-
 std::filesystem::path save_counterexample(const std::filesystem::path& folder,
                                           const Counterexample& example) {
   Case stored = example.problem.to_case();
@@ -106,8 +46,10 @@ std::filesystem::path save_counterexample(const std::filesystem::path& folder,
                            .with_word("dtype", name_of(example.problem.storage))
                            .with_word("contract", example.contract)
                            .with_json("replay", replay);
+  if (reference::entry_for(stored.variant).work(example.problem) <= kMostWorkForAnswers) {
   stored.expected =
       Expectation(example.problem, reference::kDigits50WorkForOneCase, example.copies).outputs();
+  }
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (error) {

@@ -1,8 +1,7 @@
-// A failing case: making it small, saving it, and running it again.
+// A failing case: saving it, and running it again.
 #pragma once
 
 #include <filesystem>
-#include <functional>
 
 #include "properties/gate/examine.h"
 #include "properties/gate/schedule.h"
@@ -28,12 +27,8 @@ struct Counterexample {
 std::vector<Examination> rerun(const Counterexample& example,
                                const std::vector<const Candidate*>& candidates);
 
-// The simplest case found that still fails, before `keep_going` says no.
-Generated shrink(Generated failing, const Limits& limits,
-                 const std::function<bool(const Generated&)>& fails,
-                 const std::function<bool()>& keep_going);
-
-// As a case with the reference's answers. Returns the file, whose name follows from its content.
+// As a case, with the reference's answers unless they take long. Returns the file, whose name
+// follows from its content.
 std::filesystem::path save_counterexample(const std::filesystem::path& folder,
                                           const Counterexample& example);
 

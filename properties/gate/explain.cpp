@@ -6,9 +6,11 @@
 #include <chrono>
 
 #include "core/parallel.h"
+#include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
 #include "properties/diagnosis/pictures.h"
 #include "properties/gate/counterexample.h"
+#include "properties/gate/shrink.h"
 #include "reports/text.h"
 
 namespace attncheck {
@@ -18,8 +20,10 @@ using Clock = std::chrono::steady_clock;
 
 // Shrinking one fault takes well under a second with a kernel in this process. A slow kernel, or
 // one with many faults, gets larger cases and not a longer wait.
-constexpr std::chrono::seconds kTimePerFault(10);
+constexpr std::chrono::seconds kTimePerFault(20);
 constexpr std::chrono::seconds kTimeForAll(60);
+// The rest of a fault's time is kept for its diagnosis.
+constexpr double kShareForShrinking = 0.6;
 
 // One small case fits many explanations by chance, so one has to fit this many.
 constexpr size_t kWitnesses = 4;
@@ -34,6 +38,47 @@ int64_t empty_inputs(const Problem& problem) {
                                [](const auto& input) { return input.second.size() == 0; });
 }
 
+// A kernel that declines a run which, if it took as long as the last, would end past a deadline.
+class Hurried : public Implementation {
+ public:
+  Hurried(ImplementationPtr kernel, const Deadline& deadline)
+      : Implementation(kernel->traits()), kernel_(std::move(kernel)), deadline_(deadline) {}
+
+  RunResult run(const Problem& problem, const TensorMap& outputs) const override {
+    if (!has_time()) {
+      return {RunResult::Status::unsupported, "the time for explaining is over"};
+    }
+    const auto start = Clock::now();
+    RunResult result = kernel_->run(problem, outputs);
+    last_run_ = Clock::now() - start;
+    return result;
+  }
+
+  bool has_time() const { return Clock::now() + last_run_ < deadline_; }
+
+ private:
+  ImplementationPtr kernel_;
+  const Deadline& deadline_;
+  mutable Clock::duration last_run_ = {};
+};
+
+bool is_wrong_answer(const Group& group) {
+  return is_agreement(group.property) && crash_in(group.symptom).empty();
+}
+
+// The cases that a looser contract would have to mend along with a group's. None mends a NaN.
+std::set<int64_t> cases_like(const Group& group, const Sightings& sightings) {
+  std::set<int64_t> numbers;
+  for (const auto& [other, seen] : sightings) {
+    const bool is_alike = other.candidate == group.candidate && other.variant == group.variant &&
+                          is_wrong_answer(other) && other.symptom != "not finite";
+    for (const Sighting& sighting : is_alike || other == group ? seen : std::set<Sighting>()) {
+      numbers.insert(sighting.number);
+    }
+  }
+  return numbers;
+}
+
 class Explainer {
  public:
   Explainer(const Group& group, const Plan& plan, const std::vector<Candidate>& candidates,
@@ -41,17 +86,22 @@ class Explainer {
       : group_(group),
         plan_(plan),
         options_(options),
-        suspect_(candidates[group.candidate]),
+        given_(candidates[group.candidate]),
+        suspect_(given_),
         involved_({&suspect_}),
-        deadline_(std::min(deadline, Clock::now() + kTimePerFault)) {
+        end_(std::min(deadline, Clock::now() + kTimePerFault)),
+        deadline_(end_),
+        kernel_(std::make_shared<Hurried>(suspect_.implementation, deadline_)) {
+    suspect_.implementation = kernel_;
     for (const Candidate& other : candidates) {
-      if (group.property == kEquivalence && &other != &suspect_) {
+      if (group.property == kEquivalence && &other != &given_) {
         involved_.push_back(&other);
       }
     }
   }
 
-  Failure run(const std::set<Sighting>& sightings) {
+  Failure run(const Sightings& all) {
+    const std::set<Sighting>& sightings = all.at(group_);
     const Sighting& first = *sightings.begin();
     const Generated original = plan_.generate(first.number);
     limits_ = plan_.batch_of(first.number).limits;
@@ -75,7 +125,12 @@ class Explainer {
         failure.all_dtypes.push_back(dtype);
       }
     }
-    if (options_.explains && !options_.explains(suspect_)) {
+    if (options_.explains && !options_.explains(given_)) {
+      if (is_wrong_answer(group_)) {
+        const Testimony testimony = gather_testimony(original, all);
+        failure.advised_contract =
+            contract_to_advise(testimony.witnesses, suspect_.contract, end_, testimony.others);
+      }
       return failure;
     }
     const auto fails = [&](const Generated& smaller) {
@@ -93,23 +148,29 @@ class Explainer {
       failure.message = violation->message;
       return true;
     };
+    deadline_ = Clock::now() + std::chrono::duration_cast<Clock::duration>(kShareForShrinking *
+                                                                           (end_ - Clock::now()));
     const Generated smallest = shrink(original, limits_, fails, [&] { return keep_going(); });
+    deadline_ = end_;
     failure.smallest = describe_case(smallest.problem);
     if (smallest.problem.dims != original.problem.dims) {
       failure.original = original.problem.describe_dims();
     }
-    if (is_agreement(group_.property) && crash_in(group_.symptom).empty() && !interrupted()) {
-      failure.diagnosis = diagnose_group(smallest, sightings);
-      failure.pictures =
-          picture_failure(smallest.problem, *suspect_.implementation, suspect_.contract, limits_);
+    if (is_wrong_answer(group_) && keep_going()) {
+      add_diagnosis(smallest, all, failure);
     }
     save(example_of(smallest), failure);
     return failure;
   }
 
  private:
+  struct Testimony {
+    std::vector<Witness> witnesses;
+    OtherFailures others;
+  };
+
   bool interrupted() const { return options_.interrupted != nullptr && *options_.interrupted; }
-  bool keep_going() const { return Clock::now() < deadline_ && !interrupted(); }
+  bool keep_going() const { return kernel_->has_time() && !interrupted(); }
 
   Counterexample example_of(const Generated& generated) const {
     return {.problem = generated.problem,
@@ -124,26 +185,49 @@ class Explainer {
             .copies = generated.copies};
   }
 
-  Names diagnose_group(const Generated& smallest, const std::set<Sighting>& sightings) const {
-    std::vector<Witness> witnesses;
-    for (auto it = sightings.begin(); it != sightings.end() && witnesses.size() < kWitnesses;
-         ++it) {
-      const Generated generated = plan_.generate(it->number);
-      const Examination exam = rerun(example_of(generated), involved_).front();
-      if (exam.judgement.outcome == Outcome::fail && !exam.outputs.empty()) {
-        witnesses.push_back({generated.problem, exam.outputs,
-                             generated.recipe.graded ? Grading::random_inputs : Grading::off});
+  std::optional<Witness> witness_of(const Generated& generated) const {
+    const Execution execution = keep_going() ? execute(*kernel_, generated.problem) : Execution();
+    if (!execution.done() || execution.outputs.empty()) {
+      return std::nullopt;
+    }
+    return Witness{.problem = generated.problem, .outputs = execution.outputs, .grading = generated.recipe.graded ? Grading::random_inputs : Grading::off, .copies = generated.copies};
+  }
+
+  // The first cases of the group are the witnesses. The others start with the one to replay.
+  Testimony gather_testimony(const Generated& replayed, const Sightings& all) const {
+    Testimony testimony;
+    std::set<int64_t> rest = cases_like(group_, all);
+    testimony.others.share_one_type = std::ranges::all_of(rest, [&](int64_t number) {
+      return plan_.batch_of(number).dtype == replayed.recipe.dtype;
+    });
+    for (const Sighting& sighting : all.at(group_)) {
+      if (testimony.witnesses.size() == kWitnesses || !keep_going()) {
+        break;
+      }
+      if (const auto witness = witness_of(plan_.generate(sighting.number))) {
+        testimony.witnesses.push_back(*witness);
+        rest.erase(sighting.number);
       }
     }
-    Names lines;
-    if (const auto reading = read_out_weights(smallest.problem, *suspect_.implementation,
-                                              suspect_.contract, limits_)) {
-      lines.push_back(*reading);
-    }
-    if (const auto explanation = find_explanation(witnesses, suspect_.contract)) {
-      lines.push_back(*explanation);
-    }
-    return lines;
+    testimony.others.count = 1 + std::ssize(rest);
+    testimony.others.make = [this, replayed, numbers = Shape(rest.begin(), rest.end())](int64_t i) {
+      return witness_of(i == 0 ? replayed : plan_.generate(numbers[i - 1]));
+    };
+    return testimony;
+  }
+
+  void add_diagnosis(const Generated& smallest, const Sightings& all, Failure& failure) {
+    // Reading the weights out and drawing them take one run for each few keys.
+    const auto third = (end_ - Clock::now()) / 3;
+    deadline_ = Clock::now() + third;
+    const auto weight = read_out_weights(smallest.problem, *kernel_, suspect_.contract, limits_);
+    deadline_ = end_;
+    const Testimony testimony = gather_testimony(smallest, all);
+    const Diagnosis diagnosis =
+        diagnose(testimony.witnesses, suspect_.contract, end_ - third / 2, testimony.others);
+    failure.diagnosis = diagnosis.lines(weight);
+    failure.advised_contract = diagnosis.advised_contract;
+    failure.pictures = picture_failure(smallest.problem, *kernel_, suspect_.contract, limits_);
   }
 
   void save(const Counterexample& example, Failure& failure) const {
@@ -174,9 +258,12 @@ class Explainer {
   const Group& group_;
   const Plan& plan_;
   const GateOptions& options_;
-  const Candidate& suspect_;
+  const Candidate& given_;
+  Candidate suspect_;  // with `kernel_` as its implementation
   std::vector<const Candidate*> involved_;
-  Clock::time_point deadline_;
+  Deadline end_;
+  Deadline deadline_;  // of the present step
+  std::shared_ptr<const Hurried> kernel_;
   Limits limits_;
 };
 
@@ -186,10 +273,11 @@ std::vector<Failure> explain(const Sightings& sightings, const Plan& plan,
                              const std::vector<Candidate>& candidates, const GateOptions& options) {
   const std::vector<std::pair<Group, std::set<Sighting>>> groups(sightings.begin(),
                                                                  sightings.end());
-  const auto deadline = Clock::now() + kTimeForAll;
+  // The self-test needs the advice for each of its faults, however many there are.
+  const auto deadline = options.explains ? Deadline::max() : Clock::now() + kTimeForAll;
   std::vector<Failure> all(groups.size());
   parallel_for(std::ssize(groups), [&](int64_t i) {
-    all[i] = Explainer(groups[i].first, plan, candidates, options, deadline).run(groups[i].second);
+    all[i] = Explainer(groups[i].first, plan, candidates, options, deadline).run(sightings);
   });
   // Shards keep their symptoms apart, so that merging them joins the same ones as a whole run.
   return options.shards > 1 ? all : distinct_faults(all);

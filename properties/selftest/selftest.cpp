@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "properties/checks/properties.h"
 #include "properties/faults/catalogue.h"
+#include "properties/selftest/advice_check.h"
 #include "properties/selftest/usual_rules.h"
 
 namespace attncheck {
@@ -173,8 +174,10 @@ void run_selftest(GateOptions options, const Names& only, Report& report) {
     const Candidate& candidate = roster.candidates[i];
     if (!is_control(candidate)) {
       summary.faults.push_back(fault_result(*roster.faults[i], candidate, gate, rejections[i]));
-      summary.faults.back().own_case_rules = own_case_rules(i, candidate.dtypes.size());
-      sound = sound && summary.faults.back().missed_dtypes.empty();
+      FaultResult& fault = summary.faults.back();
+      fault.own_case_rules = own_case_rules(i, candidate.dtypes.size());
+      fault.hidden_by_advice = advice_that_hides(*roster.faults[i], candidate, gate, options);
+      sound = sound && fault.missed_dtypes.empty() && !fault.hidden_by_advice;
       continue;
     }
     summary.controls.push_back(control_result(candidate, gate, rejections[i]));

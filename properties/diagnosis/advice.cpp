@@ -1,0 +1,253 @@
+#include "properties/diagnosis/advice.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace attncheck {
+namespace {
+
+struct Change {
+  Contract contract;
+  std::string habit;  // follows "a kernel that"
+  double misfit = 0;
+};
+
+// What the named contracts loosen, one role at a time.
+std::vector<Relaxation> single_roles(DType storage) {
+  const std::string type = storage == DType::f16 ? "f16" : "bf16";
+  std::vector<Relaxation> roles = {
+      {"tanh=4.9e-4", "uses an approximate tanh"},
+      {"score=" + type, "rounds its scores to " + type + ", as eager code does"},
+      {"state=" + type, "keeps its state in " + type + ", as eager code does"}};
+  if (byte_size(storage) == 2) {
+    roles.push_back({"query=" + type, "rounds q after scaling it"});
+    roles.push_back({"summand=" + type, "rounds the terms of lse or of a state"});
+    roles.push_back({"intermediate=" + type, "rounds between its steps, as eager code does"});
+  }
+  return roles;
+}
+
+// A named contract, with the relaxations and overrides of the claimed one.
+Change named_change(const Contract& rung, const Contract& claimed) {
+  static const std::map<std::string, std::string> kHabits = {
+      {"fused", "rounds as fused 16-bit kernels do"},
+      {"eager", "stores every step in 16 bits"},
+      {"tf32", "multiplies in TF32"}};
+  Contract contract = rung;
+  for (const std::string& item : split(claimed.name(), ',')) {
+    if (item != "strict" && !kHabits.contains(item)) {
+      contract = contract.with(item);
+    }
+  }
+  return {contract, kHabits.at(rung.name())};
+}
+
+bool is_looser_somewhere(const Precision& a, const Precision& b) {
+  const auto is_no_looser = [](const Format& x, const Format& y) {
+    return x.unit <= y.unit && x.tiny <= y.tiny;
+  };
+  return !std::ranges::equal(a.formats, b.formats, is_no_looser);
+}
+
+// Of the changes that fit equally well, the first is offered.
+std::vector<Change> possible_changes(const Contract& claimed, DType storage, bool share_one_type) {
+  std::vector<Change> changes;
+  std::vector<Relaxation> items = Contract::hardware(storage);
+  if (share_one_type && storage != DType::f64) {
+    std::ranges::copy(single_roles(storage), std::back_inserter(items));
+  }
+  changes.reserve(items.size());
+  for (const Relaxation& item : items) {
+    changes.push_back({claimed.with(item.text), item.description});
+  }
+  for (const Contract& rung : Contract::ladder(storage)) {
+    if (rung.name() != "strict") {
+      changes.push_back(named_change(rung, claimed));
+    }
+  }
+  std::erase_if(changes, [&](const Change& change) {
+    return !is_looser_somewhere(change.contract.for_storage(storage), claimed.for_storage(storage));
+  });
+  return changes;
+}
+
+// Most failures are far past any rounding, which this one contract shows.
+Contract loosest_contract(DType storage) {
+  return Contract::parse(storage == DType::f32
+                             ? "eager,bf16-products,score=bf16,state=bf16,intermediate=bf16,"
+                               "tanh=bf16,values=bf16,truncated"
+                             : "eager,values=bf16,polynomial-exp2,truncated,flush-f16");
+}
+
+// A negative log-likelihood for each element: both wide expected errors and high grades cost. It
+// is lowest at a grade of 0.7, which is usual for a kernel under the contract that describes it.
+double misfit_of(const Errors& errors, const Precision& precision) {
+  double logarithms = 0;
+  double squares = 0;
+  double outward = 0;
+  double count = 0;
+  for (size_t i = 0; i < errors.got().size(); ++i) {
+    const double error = (errors.got()[i] - errors.expected()[i]) / errors.sigma()[i];
+    if (std::isfinite(error) && std::isfinite(errors.sigma()[i])) {
+      logarithms += std::log(errors.sigma()[i]);
+      squares += error * error;
+      outward += std::copysign(1.0, errors.expected()[i]) * error;
+      count += 1;
+    }
+  }
+  // Truncating predicts that errors lean toward zero. Missing that costs as much as expected errors
+  // that are e times too wide.
+  constexpr double kLeastLean = 0.2;
+  const bool leans = outward < -kLeastLean * std::sqrt(squares * count);
+  const double surprise = leans == precision[Role::operand].truncates ? 0 : 1;
+  return count == 0 ? 0 : (logarithms + squares) / count + surprise;
+}
+
+bool fits(const Precision& precision, Suspicion suspicion) {
+  switch (suspicion) {
+    case Suspicion::truncation:
+      return precision[Role::operand].truncates;
+    case Suspicion::narrow_values:
+      return precision[Role::values].unit > precision[Role::accumulator].unit;
+    default:
+      return true;
+  }
+}
+
+// A rounding acts wherever its contract predicts it. A bug that only fits inside the contract
+// leaves the rest of the output far better than its own part.
+bool is_spread_as_predicted(const Evidence& evidence, const Errors& errors) {
+  // Under the contract that describes a kernel, its heads grade between 0.3 and 0.8.
+  constexpr double kMostUneven = 2.5;
+  if (evidence.witness.grading == Grading::off || !evidence.is_local()) {
+    return true;
+  }
+  const Place place = with_whole_rows(evidence.place, evidence.spec());
+  const Level inside = errors.level(place);
+  const Level outside = level_outside(errors, evidence.spec(), place);
+  const double rows =
+      static_cast<double>(inside.elements) / static_cast<double>(evidence.spec().row_width());
+  // The place was chosen for its errors, which favours the unlucky among few rows.
+  const double luck = 2 / std::sqrt(std::max(rows, 1.0));
+  return outside.graded == 0 || inside.grade() <= (kMostUneven + luck) * outside.grade();
+}
+
+class Adviser {
+ public:
+  Adviser(const std::vector<Evidence>& cases, const Contract& claimed, const OtherFailures& others,
+          Deadline deadline)
+      : cases_(cases), claimed_(claimed), others_(others), deadline_(deadline) {
+    for (const Evidence& evidence : cases) {
+      foci_.emplace_back(evidence.focused());
+    }
+  }
+
+  std::optional<Advice> run(Suspicion suspicion) {
+    const DType storage = cases_[0].witness.problem.storage;
+    if (fails_a_focus(loosest_contract(storage))) {
+      return std::nullopt;
+    }
+    std::vector<Change> changes = possible_changes(claimed_, storage, others_.share_one_type);
+    std::erase_if(changes, [&](const Change& change) {
+      return !fits(change.contract.for_storage(storage), suspicion) ||
+             fails_a_focus(change.contract);
+    });
+    for (Change& change : changes) {
+      for (size_t i = 0; i < cases_.size(); ++i) {
+        change.misfit += misfit_of(foci_[i].errors(cases_[i].output, change.contract),
+                                   change.contract.for_storage(storage));
+      }
+    }
+    std::ranges::stable_sort(changes, {}, &Change::misfit);
+    for (const Change& change : changes) {
+      if (!fits_witnesses(change.contract)) {
+        continue;
+      }
+      if (const auto tried = count_other_passes(change.contract)) {
+        return Advice{change.contract, describe(change, std::ssize(cases_) + *tried)};
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  bool fails_a_focus(const Contract& contract) const {
+    return std::ranges::any_of(foci_, [&](const Hearing& focus) {
+      return is_past(deadline_) || focus.under(contract).outcome == Outcome::fail;
+    });
+  }
+
+  bool fits_witnesses(const Contract& contract) const {
+    for (const Witness& refuter : refuters_) {
+      if (Hearing(refuter).under(contract).outcome == Outcome::fail) {
+        return false;
+      }
+    }
+    bool some_pass = false;
+    for (const Evidence& evidence : cases_) {
+      if (is_past(deadline_)) {
+        return false;
+      }
+      // A new expectation, since each keeps the allowances of all contracts that it has met.
+      Witness afresh = evidence.witness;
+ afresh.expectation = nullptr;
+ const Hearing hearing(afresh);
+      const Outcome outcome = hearing.under(contract).outcome;
+      if (outcome == Outcome::fail || outcome == Outcome::suspect ||
+          !is_spread_as_predicted(evidence, hearing.errors(evidence.output, contract))) {
+        return false;
+      }
+      some_pass = some_pass || outcome == Outcome::pass;
+    }
+    return some_pass;
+  }
+
+  // Nothing if one fails, or if the first, which is the one to replay, does not pass.
+  std::optional<int64_t> count_other_passes(const Contract& contract) {
+    int64_t tried = 0;
+    for (; tried < others_.count && !is_past(deadline_); ++tried) {
+      const std::optional<Witness> witness = others_.make(tried);
+      if (!witness) {
+        break;
+      }
+      const Outcome outcome = Hearing(*witness).under(contract).outcome;
+      if (outcome == Outcome::fail || (tried == 0 && outcome != Outcome::pass)) {
+        refuters_.push_back(*witness);
+        return std::nullopt;
+      }
+    }
+    return tried == 0 && others_.count > 0 ? std::nullopt : std::optional(tried);
+  }
+
+  std::string describe(const Change& change, int64_t tried) const {
+    const int64_t all = std::ssize(cases_) + others_.count;
+    const std::string proof =
+        all == 1       ? "it passes"
+        : tried == all ? fmt::format("none of the {} failing cases fails", all)
+                       : fmt::format("none of the {} failing cases that were tried fails", tried);
+    return fmt::format(
+        "{} rounds more than {} allows, like a kernel that {}. If that is intended, {} with "
+        "--precision {}",
+        is_gradient(cases_[0].output) ? "the backward pass" : "it", claimed_.name(), change.habit,
+        proof, change.contract.name());
+  }
+
+  const std::vector<Evidence>& cases_;
+  const Contract& claimed_;
+  const OtherFailures& others_;
+  Deadline deadline_;
+  std::vector<Hearing> foci_;
+  std::vector<Witness> refuters_;  // of earlier changes, and so the likeliest to refute the next
+};
+
+}  // namespace
+
+std::optional<Advice> advise_contract(const std::vector<Evidence>& cases, const Contract& claimed,
+                                      const OtherFailures& others, Deadline deadline,
+                                      Suspicion suspicion) {
+  return Adviser(cases, claimed, others, deadline).run(suspicion);
+}
+
+}  // namespace attncheck

@@ -1,0 +1,28 @@
+// Confirming hypotheses. One is named only if the wrong part of every witness passes under it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "properties/diagnosis/evidence.h"
+
+namespace attncheck {
+
+struct Explanation {
+  std::string text;
+  // Where it holds, for each witness, if it was fitted. That may be more than the place that fails.
+  std::vector<Place> places = {};
+  bool within_truncation = false;  // as in Hypothesis
+  bool is_partial = false;         // it holds only in the wrong part
+};
+
+// A narrower type, a nearby convention, a layout or a fitted number.
+std::optional<Explanation> explain_outputs(const std::vector<Evidence>& cases,
+                                           const Contract& contract, Deadline deadline);
+
+// For witnesses whose gradients alone are wrong: a convention that they follow, or a factor.
+std::optional<Explanation> explain_gradients(const std::vector<Evidence>& cases,
+                                             const Contract& contract, Deadline deadline);
+
+}  // namespace attncheck
