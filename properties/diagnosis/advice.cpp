@@ -101,8 +101,14 @@ double misfit_of(const Errors& errors, const Precision& precision) {
   // that are e times too wide.
   constexpr double kLeastLean = 0.2;
   const bool leans = outward < -kLeastLean * std::sqrt(squares * count);
-  const double surprise = leans == precision[Role::operand].truncates ? 0 : 1;
-  return count == 0 ? 0 : (logarithms + squares) / count + surprise;
+  const Format& operand = precision[Role::operand];
+  // Some kernels round to TF32, and others truncate.
+  const bool must_lean = operand.truncates && !operand.name.ends_with("tf32");
+  const double surprise = (leans ? !operand.truncates : must_lean) ? 1 : 0;
+  // A narrow sum can pass for any noise, and its contract says little on long rows.
+  const double reluctance =
+      precision[Role::values].unit > precision[Role::accumulator].unit ? 0.5 : 0;
+  return count == 0 ? 0 : (logarithms + squares) / count + surprise + reluctance;
 }
 
 bool fits(const Precision& precision, Suspicion suspicion) {
@@ -192,8 +198,8 @@ class Adviser {
       }
       // A new expectation, since each keeps the allowances of all contracts that it has met.
       Witness afresh = evidence.witness;
- afresh.expectation = nullptr;
- const Hearing hearing(afresh);
+      afresh.expectation = nullptr;
+      const Hearing hearing(afresh);
       const Outcome outcome = hearing.under(contract).outcome;
       if (outcome == Outcome::fail || outcome == Outcome::suspect ||
           !is_spread_as_predicted(evidence, hearing.errors(evidence.output, contract))) {

@@ -14,7 +14,7 @@ namespace {
 Witness without_gradients(Witness witness) {
   witness.problem = witness.problem.forward();
   witness.expectation = nullptr;
- witness.copies = nullptr;
+  witness.copies = nullptr;
   std::erase_if(witness.outputs, [](const auto& output) { return is_gradient(output.first); });
   return witness;
 }

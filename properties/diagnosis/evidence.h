@@ -20,8 +20,8 @@ struct Witness {
   Problem problem;
   TensorMap outputs;
   Grading grading = Grading::given_inputs;
-  Part part = {};                                 // what of it is judged
-  std::shared_ptr<Expectation> expectation = {};  // of that part, if one is at hand
+  Part part = {};                                        // what of it is judged
+  std::shared_ptr<Expectation> expectation = {};         // of that part, if one is at hand
   std::shared_ptr<const reference::Copies> copies = {};  // of a whole problem, as in Expectation
 };
 

@@ -47,8 +47,8 @@ std::filesystem::path save_counterexample(const std::filesystem::path& folder,
                            .with_word("contract", example.contract)
                            .with_json("replay", replay);
   if (reference::entry_for(stored.variant).work(example.problem) <= kMostWorkForAnswers) {
-  stored.expected =
-      Expectation(example.problem, reference::kDigits50WorkForOneCase, example.copies).outputs();
+    stored.expected =
+        Expectation(example.problem, reference::kDigits50WorkForOneCase, example.copies).outputs();
   }
   std::error_code error;
   std::filesystem::create_directories(folder, error);

@@ -190,7 +190,10 @@ class Explainer {
     if (!execution.done() || execution.outputs.empty()) {
       return std::nullopt;
     }
-    return Witness{.problem = generated.problem, .outputs = execution.outputs, .grading = generated.recipe.graded ? Grading::random_inputs : Grading::off, .copies = generated.copies};
+    return Witness{.problem = generated.problem,
+                   .outputs = execution.outputs,
+                   .grading = generated.recipe.graded ? Grading::random_inputs : Grading::off,
+                   .copies = generated.copies};
   }
 
   // The first cases of the group are the witnesses. The others start with the one to replay.

@@ -47,6 +47,20 @@ def test_a_suite_of_every_variant_is_judged_by_its_stored_budgets(attncheck_cli,
     assert result.returncode == status, result.stdout
 
 
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        ("delta-bf16", "delta-state-in-storage-type"),
+        ("gradients", "softmax-backward-grad-k-unscaled"),
+        ("hidden-nan", "hidden-values-times-zero"),
+    ],
+)
+def test_a_stored_counterexample_replays(attncheck_cli, name, kernel):
+    file = SAMPLES / f"counterexample-{name}.safetensors"
+    assert attncheck_cli("replay", file, *RIGHT).returncode == 0
+    assert attncheck_cli("replay", file, "--impl", kernel).returncode == 1
+
+
 def test_a_stored_suite_can_be_replaced(attncheck_cli, tmp_path):
     shutil.copytree(SAMPLES / "golden", tmp_path / "suite")
     assert attncheck_cli("golden", "generate", "suite", "--variant", "rope").returncode == 0

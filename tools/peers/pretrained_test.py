@@ -78,7 +78,9 @@ def layers_of(name, dtype):
 
 def names_head(report, head):
     diagnosis = report.data["comparisons"][0]["results"][0]["diagnosis"]
-    return report.verdict == "fail" and bool(re.search(rf"only .*head {head}\b", "".join(diagnosis)))
+    return report.verdict == "fail" and bool(
+        re.search(rf"only .*head {head}\b", "".join(diagnosis))
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
