@@ -4,6 +4,7 @@
 #include <rapidcheck/gtest.h>
 
 #include <cmath>
+#include <numeric>
 
 #include "core/testing.h"
 
@@ -66,6 +67,24 @@ TEST(Tensor, RefusesSizesPastTheLimitsEvenWhenEmpty) {
   EXPECT_TRUE(testing::refused([] { Tensor::zeros(DType::f32, {1L << 40, 1L << 40}); }, "limit"));
   EXPECT_TRUE(testing::refused([] { element_count({0, 1L << 40}); }, "limit"));
   EXPECT_TRUE(testing::refused([] { element_count(Shape(17, 1)); }, "rank 17"));
+}
+
+TEST(Tensor, CopiesAndComparesViewsThatSpanSeveralPieces) {
+  const Shape shape = {1, 3, 301, 257};
+  std::vector<double> values(element_count(shape));
+  std::iota(values.begin(), values.end(), 0);
+  const Tensor source = Tensor::from_values(DType::f32, shape, values);
+  const Tensor view = Tensor::zeros(DType::f32, {1, 257, 301, 3}).swap_axes(1, 3);
+  view.copy_from(source);
+  EXPECT_EQ(view.values(), values);
+  EXPECT_TRUE(same_bits(view, source));
+
+  view.slice(1, 2, 3).slice(2, 300, 301).slice(3, 256, 257).fill(-1);
+  EXPECT_FALSE(same_bits(view, source));
+
+  // Two views of one memory, of which the second is ahead.
+  source.slice(2, 1, 301).copy_from(source.slice(2, 0, 300));
+  EXPECT_EQ(source.at({0, 2, 300, 256}), values.back() - 257);
 }
 
 }  // namespace
