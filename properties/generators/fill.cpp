@@ -2,6 +2,8 @@
 
 #include <numbers>
 
+#include "core/parallel.h"
+
 namespace attncheck {
 
 double Element::normal() const {
@@ -28,6 +30,7 @@ Tensor make_tensor(DType dtype, const Shape& shape, uint64_t seed, const Fill& f
   std::vector<double> values(element_count(shape));
   const int64_t width = shape.empty() ? 1 : shape.back();
   for (int64_t row = 0; row < std::ssize(values); row += width) {
+    stop_if_cancelled();
     Shape index = shape.empty() ? Shape{0} : unravel(row, shape);
     uint64_t row_seed = seed;
     for (const int64_t position : index) {

@@ -207,6 +207,7 @@ class DeltaHead {
 
   void run(Allowances& allowances) {
     for (int64_t t = 0; t < length_; ++t) {
+      stop_if_cancelled();
       key_.assign(k_.begin() + t * d_, k_.begin() + (t + 1) * d_);
       decay(t);
       absorb(t);
