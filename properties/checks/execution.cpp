@@ -95,6 +95,11 @@ const IsolatedImplementation* as_isolated(const Implementation& implementation) 
 
 }  // namespace
 
+bool is_untrusted(const Implementation& implementation) {
+  const IsolatedImplementation* isolated = as_isolated(implementation);
+  return isolated != nullptr && isolated->is_untrusted();
+}
+
 // The memory that a kernel gets for problems of one shape.
 class CallBuffers {
  public:

@@ -64,7 +64,12 @@ class IsolatedImplementation : public Implementation {
 
   // Keeps the calls of other threads out while the lock is held.
   virtual std::unique_lock<std::recursive_mutex> reserve() const { return {}; }
+
+  virtual bool is_untrusted() const = 0;
 };
+
+// Whether it runs under --untrusted, where any skip of its own fails.
+bool is_untrusted(const Implementation& implementation);
 
 class CallBuffers;
 

@@ -53,7 +53,11 @@ class Examiner {
       return !is_gradient(name) || !find_element(expected, [](double x) { return x != 0; });
     });
     if (!constants.empty() && wants(kGradients)) {
-      exam.checks.push_back({kGradients, Outcome::skipped, "", "it gives no " + join(constants)});
+      const std::string lack = "it gives no " + join(constants);
+      exam.checks.push_back(is_untrusted(*candidate.implementation)
+                                ? CheckResult{kGradients, Outcome::fail, "skip",
+                                              lack + ", and under --untrusted any skip fails"}
+                                : CheckResult{kGradients, Outcome::skipped, "", lack});
     }
     return exam;
   }
@@ -186,8 +190,10 @@ const CheckResult* Examination::violation() const {
 }
 
 const CheckResult* Examination::violation_of(std::string_view property) const {
-  const auto found = std::ranges::find(checks, property, &CheckResult::property);
-  return found != checks.end() && found->violated() ? &*found : nullptr;
+  const auto found = std::ranges::find_if(checks, [&](const CheckResult& check) {
+    return check.property == property && check.violated();
+  });
+  return found == checks.end() ? nullptr : &*found;
 }
 
 std::vector<Examination> examine(Subject& subject, const std::vector<const Candidate*>& candidates,

@@ -220,3 +220,21 @@ def test_a_backward_that_reads_the_latest_forward_pass_fails():
     assert attncheck.check(sdpa, **options).passed
     report = attncheck.check(lambda q, k, v: Forgetful.apply(q, k, v), **options)
     assert "another forward pass before the backward one" in report
+
+
+def test_a_constant_weight_fails_under_untrusted(attncheck_cli, tmp_path):
+    (tmp_path / "kernel.py").write_text(
+        "import numpy as np\n"
+        "def rmsnorm(x, weight, grad_out):\n"
+        "    size = np.sqrt((x.astype('f8') ** 2).mean(-1, keepdims=True) + 1e-6)\n"
+        "    unit, pulled = x / size, grad_out * weight.astype('f8')\n"
+        "    grad_x = (pulled - unit * (pulled * unit).mean(-1, keepdims=True)) / size\n"
+        "    return {'out': (unit * weight).astype('f4'), 'grad.x': grad_x.astype('f4')}\n"
+    )
+    options = "--impl py:kernel.py:rmsnorm --arrays numpy --property gradients --seed 0"
+    assert attncheck_cli("check", *RMSNORM, *options.split()).returncode == 0
+    result = attncheck_cli("check", *RMSNORM, *options.split(), "--untrusted")
+    assert result.returncode == 1
+    assert "it gives no grad.weight" in result.stdout
+    replay = result.stdout.split("replay: attncheck")[1].splitlines()[0]
+    assert attncheck_cli(*shlex.split(replay)).returncode == 1

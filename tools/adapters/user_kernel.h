@@ -47,6 +47,7 @@ class UserKernel : public IsolatedImplementation {
 
   RunResult run_turn(const Problem& problem, const TensorMap& outputs,
                      const std::optional<Turn>& turn) const final;
+  bool is_untrusted() const final { return untrusted_; }
 
  protected:
   // `inputs` and `outputs` are in the kernel's layout.
