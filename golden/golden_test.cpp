@@ -135,13 +135,15 @@ TEST(Golden, PassesCorrectKernelsUnderTheirContracts) {
   }
 }
 
-// A file of results shows no strides, no memory and no second run, and its shapes are small.
+// A file of results shows no strides, no memory and no second run, and its vectors are small and
+// read no NaN.
 bool shows_in_a_result(const FaultyKernel& fault) {
   const Names in_memory = {"short-query-strides-ignored",   "value-uses-key-strides",
                            "query-scaled-in-place",         "writes-past-output",
                            "linear-state-updated-in-place", "softmax-backward-strides-ignored"};
   return fault.kind != "repeatability" && fault.kind != "memory" && fault.kind != "real shapes" &&
-         fault.name != "softmax-backward-order-varies" && !contains(in_memory, fault.name);
+         fault.kind != "visible NaN" && fault.name != "softmax-backward-order-varies" &&
+         !contains(in_memory, fault.name);
 }
 
 bool is_caught(const FaultyKernel& fault, const std::vector<StoredVector>& vectors) {

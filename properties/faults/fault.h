@@ -7,7 +7,7 @@ namespace attncheck::faults {
 enum class Fault {
   none,
 
-  // any variant, as it loads its inputs
+  // any variant, as it loads its inputs or stores its outputs
   item_index_wraps,
   head_index_wraps,
   index_in_group_wraps,
@@ -23,6 +23,8 @@ enum class Fault {
   grad_out_held_in_f16,
   grad_out_saturates,
   grad_out_head_wraps,
+  nan_loaded_as_zero,
+  nan_stored_as_zero,
 
   // softmax
   empty_row_nan,
@@ -87,6 +89,7 @@ enum class Fault {
   long_context_output_too_large,
   hidden_values_times_zero,
   mask_added_to_score,
+  block_tail_times_zero,
   hidden_keys_nudge_maximum,
   tiles_follow_batch_size,
   tiles_vary_between_runs,

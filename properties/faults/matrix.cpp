@@ -124,7 +124,12 @@ Matrix load_operand(const Tensor& tensor, const Quirks& quirks) {
 void store(const Tensor& output, Matrix matrix, const Quirks& quirks) {
   const bool converts =
       byte_size(output.dtype()) == 2 && (quirks.truncates_outputs || quirks.flushes_f16);
-  const auto written = [&](float x) { return quirks.flushed(converts ? quirks.stored(x) : x); };
+  const auto written = [&](float x) {
+    if (quirks.has(Fault::nan_stored_as_zero) && std::isnan(x)) {
+      return 0.0F;
+    }
+    return quirks.flushed(converts ? quirks.stored(x) : x);
+  };
   output.assign(mapped(std::move(matrix), written).values);
 }
 

@@ -87,6 +87,8 @@ void misread_numbers(Problem& problem, const Quirks& quirks) {
       return change_each(own_copy(problem, values), saturated_to_f16);
     case keys_held_in_f16:
       return change_each(own_copy(problem, "k"), held_in_f16);
+    case nan_loaded_as_zero:
+      return change_each(own_copy(problem, values), [](float x) { return std::isnan(x) ? 0 : x; });
     case scale_sign_lost:
       problem.params = problem.params.with_real("scale", std::abs(problem.params.real("scale")));
       return;

@@ -100,6 +100,52 @@ constexpr Entry kHybridBackwardValues[] = {
      {.types = Types::bf16}},
 };
 
+constexpr Entry kSoftmaxNan[] = {
+    {"nan-loaded-as-zero",
+     "a NaN in v is read as 0",
+     {nan_loaded_as_zero},
+     {.required = "visible-nan"}},
+    {"nan-stored-as-zero",
+     "a NaN result is stored as 0",
+     {nan_stored_as_zero},
+     {.required = "visible-nan"}},
+};
+
+constexpr Entry kLinearNan[] = {
+    {"linear-nan-stored-as-zero",
+     "a NaN result is stored as 0",
+     {nan_stored_as_zero},
+     {.required = "visible-nan"}},
+};
+
+constexpr Entry kDeltaNan[] = {
+    {"delta-nan-stored-as-zero",
+     "a NaN result is stored as 0",
+     {nan_stored_as_zero},
+     {.required = "visible-nan"}},
+};
+
+constexpr Entry kRopeNan[] = {
+    {"rope-nan-stored-as-zero",
+     "a NaN result is stored as 0",
+     {nan_stored_as_zero},
+     {.required = "visible-nan"}},
+};
+
+constexpr Entry kRmsnormNan[] = {
+    {"rmsnorm-nan-stored-as-zero",
+     "a NaN result is stored as 0",
+     {nan_stored_as_zero},
+     {.required = "visible-nan"}},
+};
+
+constexpr Entry kHybridNan[] = {
+    {"hybrid-nan-stored-as-zero",
+     "a NaN result is stored as 0",
+     {nan_stored_as_zero},
+     {.required = "visible-nan"}},
+};
+
 }  // namespace
 
 std::vector<Group> real_value_faults() {
@@ -110,6 +156,12 @@ std::vector<Group> real_value_faults() {
       {"rope", "real values", kRopeValues},
       {"axial_contract", "real values", kAxialContractValues},
       {"rmsnorm", "real values", kRmsnormValues},
+      {"softmax", "visible NaN", kSoftmaxNan},
+      {"linear", "visible NaN", kLinearNan},
+      {"gated_delta", "visible NaN", kDeltaNan},
+      {"rope", "visible NaN", kRopeNan},
+      {"rmsnorm", "visible NaN", kRmsnormNan},
+      {"hybrid", "visible NaN", kHybridNan},
       {"softmax", kBackward, kSoftmaxBackwardValues},
       {"linear", kBackward, kLinearBackwardValues},
       {"gated_delta", kBackward, kDeltaBackwardValues},

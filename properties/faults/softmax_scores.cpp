@@ -90,6 +90,8 @@ KeyRange RowScores::visited() const {
       // These faults need hidden keys, which a kernel meets in the tiles that it cannot skip.
       return {band_.begin / quirks_.tile_keys * quirks_.tile_keys,
               std::min(round_up(band_.end, quirks_.tile_keys), head_.v.rows)};
+    case block_tail_times_zero:
+      return {band_.begin, std::min(round_up(band_.end, 16), head_.v.rows)};
     default:
       return band_;
   }
@@ -125,7 +127,8 @@ void RowScores::add_hidden(float dot, int64_t key) {
     add(-1e4F, key);
   } else if (quirks_.has(cap_after_mask) && head_.softcap > 0) {
     add(-head_.softcap, key);
-  } else if (quirks_.has(hidden_values_times_zero)) {
+  } else if (quirks_.has(hidden_values_times_zero) ||
+             (quirks_.has(block_tail_times_zero) && key >= head_.key_count)) {
     add(-INFINITY, key);
   } else if (quirks_.has(mask_added_to_score) && !std::isfinite(dot)) {
     add(dot - INFINITY, key);
