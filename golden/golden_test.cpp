@@ -82,7 +82,9 @@ TEST(Golden, HasEveryVariantAndOptionInEveryType) {
   for (const StoredVector& vector : written.vectors()) {
     const std::string where = vector.problem.variant->name + name_of(vector.problem.storage);
     for (const ParamSpec& spec : vector.problem.variant->params) {
-      values[where + spec.name].insert(vector.problem.params.text(spec.name));
+      if (!spec.only_judges) {
+        values[where + spec.name].insert(vector.problem.params.text(spec.name));
+      }
     }
     for (const TensorSpec& spec : vector.problem.input_specs) {
       values[where].insert(spec.name);
@@ -94,8 +96,8 @@ TEST(Golden, HasEveryVariantAndOptionInEveryType) {
     for (const std::string dtype : {"f32", "f16", "bf16"}) {
       const std::string where = outside.variant->name + dtype;
       for (const ParamSpec& spec : outside.variant->params) {
-        EXPECT_GE(values[where + spec.name].size(), std::max<size_t>(2, spec.words.size()))
-            << where << " " << spec.name;
+        const size_t wanted = spec.only_judges ? 0 : std::max<size_t>(2, spec.words.size());
+        EXPECT_GE(values[where + spec.name].size(), wanted) << where << " " << spec.name;
       }
       for (const TensorSpec& spec : outside.input_specs) {
         EXPECT_TRUE(!spec.optional || values[where].contains(spec.name))

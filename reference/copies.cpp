@@ -34,8 +34,7 @@ void step_to_next_row(Shape& index, const Shape& shape) {
 Copies::Copies(Problem originals, int64_t batch, int64_t key_heads, uint64_t seed)
     : originals_(std::move(originals)),
       key_heads_(originals_.input_spec("k").axes[1]),
-      group_(originals_.input("q").dim(1) / originals_.dim(key_heads_)),
-      seed_(seed) {
+      group_(originals_.input("q").dim(1) / originals_.dim(key_heads_)) {
   sources_["B"] = draw_sources(originals_.dim("B"), batch, mix(seed, "B"));
   const Shape heads = draw_sources(originals_.dim(key_heads_), key_heads, mix(seed, "heads"));
   Shape readers;
@@ -44,6 +43,12 @@ Copies::Copies(Problem originals, int64_t batch, int64_t key_heads, uint64_t see
   }
   sources_[key_heads_] = heads;
   sources_[originals_.input_spec("q").axes[1]] = readers;
+  std::map<std::pair<int64_t, int64_t>, int64_t> copies_so_far;
+  for (const int64_t item : sources_.at("B")) {
+    for (const int64_t head : heads) {
+      turns_.push_back(copies_so_far[{item, head}]++);
+    }
+  }
 }
 
 const Shape* Copies::sources_along(const TensorSpec& spec, size_t axis) const {
@@ -63,12 +68,10 @@ Shape Copies::whole_shape(const TensorSpec& spec) const {
 }
 
 // A tensor with channels starts with the axes of the batch, or of packed sequences, and the heads.
-uint64_t Copies::turn_of(const TensorSpec& spec, const Shape& index,
-                         std::string_view channels) const {
+int64_t Copies::turn_of(const TensorSpec& spec, const Shape& index) const {
   const int64_t item = spec.axes[0] == "B" ? index[0] : 0;
   const int64_t head = spec.axes[1] == key_heads_ ? index[1] : index[1] / group_;
-  const bool is_original = item < originals_.dim("B") && head < originals_.dim(key_heads_);
-  return is_original ? 0 : mix(mix(mix(seed_, channels), item), head);
+  return turns_[item * std::ssize(sources_.at(key_heads_)) + head];
 }
 
 void Copies::for_each_run(const TensorSpec& spec,
@@ -91,7 +94,7 @@ void Copies::for_each_run(const TensorSpec& spec,
     for (size_t axis = 0; axis < last; ++axis) {
       int64_t source = sources[axis] != nullptr ? (*sources[axis])[index[axis]] : index[axis];
       if (is_state && axis == last - 1) {
-        source = (source + turn_of(spec, index, "D") % shape[axis]) % shape[axis];
+        source = (source + turn_of(spec, index)) % shape[axis];
       }
       from += source * strides[axis];
     }
@@ -101,7 +104,7 @@ void Copies::for_each_run(const TensorSpec& spec,
       }
       continue;
     }
-    const int64_t turn = rotates ? turn_of(spec, index, spec.axes[last]) % (2 * width) : 0;
+    const int64_t turn = rotates ? turn_of(spec, index) % (2 * width) : 0;
     const int64_t shift = turn % width;
     visit({to, from + shift, width - shift, has_signs && turn >= width});
     visit({to + width - shift, from, shift, has_signs && turn < width});

@@ -1,7 +1,7 @@
 // A big problem of a core, made of a few original heads and batch items and of copies of them. In
 // each copy the channels of D and of Dv are rotated, and those of Dv that wrap around change sign.
-// No formula notices either, so the answers and their budgets are copies too, and yet no two heads
-// hold the same numbers in the same places.
+// No formula notices either, so the answers and their budgets are copies too, and yet an original
+// has 2·Dv copies before two hold the same numbers in the same places.
 #pragma once
 
 #include <functional>
@@ -39,7 +39,7 @@ class Copies {
   };
 
   const Shape* sources_along(const TensorSpec& spec, size_t axis) const;
-  uint64_t turn_of(const TensorSpec& spec, const Shape& index, std::string_view channels) const;
+  int64_t turn_of(const TensorSpec& spec, const Shape& index) const;
   void for_each_run(const TensorSpec& spec, const std::function<void(const Run&)>& visit) const;
   Tensor whole_tensor(const TensorSpec& spec, const Tensor& original) const;
   Allowance whole_allowance(const TensorSpec& spec, const Allowance& original) const;
@@ -47,7 +47,8 @@ class Copies {
   Problem originals_;
   std::string key_heads_;  // the dimension's name
   int64_t group_;
-  uint64_t seed_;
+  // By batch item and key head, how far its channels are rotated: one more for each further copy.
+  Shape turns_;
   // By dimension, the original of each index.
   std::map<std::string, Shape, std::less<>> sources_;
 };

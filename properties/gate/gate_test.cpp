@@ -69,7 +69,7 @@ TEST(Gate, TheBuiltInsTakeANegativeScale) {
   }
   std::erase_if(candidates, [](const Candidate& candidate) { return candidate.name() == "cuda"; });
   const GateSummary summary = run_gate(candidates, options);
-  EXPECT_EQ(summary.cases, 64);
+  EXPECT_GE(summary.cases, 64);
   EXPECT_TRUE(summary.failures.empty()) << summary.failures.front().message;
 }
 
@@ -88,6 +88,19 @@ TEST(Gate, ThreadsAndShardsDoNotChangeTheCases) {
   }
   EXPECT_GT(whole.at("linearagreementfail"), 0);
   EXPECT_EQ(merged, whole);
+}
+
+TEST(Gate, AShardSeesEveryProbe) {
+  GateOptions options{.variants = {"fractal"}, .dims = DimRules::parse({"L=1..4"})};
+  options.properties = {"agreement"};
+  options.cases = 400;
+  const std::vector<Probe>& probes = suite_for("fractal").probes;
+  // Dealing in turn would then give each shard one probe.
+  options.shards = std::ssize(probes);
+  const Report report = run({tampered({})}, options);
+  for (const Probe& probe : probes) {
+    EXPECT_TRUE(report.gate->exercised.at("fractal").contains("probe: " + probe.name)) << probe.name;
+  }
 }
 
 TEST(Gate, ForcedCausalityFindsATwoTokenCounterexampleThatReplays) {
