@@ -23,21 +23,26 @@ std::string sizes_text(const std::string& variant, const std::map<std::string, i
   return join(words, " ");
 }
 
+// As many as fit a line.
+constexpr size_t kMostInList = 4;
+
+std::string with_rest(const Names& shown, size_t total) {
+  const size_t more = total - shown.size();
+  return join(shown) + (more > 0 ? fmt::format(", and {} more", more) : "");
+}
+
 std::string models_text(const std::map<std::string, int64_t>& models) {
-  // As many as fit a line.
-  constexpr size_t kMostShown = 4;
   std::map<int64_t, Names, std::greater<>> by_length;
   for (const auto& [name, tokens] : models) {
     by_length[tokens].push_back(name);
   }
   Names words;
   for (const auto& [tokens, names] : by_length) {
-    if (words.size() < kMostShown) {
+    if (words.size() < kMostInList) {
       words.push_back(fmt::format("{} to {} tokens", names[0], tokens));
     }
   }
-  const size_t more = models.size() - words.size();
-  return join(words) + (more > 0 ? fmt::format(", and {} more", more) : "");
+  return with_rest(words, models.size());
 }
 
 Names judged_topics(const Coverage& coverage, const std::string& kind) {
@@ -50,20 +55,31 @@ Names judged_topics(const Coverage& coverage, const std::string& kind) {
   return names;
 }
 
-Names unjudged_topics(const Coverage& coverage) {
+Names unjudged_topics(const Coverage& coverage, const Names& kinds) {
   Names names;
-  for (const char* kind : {topic::kType, topic::kSize, topic::kPromise, topic::kFeature,
-                           topic::kEdge, topic::kProbe}) {
+  for (const std::string& kind : kinds) {
     for (const Topic& topic : coverage.topics) {
-      if (topic.kind != kind || topic.cases.judged > 0) {
-        continue;
+      if (topic.kind == kind && topic.cases.judged == 0) {
+        names.push_back(topic.name + (topic.obstacle.empty() ? "" : " (" + topic.obstacle + ")"));
       }
-      const std::string name =
-          topic.kind == topic::kProbe ? fmt::format("the probe '{}'", topic.name) : topic.name;
-      names.push_back(name + (topic.obstacle.empty() ? "" : " (" + topic.obstacle + ")"));
     }
   }
   return names;
+}
+
+Names gap_lines(const Coverage& coverage) {
+  Names lines;
+  const Names never = unjudged_topics(
+      coverage, {topic::kType, topic::kSize, topic::kPromise, topic::kFeature, topic::kEdge});
+  if (!never.empty()) {
+    lines.push_back("  never judged: " + join(never));
+  }
+  if (const Names probes = unjudged_topics(coverage, {topic::kProbe}); !probes.empty()) {
+    Names shown = probes;
+    shown.resize(std::min(shown.size(), kMostInList));
+    lines.push_back("  probes never judged: " + with_rest(shown, probes.size()));
+  }
+  return lines;
 }
 
 std::string cases_text(const CaseCounts& cases) {
@@ -94,16 +110,16 @@ Names full_account(const Coverage& coverage) {
   add("at the shapes of", models_text(coverage.models));
   add("with", join(judged_topics(coverage, topic::kFeature)));
   add("edge values", join(judged_topics(coverage, topic::kEdge)));
-  add("never judged", join(unjudged_topics(coverage)));
+  if (coverage.cases.judged > 0) {
+    std::ranges::copy(gap_lines(coverage), std::back_inserter(lines));
+  }
   return lines;
 }
 
 Names brief_account(const Coverage& coverage) {
   Names lines = {fmt::format("{}: up to {}", pass_name(coverage),
                              sizes_text(coverage.variant, coverage.largest))};
-  if (const Names never = unjudged_topics(coverage); !never.empty()) {
-    lines.push_back("  never judged: " + join(never));
-  }
+  std::ranges::copy(gap_lines(coverage), std::back_inserter(lines));
   return lines;
 }
 

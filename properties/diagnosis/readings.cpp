@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/layout.h"
 #include "properties/diagnosis/hypotheses.h"
@@ -52,13 +53,17 @@ Hypothesis nonzero_empty_rows(const Evidence& evidence) {
   const std::span<const double> right = evidence.errors.expected();
   std::vector<double> values(evidence.errors.got().begin(), evidence.errors.got().end());
   const int64_t width = evidence.spec().row_width();
+  const bool may_be_declared =
+      std::ranges::count(evidence.witness.problem.variant->params, "empty_rows", &ParamSpec::name) > 0 &&
+      std::ranges::all_of(values, [](double value) { return std::isfinite(value); });
   for (int64_t row = 0; row < std::ssize(values); row += width) {
     if (std::ranges::count(right.subspan(row, width), 0.0) == width) {
       std::fill_n(&values[row], width, 0.0);
     }
   }
   return {"empty rows",
-          "out is right except in rows that see no key, which should be 0",
+          fmt::format("out is right except in rows that see no key, which should be 0{}",
+                      may_be_declared ? ". If no caller reads them, say --param empty_rows=any" : ""),
           evidence.witness.problem.to_case(),
           {{"out", with_values(evidence, values).at("out")}}};
 }

@@ -47,7 +47,7 @@ def broken_promises():
     ("kernel", "fault", "options"),
     [
         ("plain", "merges with the first lse", softmax("--property agreement --cases 12")),
-        ("windowed", "ignores long windows", softmax("--property agreement --cases 30")),
+        ("windowed", "ignores long windows", softmax("--property agreement --cases 60")),
         ("biased", "bias times log2(e)", softmax(f"--property agreement --cases 60 {SMALL}")),
         ("trained", "grad_out in f16", softmax(f"--property gradients --cases 60 {SMALL}")),
         ("gated", "clips keys", f"{DELTA} --dtype bf16 --dim L=1..20 --property agreement"),
@@ -119,7 +119,7 @@ def test_an_empty_row_may_be_any_finite_value_only_if_that_is_declared(check):
         ("skips all with keys", "--dim Lk=0..40", "not written yet"),
         ("skips D=128", "--dim D=64,128", "D=128 was named"),
         ("skips f16", "--dtype f16", "f16 was named"),
-        ("skips batch items alone", "--dim B=2 --require batch-invariance", "batch-invariance was"),
+        ("skips NaN", "--require visible-nan", "visible-nan was named"),
     ],
 )
 def test_what_is_skipped_gives_no_verdict(check, fault, options, phrase):

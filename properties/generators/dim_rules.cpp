@@ -107,11 +107,12 @@ bool DimRules::allows_case(const Problem& problem) const {
 
 std::vector<int64_t> DimRules::landmarks(std::string_view dim) const {
   std::vector<int64_t> sizes;
-  const auto rule = rules_.find(dim);
-  for (const Term& term : rule == rules_.end() ? std::vector<Term>() : rule->second) {
-    if (term.same_as.empty()) {
-      sizes.push_back(term.least);
-      sizes.push_back(term.most > kLargest ? 2 * term.least : term.most);
+  for (const auto& [other, terms] : rules_) {
+    for (const Term& term : other == dim || ties(dim, other) ? terms : std::vector<Term>()) {
+      if (term.same_as.empty()) {
+        sizes.push_back(term.least);
+        sizes.push_back(term.most > kLargest ? 2 * term.least : term.most);
+      }
     }
   }
   return sizes;

@@ -224,7 +224,8 @@ int64_t Draft::draw_dim(const std::string& name, int64_t usual) const {
   // The far end of a range has cases of its own, and would make many of the others slow.
   constexpr int64_t kLargestUsualSize = 256;
   for (const DimRules::Bound& bound : limits_.dims.bounds()) {
-    if (bound.dim == name && bound.inward < 0 && bound.size > kLargestUsualSize) {
+    const bool applies = bound.dim == name || limits_.dims.ties(bound.dim, name);
+    if (applies && bound.inward < 0 && bound.size > kLargestUsualSize) {
       std::erase(landmarks, bound.size);
     }
   }

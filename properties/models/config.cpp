@@ -166,6 +166,9 @@ void set_window(ModelLayer& layer, const Config& config) {
 
 ModelLayer attention_layer(const Config& config, int64_t hkv, Dims widths,
                            std::optional<double> scale) {
+  if (query_heads(config) % hkv != 0) {
+    refuse("its {} query heads are no multiple of its {} key heads", query_heads(config), hkv);
+  }
   ModelLayer layer{"softmax", {{"Hq", {query_heads(config)}}, {"Hkv", {hkv}}}, std::move(widths)};
   layer.length = "Lk";
   set_option(layer, "scale", scale, "null");

@@ -103,9 +103,8 @@ Model find_model(const std::string& name) {
   if (!is_folder && !name.ends_with(".json") && !std::filesystem::exists(file, absent)) {
     refuse_unknown("model", name, names);
   }
-  const Bytes bytes = Bytes::map(file);
   try {
-    return model_from_config(name, Params::parse(bytes.text()));
+    return model_from_config(name, Params::parse(Bytes::map(file).text()));
   } catch (const InputError& error) {
     refuse("--model {}: {}", file.string(), error.what());
   }

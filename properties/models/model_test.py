@@ -83,7 +83,7 @@ def test_a_known_name_is_matched_loosely_and_its_heads_can_be_split(check):
         ({"hidden_size": 64}, "", "num_attention_heads"),
         ({**CONFIG, "num_attention_heads": "6"}, "", "num_attention_heads"),
         ({**CONFIG, "num_key_value_heads": 0}, "", "num_key_value_heads"),
-        ({**CONFIG, "num_key_value_heads": 4}, "", "Hkv"),
+        ({**CONFIG, "num_key_value_heads": 4}, "", "no multiple"),
         ([CONFIG], "", "config.json"),
     ],
 )

@@ -53,7 +53,7 @@ DeltaSizes draw_delta_sizes(Draft& draft, bool packed) {
   const bool needs_batch = packed || draft.recipe().property == "batch-invariance";
   n.b = wide && !needs_batch ? draft.dim("B", {1}) : draw_batch(draft, packed);
   const bool grouped = draft.is("grouped heads");
-  n.h = draft.dim("H", grouped ? Shape{2, 3} : costly ? Shape{1} : Shape{1, 2});
+  n.h = draw_key_heads(draft, "H", grouped ? Shape{2, 3} : costly ? Shape{1} : Shape{1, 2});
   const Shape readers = grouped ? Shape{2 * n.h, 3 * n.h} : Shape{n.h, n.h, n.h, 2 * n.h};
   n.hq = draft.dim("Hq", readers, [&](int64_t heads) { return heads % n.h == 0; });
   const auto readers_in = [](const DeltaSizes& of) {

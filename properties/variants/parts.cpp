@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/error.h"
@@ -55,6 +56,19 @@ Shape head_sizes(Size size) {
 
 Shape awkward_head_sizes() {
   return {9, 20, 36, 48, 65, 72, 88, 100, 112, 120, 129, 136, 160, 192, 200, 255};
+}
+
+int64_t draw_key_heads(Draft& draft, const std::string& name, const Shape& usual) {
+  const Shape named = draft.dim_rules().landmarks("Hq");
+  return draft.dim(name, usual, [&](int64_t heads) {
+    // Twice the largest group in use.
+    constexpr int64_t kLargestGroup = 256;
+    bool fits = std::ranges::any_of(named, [&](int64_t hq) { return hq > 0 && hq % heads == 0; });
+    for (int64_t group = 1; !fits && group <= kLargestGroup; ++group) {
+      fits = draft.allows("Hq", group * heads);
+    }
+    return fits;
+  });
 }
 
 int64_t draw_value_size(Draft& draft, int64_t d, const Shape& usual, double probability,

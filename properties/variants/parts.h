@@ -11,6 +11,9 @@ Shape head_sizes(Size size);
 // Sizes that leave a tail after whole vectors or tiles, and the large ones that models use.
 Shape awkward_head_sizes();
 
+// Key heads, of which --dim allows Hq to be a multiple.
+int64_t draw_key_heads(Draft& draft, const std::string& name, const Shape& usual);
+
 // Dv: one of `usual` with that probability, or else D. A real shape says which.
 int64_t draw_value_size(Draft& draft, int64_t d, const Shape& usual, double probability,
                         const Draft::Fits& fits = {});

@@ -23,7 +23,7 @@ constexpr double kMostOracleWork = kMostWork / 3;
 // rows for the grade.
 SoftmaxSizes draw_long_sums(Draft& draft, bool packed) {
   constexpr double kLongest = 33'000;  // just past 32,768
-  SoftmaxSizes n{draw_batch(draft, packed), 0, draft.dim("Hkv", {1})};
+  SoftmaxSizes n{draw_batch(draft, packed), 0, draw_key_heads(draft, "Hkv", {1})};
   n.hq = draft.dim("Hq", {n.hkv}, [&](int64_t heads) { return heads % n.hkv == 0; });
   n.d = draft.dim("D", {8});
   n.dv = draft.same_length("Dv", n.d);
@@ -40,7 +40,7 @@ SoftmaxSizes draw_heads_and_widths(Draft& draft, bool packed) {
   const bool is_long = draft.size() >= Size::large;
   const bool readout = draft.probe().ends_with("readout");
   SoftmaxSizes n{draw_batch(draft, packed)};
-  n.hkv = draft.dim("Hkv", is_long ? Shape{1} : Shape{1, 1, 2, 2, 3});
+  n.hkv = draw_key_heads(draft, "Hkv", is_long ? Shape{1} : Shape{1, 1, 2, 2, 3});
   n.hq =
       draft.dim("Hq", is_long ? Shape{n.hkv} : Shape{n.hkv, n.hkv, 2 * n.hkv, 2 * n.hkv, 3 * n.hkv},
                 [&](int64_t heads) { return heads % n.hkv == 0; });

@@ -105,7 +105,7 @@ def test_ctrl_c_leaves_an_inconclusive_report(attncheck_program, tmp_path):
 
 def test_ctrl_c_gives_up_a_case_that_would_take_many_minutes(attncheck_program, tmp_path):
     options = "--impl loop --variant softmax --dtype f32 --property agreement --cases 1 --large"
-    sizes = ["B=1", "Hq=1", "Lq=262144", "Lk=Lq", "D=4", "Dv=D"]
+    sizes = ["B=1", "Hq=1", "Lq=40000", "Lk=Lq", "D=128", "Dv=D"]
     command = [attncheck_program, "check", *options.split(), *(f"--dim={size}" for size in sizes)]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
         try:

@@ -32,5 +32,5 @@ def test_an_unwritable_standard_error_changes_no_status(shell):
 def test_a_report_that_finds_the_disk_full_does_not_cost_the_summary(shell):
     result = shell(f"{CHECK} --report /dev/full")
     assert result.returncode == 2
-    assert "2 of 2 cases" in result.stdout
+    assert "2 cases with" in result.stdout
     assert "No space left" in result.stderr

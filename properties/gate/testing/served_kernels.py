@@ -49,19 +49,19 @@ def merge_with_first_lse(s: Array, v: Array) -> Array:
     return np.asarray((np.stack(parts, axis=-1) * shares[..., None, :]).sum(-1), v.dtype)
 
 
-def refuse_some(q: Array, k: Array) -> None:
+def refuse_some(q: Array, k: Array, v: Array) -> None:
     refuses = {
         "skips all with keys": k.shape[2] > 0,
         "skips D=128": q.shape[3] == 128,
         "skips f16": q.dtype == np.float16,
-        "skips batch items alone": q.shape[0] == 1,
+        "skips NaN": any(np.isnan(x).any() for x in (q, k, v)),
     }
     if refuses.get(FAULT):
         raise Unsupported("not written yet")
 
 
 def plain(q: Array, k: Array, v: Array, causal: bool, scale: float) -> Array:
-    refuse_some(q, k)
+    refuse_some(q, k, v)
     if FAULT == "stops at 4400 keys":
         k, v = k[:, :, :4400], v[:, :, :4400]
     if FAULT == "reads NaN as 0":
