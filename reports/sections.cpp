@@ -135,8 +135,8 @@ std::string run_note(const GateSummary& gate) {
   for (const auto& [oracle, cases] : gate.oracles) {
     oracles.push_back(fmt::format("{} by {}", cases, oracle));
   }
-  std::string note =
-      fmt::format("{} cases with several checks each, seed {}", gate.cases, gate.seed);
+  const char* cases = gate.cases == 1 ? "case" : "cases with several checks each";
+  std::string note = fmt::format("{} {}, seed {}", gate.cases, cases, gate.seed);
   if (gate.shards > 1) {
     note += fmt::format(", {}/{}", gate.shard == 0 ? "some shards I" : "shard " + count(gate.shard),
                         gate.shards);

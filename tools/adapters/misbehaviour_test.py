@@ -17,7 +17,7 @@ EVERY = ["py", "lib", "exec"]
 # A few cases at each width, and only one of the widths is odd.
 SMALL = shlex.split(
     "--variant rmsnorm --dtype f32 --param epsilon=1e-6 --property agreement "
-    "--dim B=1 --dim L=2 --cases 6 --arrays numpy"
+    "--dim B=1 --dim L=2 --arrays numpy"
 )
 
 
@@ -62,9 +62,10 @@ def scratch(tmp_path, monkeypatch):
 
 @pytest.fixture
 def check(attncheck_cli, names, tmp_path, monkeypatch):
-    def run(adapter, fault, *options, sizes="C=1,2"):
+    def run(adapter, fault, *options, sizes="C=1,2", cases=6):
         monkeypatch.setenv("FAULT", fault)
-        result = attncheck_cli("check", "--impl", names[adapter], *SMALL, "--dim", sizes, *options)
+        limits = [*SMALL, f"--dim={sizes}", f"--cases={cases}"]
+        result = attncheck_cli("check", "--impl", names[adapter], *limits, *options)
         assert result.returncode != 2, result.stdout + result.stderr
         return result, json.loads((tmp_path / "attncheck-report.json").read_text())["gate"]
 
@@ -115,7 +116,7 @@ def test_a_hang_fails_and_the_run_goes_on(check, adapter):
 @pytest.mark.parametrize("adapter", EVERY)
 def test_a_skip_is_counted_and_shown(check, adapter):
     # Only the ends of a range have to be judged.
-    result, gate = check(adapter, "skip", sizes="C=2,4..64")
+    result, gate = check(adapter, "skip", sizes="C=2..64", cases=30)
     assert result.returncode == 0
     assert count(gate, "skipped") > 0
     assert "odd widths are not done yet" in result.stdout
@@ -165,7 +166,7 @@ def test_the_printed_replay_fails_until_the_kernel_is_mended(
 @pytest.mark.parametrize("adapter", EVERY)
 def test_skipping_every_case_is_no_verdict(attncheck_cli, names, monkeypatch, adapter):
     monkeypatch.setenv("FAULT", "skip")
-    only_odd = [*SMALL, "--dim", "C=1"]
+    only_odd = [*SMALL, "--dim=C=1", "--cases=6"]
     result = attncheck_cli("check", "--impl", names[adapter], *only_odd)
     assert result.returncode == 2
     assert "nothing could be judged" in result.stdout
@@ -177,7 +178,7 @@ def test_ending_the_run_ends_the_kernel_and_its_children(
     attncheck_program, names, scratch, tmp_path, monkeypatch, adapter, ending
 ):
     monkeypatch.setenv("FAULT", "hang with a child")
-    command = [attncheck_program, "check", "--impl", names[adapter], *SMALL, "--dim=C=1,2"]
+    command = [attncheck_program, "check", "--impl", names[adapter], *SMALL, "--dim=C=1,2", "--cases=6"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
         wait_until(lambda: any(line.startswith("sleep") for line in processes_with(scratch)))
         process.send_signal(ending)

@@ -229,7 +229,7 @@ def test_a_wrong_element_is_named_and_replayed(attncheck_cli, results):
     assert "out[0,0,2,5]" in result.stdout
     replay = attncheck_cli(*shlex.split(result.stdout.split("replay: attncheck")[1].split("\n")[0]))
     assert replay.returncode == 1
-    assert "\n1 case " in replay.stdout
+    assert "\n1 case," in replay.stdout
 
 
 @pytest.mark.parametrize(
