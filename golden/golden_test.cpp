@@ -10,7 +10,7 @@
 #include "golden/stored_vector.h"
 #include "golden/verify.h"
 #include "optimized/builtins.h"
-#include "properties/faults/catalogue.h"
+#include "selftest/faults/catalogue.h"
 
 namespace attncheck::golden {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "core/bytes.h"
 #include "core/error.h"
-#include "properties/judge/score.h"
+#include "judge/score.h"
 
 namespace attncheck::golden {
 namespace {

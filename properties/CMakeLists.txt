@@ -1,17 +1,3 @@
-add_subdirectory(faults)
-
-attncheck_library(judge
-  SOURCES
-    judge/impossible.cpp
-    judge/judge.cpp
-    judge/local_grade.cpp
-    judge/part.cpp
-    judge/places.cpp
-    judge/repeats.cpp
-    judge/scale_drift.cpp
-    judge/score.cpp
-  PUBLIC attncheck_reference attncheck_reports)
-
 attncheck_library(properties
   SOURCES
     comparison.cpp
@@ -70,9 +56,6 @@ attncheck_library(properties
     models/config.cpp
     models/known_models.cpp
     models/model.cpp
-    selftest/advice_check.cpp
-    selftest/selftest.cpp
-    selftest/usual_rules.cpp
     variants/axial.cpp
     variants/axial_contract.cpp
     variants/fractal.cpp
@@ -92,10 +75,14 @@ attncheck_library(properties
     variants/swiglu.cpp
     variants/transformer_layer.cpp
   PUBLIC attncheck_judge
-  PRIVATE attncheck_faults rapidcheck)
+  PRIVATE rapidcheck)
 
 attncheck_test(properties
-  SOURCES diagnosis/diagnosis_test.cpp diagnosis/findings_test.cpp gate/explain_test.cpp
-    judge/local_grade_test.cpp gate/gate_test.cpp gate/gradients_test.cpp
-    gate/schedule_test.cpp judge/contracts_test.cpp judge/judge_test.cpp
-  LIBRARIES attncheck_properties attncheck_optimized)
+  SOURCES
+    diagnosis/diagnosis_test.cpp
+    diagnosis/findings_test.cpp
+    gate/explain_test.cpp
+    gate/gate_test.cpp
+    gate/gradients_test.cpp
+    gate/schedule_test.cpp
+  LIBRARIES attncheck_selftest attncheck_optimized)

@@ -6,10 +6,10 @@
 #include <chrono>
 
 #include "core/error.h"
+#include "judge/score.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
 #include "properties/diagnosis/pictures.h"
-#include "properties/judge/score.h"
 
 namespace attncheck {
 namespace {

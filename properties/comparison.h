@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "judge/part.h"
 #include "properties/gate/examine.h"
-#include "properties/judge/part.h"
 
 namespace attncheck {
 

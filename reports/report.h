@@ -272,8 +272,8 @@ struct FaultResult {
   Names rules;            // the usual tolerance rules that catch it in every type
   std::string contract;
   std::optional<std::string> hidden_by_advice;  // a contract that it is advised, and passes under
-  std::optional<Names> own_case_rules;  // those that do so on the gate's own cases
-  std::optional<Names> needs;           // the options past the defaults under which it was run
+  std::optional<Names> own_case_rules;          // those that do so on the gate's own cases
+  std::optional<Names> needs;  // the options past the defaults under which it was run
 };
 
 struct ControlResult {

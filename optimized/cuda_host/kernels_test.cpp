@@ -6,9 +6,9 @@
 #include <cmath>
 #include <random>
 
+#include "judge/judge.h"
 #include "optimized/cuda/gpu.h"
 #include "optimized/cuda_host/host.h"
-#include "properties/judge/judge.h"
 
 namespace attncheck::cuda::host {
 namespace {

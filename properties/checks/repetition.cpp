@@ -5,8 +5,8 @@
 #include <cstring>
 
 #include "core/hash.h"
+#include "judge/score.h"
 #include "properties/checks/derived_cases.h"
-#include "properties/judge/score.h"
 
 namespace attncheck {
 namespace {

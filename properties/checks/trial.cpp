@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "core/hash.h"
-#include "properties/judge/score.h"
+#include "judge/score.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {

@@ -7,9 +7,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "judge/judge.h"
 #include "properties/checks/execution.h"
 #include "properties/generators/recipe.h"
-#include "properties/judge/judge.h"
 
 namespace attncheck {
 

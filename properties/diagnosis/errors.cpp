@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "properties/judge/part.h"
-#include "properties/judge/score.h"
+#include "judge/part.h"
+#include "judge/score.h"
 
 namespace attncheck {
 namespace {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "properties/judge/judge.h"
-#include "properties/judge/places.h"
+#include "judge/judge.h"
+#include "judge/places.h"
 
 namespace attncheck {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "judge/local_grade.h"
+#include "judge/scale_drift.h"
 #include "properties/diagnosis/extent.h"
-#include "properties/judge/local_grade.h"
-#include "properties/judge/scale_drift.h"
 
 namespace attncheck {
 namespace {

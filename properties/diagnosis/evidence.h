@@ -5,8 +5,8 @@
 #include <memory>
 #include <string>
 
+#include "judge/part.h"
 #include "properties/diagnosis/errors.h"
-#include "properties/judge/part.h"
 
 namespace attncheck {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "properties/judge/local_grade.h"
+#include "judge/local_grade.h"
 
 namespace attncheck {
 namespace {

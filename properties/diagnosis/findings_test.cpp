@@ -8,8 +8,8 @@
 #include "properties/checks/execution.h"
 #include "properties/comparison.h"
 #include "properties/diagnosis/diagnosis.h"
-#include "properties/selftest/selftest.h"
 #include "properties/variants/suite.h"
+#include "selftest/selftest.h"
 
 namespace attncheck {
 namespace {

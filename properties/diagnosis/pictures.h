@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include "judge/judge.h"
 #include "properties/generators/recipe.h"
-#include "properties/judge/judge.h"
 
 namespace attncheck {
 

@@ -54,18 +54,20 @@ Hypothesis nonzero_empty_rows(const Evidence& evidence) {
   std::vector<double> values(evidence.errors.got().begin(), evidence.errors.got().end());
   const int64_t width = evidence.spec().row_width();
   const bool may_be_declared =
-      std::ranges::count(evidence.witness.problem.variant->params, "empty_rows", &ParamSpec::name) > 0 &&
+      std::ranges::count(evidence.witness.problem.variant->params, "empty_rows", &ParamSpec::name) >
+          0 &&
       std::ranges::all_of(values, [](double value) { return std::isfinite(value); });
   for (int64_t row = 0; row < std::ssize(values); row += width) {
     if (std::ranges::count(right.subspan(row, width), 0.0) == width) {
       std::fill_n(&values[row], width, 0.0);
     }
   }
-  return {"empty rows",
-          fmt::format("out is right except in rows that see no key, which should be 0{}",
-                      may_be_declared ? ". If no caller reads them, say --param empty_rows=any" : ""),
-          evidence.witness.problem.to_case(),
-          {{"out", with_values(evidence, values).at("out")}}};
+  return {
+      "empty rows",
+      fmt::format("out is right except in rows that see no key, which should be 0{}",
+                  may_be_declared ? ". If no caller reads them, say --param empty_rows=any" : ""),
+      evidence.witness.problem.to_case(),
+      {{"out", with_values(evidence, values).at("out")}}};
 }
 
 }  // namespace

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <chrono>
 
+#include "judge/score.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
-#include "properties/judge/score.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {

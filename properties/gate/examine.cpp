@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "judge/score.h"
 #include "properties/checks/execution.h"
 #include "properties/checks/properties.h"
-#include "properties/judge/score.h"
 
 namespace attncheck {
 namespace {

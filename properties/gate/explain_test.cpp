@@ -7,9 +7,9 @@
 #include "core/testing.h"
 #include "properties/gate/counterexample.h"
 #include "properties/gate/shrink.h"
-#include "properties/selftest/advice_check.h"
-#include "properties/selftest/selftest.h"
 #include "reports/views.h"
+#include "selftest/advice_check.h"
+#include "selftest/selftest.h"
 
 namespace attncheck {
 namespace {

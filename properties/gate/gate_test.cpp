@@ -99,7 +99,8 @@ TEST(Gate, AShardSeesEveryProbe) {
   options.shards = std::ssize(probes);
   const Report report = run({tampered({})}, options);
   for (const Probe& probe : probes) {
-    EXPECT_TRUE(report.gate->exercised.at("fractal").contains("probe: " + probe.name)) << probe.name;
+    EXPECT_TRUE(report.gate->exercised.at("fractal").contains("probe: " + probe.name))
+        << probe.name;
   }
 }
 

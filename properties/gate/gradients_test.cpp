@@ -5,8 +5,8 @@
 #include "properties/checks/execution.h"
 #include "properties/gate/gate.h"
 #include "properties/gate/schedule.h"
-#include "properties/selftest/selftest.h"
 #include "reference/evaluate.h"
+#include "selftest/selftest.h"
 
 namespace attncheck {
 namespace {

@@ -59,7 +59,8 @@ TEST(Generators, ReachEveryPairOfFeatures) {
     }
     EXPECT_EQ(pairs.size(), features.size() * features.size()) << variant;
     for (const ParamSpec& spec : find_variant(variant).params) {
-      EXPECT_TRUE(features.contains(spec.name) || spec.name.starts_with("mixer") || spec.only_judges)
+      EXPECT_TRUE(features.contains(spec.name) || spec.name.starts_with("mixer") ||
+                  spec.only_judges)
           << variant << spec.name;
     }
   }

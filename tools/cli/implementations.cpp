@@ -7,7 +7,7 @@
 #include "optimized/builtins.h"
 #include "properties/checks/properties.h"
 #include "properties/gate/schedule.h"
-#include "properties/selftest/selftest.h"
+#include "selftest/selftest.h"
 #include "tools/adapters/pytorch_files.h"
 #include "tools/adapters/user_kernel.h"
 #include "tools/cli/commands.h"

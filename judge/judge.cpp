@@ -1,0 +1,321 @@
+#include "judge/judge.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "judge/impossible.h"
+#include "judge/local_grade.h"
+#include "judge/part.h"
+#include "judge/repeats.h"
+#include "judge/scale_drift.h"
+#include "judge/score.h"
+
+namespace attncheck {
+namespace {
+
+using Values = std::map<std::string, std::vector<double>>;
+
+std::string budget_reason(const OutputScore& score) {
+  std::string reason = fmt::format("{}{} is {:.9g}, expected {:.9g}", score.output,
+                                   to_string(score.worst_index), score.got, score.expected);
+  if (std::isfinite(score.worst_share)) {
+    reason += fmt::format(" ± {:.2g}: {:.3g} times its budget", score.budget, score.worst_share);
+  }
+  return reason + fmt::format(" ({} of {} elements are wrong)", score.over_budget, score.elements);
+}
+
+bool leans(const OutputScore& score) {
+  return score.bias && std::abs(*score.bias) > score.bias_limit;
+}
+
+std::string grade_reason(const OutputScore& score) {
+  if (!score.grade_is_high()) {
+    return fmt::format("{} leans {} zero by {:.2f} of the expected error (the limit is {:.2f}){}",
+                       score.output, *score.bias < 0 ? "toward" : "away from",
+                       std::abs(*score.bias), score.bias_limit,
+                       *score.bias < 0 ? ", as when it is truncated and not rounded" : "");
+  }
+  const LocalGrade worst = score.grade > score.grade_limit
+                               ? LocalGrade{"", *score.grade, score.grade_limit}
+                               : *score.local;
+  return fmt::format(
+      "{} is inside its budget, but {}its error is {:.3g} times what rounding would give (the "
+      "limit is {:.3g})",
+      score.output, worst.group.empty() ? "" : "in " + worst.group + " ", worst.grade, worst.limit);
+}
+
+class Judge {
+ public:
+  Judge(Expectation& expectation, const TensorMap& got, const JudgeOptions& options)
+      : expectation_(expectation), problem_(expectation.problem()), options_(options) {
+    for (const auto& [name, tensor] : got) {
+      got_[name] = tensor.values();
+    }
+    if (options.grading == Grading::given_inputs) {
+      repeated_queries_ = repeated_queries(problem_);
+    }
+  }
+
+  Judgement under(const Contract& contract) {
+    const reference::Allowances& allowances = expectation_.allowances(contract);
+    Judgement judgement{.graded = options_.grading != Grading::off};
+    for (const TensorSpec& spec : problem_.output_specs) {
+      if (got_.contains(spec.name)) {
+        judgement.scores.push_back(score(spec, contract));
+      } else {
+        judgement.not_judged.push_back(spec.name);
+      }
+    }
+    // A plain miss of the budget gives the more useful message.
+    const bool is_off = !allowances.out_of_range && fails_budget(judgement);
+    if (is_off ||
+        (got_.contains("out") &&
+         fails_as_impossible(expectation_, contract, got_.at("out"), options_.rows, judgement))) {
+      return judgement;
+    }
+    if (allowances.out_of_range) {
+      judgement.outcome = Outcome::out_of_range;
+      judgement.reason = fmt::format("under {}, {}", contract.name(), *allowances.out_of_range);
+    } else if (!fails_grade(judgement, contract) && !fails_scale(judgement, contract)) {
+      require_information(judgement);
+      require_gradients(judgement);
+    }
+    return judgement;
+  }
+
+ private:
+  ScoredOutput measure(const TensorSpec& spec, const Contract& contract) const {
+    const Tensor& expected = expectation_.outputs().at(spec.name);
+    return score_output(
+        spec, got_.at(spec.name),
+        {reinterpret_cast<const double*>(expected.data()), static_cast<size_t>(expected.size())},
+        expectation_.allowances(contract).outputs.at(spec.name),
+        contract.for_storage(problem_.storage), row_filter(problem_, spec, options_.rows));
+  }
+
+  std::optional<LocalGrade> grade_locally(const TensorSpec& spec, const ScoredOutput& scored,
+                                          const Contract& contract) const {
+    Independence independence = independence_of(expectation_, spec, contract);
+    if (spec.name == "out" || spec.name == gradient_of("q")) {
+      independence.repeated_rows = repeated_queries_;
+    }
+    const auto worst = worst_local_grade(problem_, spec, scored, independence);
+    return worst ? std::optional(worst->grade) : std::nullopt;
+  }
+
+  OutputScore score(const TensorSpec& spec, const Contract& contract) const {
+    const ScoredOutput scored = measure(spec, contract);
+    OutputScore result = scored.score;
+    if (options_.grading != Grading::off) {
+      result.local = grade_locally(spec, scored, contract);
+    }
+    for (size_t axis = 0; axis < result.worst_index.size(); ++axis) {
+      result.worst_index[axis] += problem_.first_along(spec.axes[axis]);
+    }
+    return result;
+  }
+
+  static bool fails_budget(Judgement& judgement) {
+    for (const OutputScore& score : judgement.scores) {
+      if (score.over_budget > 0) {
+        judgement.outcome = Outcome::fail;
+        judgement.symptom = std::isfinite(score.got) ? score.output : "not finite";
+        judgement.reason = budget_reason(score);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  bool fails_grade(Judgement& judgement, const Contract& contract) const {
+    if (options_.grading == Grading::off) {
+      return false;
+    }
+    for (const OutputScore& score : judgement.scores) {
+      if (!score.grade_is_high() && !leans(score)) {
+        continue;
+      }
+      const auto input = excusing_input(score, contract);
+      if (input && judgement.outcome == Outcome::suspect) {
+        continue;
+      }
+      judgement.outcome = input ? Outcome::suspect : Outcome::fail;
+      judgement.symptom = score.output;
+      judgement.reason = grade_reason(score);
+      if (!input) {
+        return true;
+      }
+      judgement.reason += fmt::format(
+          ". Input '{}' repeats itself, where a correct kernel's roundings can add up like this; "
+          "try varied inputs",
+          *input);
+    }
+    return judgement.outcome == Outcome::suspect;
+  }
+
+  // The gate has probes for the scale, and needs no second run of the oracle.
+  bool fails_scale(Judgement& judgement, const Contract& contract) const {
+    if (options_.grading != Grading::given_inputs) {
+      return false;
+    }
+    const auto drifts = find_scale_drifts(expectation_, got_.at("out"), contract);
+    if (drifts.empty()) {
+      return false;
+    }
+    const ScaleDrift& drift = drifts.front();
+    judgement.outcome = Outcome::fail;
+    judgement.symptom = "out";
+    judgement.reason = fmt::format(
+        "out is inside its budget, but head {} follows a scale that is {:+.2g}% off (the limit is "
+        "{:.2g}%)",
+        problem_.origin("Hq").first + drift.head, 100 * (drift.factor - 1), 100 * drift.allowed);
+    return true;
+  }
+
+  // An input whose repeats could make a correct kernel's errors as large as these.
+  std::optional<std::string> excusing_input(const OutputScore& score,
+                                            const Contract& contract) const {
+    if (options_.grading != Grading::given_inputs) {
+      return std::nullopt;
+    }
+    const TensorSpec& spec = problem_.output_spec(score.output);
+    const auto repeats = find_repeats(problem_, spec, contract.for_storage(problem_.storage));
+    if (!repeats) {
+      return std::nullopt;
+    }
+    ScoredOutput scored = measure(spec, contract);
+    discount(*repeats, scored);
+    scored.score.local = grade_locally(spec, scored, contract);
+    const bool still_fails = scored.score.grade_is_high() || leans(scored.score);
+    return still_fails ? std::nullopt : std::optional(repeats->input);
+  }
+
+  // Exact zeros and NaN prove little about the rest, so they count only if there is nothing else.
+  void require_information(Judgement& judgement) const {
+    const OutputScore& out = judgement.scores.front();
+    const int64_t inexact = out.elements - out.exact;
+    if (2 * out.uninformative > inexact) {
+      judgement.outcome = Outcome::uninformative;
+      judgement.reason = fmt::format(
+          "for {} of {} elements of out, rounding alone could give an error of the size of the "
+          "answer",
+          out.uninformative, inexact);
+      return;
+    }
+    const std::vector<double>& values = got_.at(out.output);
+    const auto is_nan = [](double value) { return std::isnan(value); };
+    if (!values.empty() && std::all_of(values.begin(), values.end(), is_nan)) {
+      judgement.outcome = Outcome::uninformative;
+      judgement.reason = "the inputs make every element of out NaN";
+    }
+  }
+
+  // Some gradients are 0 by symmetry, so all of them count together.
+  void require_gradients(Judgement& judgement) const {
+    int64_t returned = 0;
+    int64_t inexact = 0;
+    int64_t uninformative = 0;
+    for (const OutputScore& score : judgement.scores) {
+      if (is_gradient(score.output)) {
+        ++returned;
+        inexact += score.elements - score.exact;
+        uninformative += score.uninformative;
+      }
+    }
+    if (problem_.has_gradients() && returned == 0) {
+      judgement.outcome = Outcome::uninformative;
+      judgement.reason = "the case has grad_out, and the result has no gradient";
+    } else if (2 * uninformative > inexact) {
+      judgement.outcome = Outcome::uninformative;
+      judgement.reason = fmt::format(
+          "for {} of {} elements of the gradients, rounding alone could give an error of the size "
+          "of the answer",
+          uninformative, inexact);
+    }
+  }
+
+  Expectation& expectation_;
+  const Problem& problem_;
+  JudgeOptions options_;
+  Values got_;
+  std::vector<bool> repeated_queries_;
+};
+
+bool meets(const Judgement& judgement) {
+  return judgement.outcome == Outcome::pass || judgement.outcome == Outcome::uninformative;
+}
+
+bool is_no_looser(const Precision& a, const Precision& b) {
+  return std::equal(a.formats.begin(), a.formats.end(), b.formats.begin(),
+                    [](const Format& x, const Format& y) { return x.unit <= y.unit; });
+}
+
+}  // namespace
+
+Judgement judge(Expectation& expectation, const TensorMap& got, const Contract& contract,
+                const JudgeOptions& options) {
+  const DType storage = expectation.problem().storage;
+  const Precision claimed = contract.for_storage(storage);
+  Judge judge(expectation, got, options);
+  Judgement verdict = judge.under(contract);
+  const bool undecided =
+      verdict.outcome == Outcome::uninformative || verdict.outcome == Outcome::out_of_range;
+  if (!options.find_tightest && !undecided) {
+    return verdict;
+  }
+  for (const Contract& rung : Contract::ladder(storage)) {
+    const Precision precision = rung.for_storage(storage);
+    const Judgement other = precision == claimed ? verdict : judge.under(rung);
+    // A looser contract whose budget says nothing is not one that a failed result has met.
+    if (other.outcome == Outcome::pass || (meets(other) && verdict.outcome != Outcome::fail)) {
+      // Passing a tighter contract settles what the claimed one could not.
+      if (undecided && other.outcome == Outcome::pass && is_no_looser(precision, claimed)) {
+        verdict = other;
+      }
+      verdict.tightest_contract = rung.name();
+      return verdict;
+    }
+  }
+  if (verdict.outcome == Outcome::pass) {
+    verdict.tightest_contract = contract.name();
+  }
+  return verdict;
+}
+
+bool fails_forward(const Judgement& judgement) {
+  const auto over = std::ranges::find_if(
+      judgement.scores, [](const OutputScore& score) { return score.over_budget > 0; });
+  return judgement.outcome == Outcome::fail &&
+         !is_gradient(over != judgement.scores.end() ? over->output : judgement.symptom);
+}
+
+void require_result_fits(const Problem& problem, const TensorMap& result) {
+  Names known;
+  for (const TensorSpec& spec : problem.output_specs) {
+    known.push_back(spec.name);
+  }
+  for (const auto& [name, tensor] : result) {
+    if (!contains(known, name)) {
+      refuse_unknown("output", name, known);
+    }
+    const TensorSpec& spec = problem.output_spec(name);
+    if (!is_float(tensor.dtype())) {
+      refuse("output '{}': expected f64, f32, f16 or bf16, found {}", name,
+             name_of(tensor.dtype()));
+    }
+    if (tensor.shape() != spec.shape) {
+      const bool swapped = tensor.rank() >= 3 && tensor.swap_axes(1, 2).shape() == spec.shape;
+      refuse("output '{}': expected shape [{}] = {}, found {}{}", name, join(spec.axes, ","),
+             to_string(spec.shape), to_string(tensor.shape()),
+             swapped ? fmt::format(". If sequence comes before heads, pass --layout {0}=bshd, and "
+                                   "if not, --layout {0}=bhsd",
+                                   name)
+                     : "");
+    }
+  }
+  if (!result.contains("out")) {
+    refuse("the result has no tensor 'out'");
+  }
+}
+
+}  // namespace attncheck

@@ -1,0 +1,213 @@
+// What each contract lets through, and what none does.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "core/testing.h"
+#include "judge/judge.h"
+#include "properties/checks/execution.h"
+#include "selftest/selftest.h"
+
+namespace attncheck {
+namespace {
+
+using testing::mentions;
+using testing::noise;
+using testing::softmax_case;
+
+Judgement judge_kernel(const Case& given, const std::string& kernel, const std::string& contract) {
+  Expectation expectation(validate(given), 0);
+  const Execution run = execute(*find_selftest_kernel(kernel), expectation.problem());
+  EXPECT_TRUE(run.done()) << kernel << ": " << run.result.message;
+  return judge(expectation, run.outputs, Contract::parse(contract), {Grading::random_inputs});
+}
+
+Tensor filled(DType dtype, const Shape& shape, double value) {
+  const Tensor tensor = Tensor::zeros(dtype, shape);
+  tensor.fill(value);
+  return tensor;
+}
+
+Tensor shifted(const Tensor& tensor, double offset) {
+  std::vector<double> values = tensor.values();
+  std::ranges::transform(values, values.begin(), [&](double value) { return value + offset; });
+  return Tensor::from_values(tensor.dtype(), tensor.shape(), values);
+}
+
+// The right answer, but for one number throughout the first row.
+Judgement judge_first_row(const Case& given, double value, const Contract& contract) {
+  Expectation expectation(validate(given), 0);
+  const Tensor out = expectation.outputs().at("out").cast(expectation.problem().storage);
+  out.reshape({out.size() / out.dim(-1), out.dim(-1)}).select(0, 0).fill(value);
+  return judge(expectation, {{"out", out}}, contract, {Grading::off});
+}
+
+std::vector<Contract> every_contract(DType storage) {
+  std::vector<Contract> contracts = Contract::ladder(storage);
+  for (const Relaxation& relaxation : Contract::hardware(storage)) {
+    contracts.push_back(Contract::parse("eager").with(relaxation.text));
+  }
+  return contracts;
+}
+
+// Under eager, the scores of the first three rows round to steps of 64, so they may get any
+// weights.
+Case padded_rows() {
+  Case padded = softmax_case(DType::bf16, 2, 64, 64, 32);
+  padded.inputs["bias"] = Tensor::zeros(DType::bf16, {64, 64});
+  padded.inputs["bias"].slice(0, 0, 3).fill(-1e4);
+  return padded;
+}
+
+TEST(Contracts, NonePassesAnOutputOutsideTheRangeOfItsValues) {
+  const Case padded = padded_rows();
+  for (const Contract& contract : every_contract(DType::bf16)) {
+    EXPECT_EQ(judge_first_row(padded, 9984, contract).outcome, Outcome::fail) << contract.name();
+  }
+  EXPECT_EQ(judge_kernel(padded, "eager", "eager").outcome, Outcome::pass);
+}
+
+TEST(Contracts, TheRangeIsThatOfEachChannelAndOfTheVisibleKeys) {
+  Case padded = padded_rows();
+  padded.inputs["kv_len"] = filled(DType::i64, {1}, 8);
+  const Tensor visible = padded.inputs["v"].slice(2, 0, 8);
+  visible.fill(1);
+  visible.select(2, 0).fill(1.5);
+  const Contract eager = Contract::parse("eager");
+  EXPECT_EQ(judge_first_row(padded, 1.5, eager).outcome, Outcome::pass);
+  EXPECT_TRUE(mentions(judge_first_row(padded, 0.5, eager).reason, "range of the values"));
+}
+
+TEST(Contracts, AnOverflowExcusesNoNumberThatTheFormulaCannotGive) {
+  const auto large = [](const Shape& shape) { return noise(DType::f16, shape, 1, 300); };
+  const auto usual = [](const Shape& shape) { return noise(DType::f16, shape, 2); };
+  const Shape head = {1, 1, 16, 8};
+  const TensorMap attention = {{"q", large(head)}, {"k", large(head)}, {"v", usual(head)}};
+  const Contract eager = Contract::parse("eager");
+  for (const Case& overflowing :
+       {Case{"softmax", Params(), attention}, Case{"linear", Params(), attention},
+        Case{"rmsnorm", Params(), {{"x", large({1, 4, 8})}, {"weight", usual({8})}}}}) {
+    SCOPED_TRACE(overflowing.variant);
+    EXPECT_EQ(judge_first_row(overflowing, 0, eager).outcome, Outcome::out_of_range);
+    EXPECT_TRUE(mentions(judge_first_row(overflowing, 99, eager).reason, "no rounding can give"));
+  }
+}
+
+TEST(Contracts, ARotationKeepsItsLengthHoweverCoarseItsAngleIs) {
+  const Case far{"rope",
+                 Params::parse(R"({"position_offset": 1000000000})"),
+                 {{"x", filled(DType::f32, {1, 1, 4, 2}, 1)}}};
+  EXPECT_NE(judge_first_row(far, -1, Contract::fused()).outcome, Outcome::fail);
+  EXPECT_EQ(judge_first_row(far, 3, Contract::fused()).outcome, Outcome::fail);
+}
+
+TEST(Contracts, EagerCatchesAnIgnoredSoftcap) {
+  Case capped = softmax_case(DType::bf16, 1, 32, 32, 16, R"({"softcap": 50})");
+  // All scores are near -128, which the cap presses together.
+  capped.inputs["q"].select(3, 0).fill(-32);
+  capped.inputs["k"].select(3, 0).fill(16);
+  capped.inputs["q"].select(3, 1).fill(16);
+  EXPECT_NE(judge_kernel(capped, "eager", "eager").outcome, Outcome::fail);
+  EXPECT_EQ(judge_kernel(capped, "large-cap-ignored", "eager").outcome, Outcome::fail);
+}
+
+// With one channel the scores are exact, so the rounding of lse is nearly all of the error.
+Case high_exact_scores() {
+  Case high = softmax_case(DType::f32, 4, 16, 200, 1, R"({"scale": 1})");
+  high.inputs["q"].fill(0);
+  high.inputs["v"].fill(1);
+  high.inputs["bias"] = shifted(noise(DType::f32, {1, 4, 16, 200}, 4), 1000);
+  return high;
+}
+
+TEST(Contracts, WeightsMayBeMadeFromLse) {
+  Case high = high_exact_scores();
+  for (const char* kernel :
+       {"ring-of-eight", "many-merges", "flash-decoding", "weights-from-lse"}) {
+    const Judgement judgement = judge_kernel(high, kernel, "strict");
+    EXPECT_EQ(judgement.outcome, Outcome::pass) << kernel << ": " << judgement.reason;
+    // Weights that are divided by their sum would give 1 to within a few roundings.
+    EXPECT_GT(judgement.scores[0].max_ulps, 100) << kernel;
+  }
+  EXPECT_EQ(judge_first_row(high, 1.01, Contract::strict()).outcome, Outcome::fail);
+  high.inputs[kGradOut] = noise(DType::f32, {1, 4, 16, 1}, 5);
+  EXPECT_NE(judge_kernel(high, "backward-after-merges", "strict").outcome, Outcome::fail);
+}
+
+TEST(Contracts, ABackwardPassMayDivideLast) {
+  // A line of one cell is that cell, so the gradient of its kernel cancels to 0.
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    Case single{"axial_contract"};
+    single.params = Params::parse(R"({"axis": 0})");
+    single.inputs = {{"x", noise(dtype, {1, 1, 64, 65}, 1)},
+                     {"kernel", noise(dtype, {64, 1, 1}, 2)},
+                     {"valid", filled(DType::boolean, {1, 64}, 1)},
+                     {kGradOut, noise(dtype, {1, 1, 64, 65}, 3)}};
+    const Judgement judgement = judge_kernel(single, "autograd-rounded-operands", "strict");
+    EXPECT_EQ(judgement.outcome, Outcome::pass) << judgement.reason;
+  }
+}
+
+struct HardwareCase {
+  const char* control;
+  const char* relaxation;
+  Case shows_it;
+};
+
+std::vector<HardwareCase> hardware_cases() {
+  const auto plain = [](DType dtype) { return softmax_case(dtype, 2, 256, 32, 16); };
+  // Both operands lose nearly all that TF32 can drop, and the remainders' product is left out.
+  constexpr double kWorstSplit = 1 + 0x1p-10 - 0x1p-22 - 0x1p-23;
+  const Case worst_split{"axial_contract",
+                         Params::parse(R"({"axis": 0})"),
+                         {{"x", filled(DType::f32, {1, 1, 1}, kWorstSplit)},
+                          {"kernel", filled(DType::f32, {1, 1}, kWorstSplit)}}};
+  Case subnormal = plain(DType::f16);
+  subnormal.inputs["v"].select(3, 0).fill(0x1p-15);
+  Case offset = plain(DType::bf16);
+  offset.inputs["v"] = shifted(offset.inputs["v"], 6);
+  return {{"three-tf32", "3xtf32", worst_split},
+          {"bf16-products", "bf16-products", plain(DType::f32)},
+          {"flushed-f16", "flush-f16", subnormal},
+          {"truncated-operands", "truncated-operands", offset},
+          {"truncated-conversions", "truncated", plain(DType::bf16)},
+          {"polynomial-exp2", "polynomial-exp2", plain(DType::f32)},
+          {"values-in-f16", "values=f16", softmax_case(DType::f16, 2, 64, 128, 16)}};
+}
+
+TEST(Contracts, EachRelaxationPassesItsHardwareWhichFailsWithout) {
+  for (const auto& [control, relaxation, shows_it] : hardware_cases()) {
+    EXPECT_EQ(judge_kernel(shows_it, control, "strict").outcome, Outcome::fail) << control;
+    const Judgement relaxed = judge_kernel(shows_it, control, std::string("strict,") + relaxation);
+    EXPECT_EQ(relaxed.outcome, Outcome::pass) << control << ": " << relaxed.reason;
+  }
+}
+
+TEST(Contracts, NoRelaxationHidesAWrongScale) {
+  for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
+    Case given = softmax_case(dtype, 2, 256, 16, 16, R"({"scale": 0.25})");
+    Expectation expectation(validate(given), 0);
+    given.params = given.params.with_real("scale", 0.25 * 1.05);
+    const Tensor out = Expectation(validate(given), 0).outputs().at("out").cast(dtype);
+    std::vector<Contract> contracts = Contract::ladder(dtype);
+    for (const Relaxation& relaxation : Contract::hardware(dtype)) {
+      contracts.push_back(Contract::fused().with(relaxation.text));
+    }
+    for (const Contract& contract : contracts) {
+      EXPECT_EQ(judge(expectation, {{"out", out}}, contract).outcome, Outcome::fail)
+          << name_of(dtype) << " " << contract.name();
+    }
+  }
+}
+
+TEST(Contracts, ASumOfValuesThatStallsIsNoPassUnderAnyContract) {
+  // An f16 sum of ones stops at 2,048.
+  Case ones = softmax_case(DType::f16, 1, 1, 4096, 8);
+  ones.inputs["q"].fill(0);
+  ones.inputs["v"].fill(1);
+  EXPECT_EQ(judge_kernel(ones, "values-in-f16", "eager").outcome, Outcome::fail);
+  EXPECT_EQ(judge_kernel(ones, "values-in-f16", "values=f16").outcome, Outcome::uninformative);
+}
+
+}  // namespace
+}  // namespace attncheck

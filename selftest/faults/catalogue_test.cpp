@@ -1,0 +1,144 @@
+#include "selftest/faults/catalogue.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+namespace attncheck {
+namespace {
+
+using Status = RunResult::Status;
+
+std::map<std::string, Case> load_vectors() {
+  std::map<std::string, Case> cases;
+  for (const auto& file : std::filesystem::directory_iterator(ATTNCHECK_TEST_DATA "/vectors")) {
+    cases[file.path().stem().string()] = load_case(file.path());
+  }
+  return cases;
+}
+
+// The largest error over the largest finite answer. Infinite where NaN or Inf do not match.
+double relative_error(const Tensor& got, const Tensor& expected) {
+  const std::vector<double> values = got.values();
+  const std::vector<double> answers = expected.values();
+  double error = 0;
+  double size = 0;
+  for (size_t i = 0; i < answers.size(); ++i) {
+    if (std::isfinite(values[i]) && std::isfinite(answers[i])) {
+      error = std::max(error, std::abs(values[i] - answers[i]));
+      size = std::max(size, std::abs(answers[i]));
+    } else if (values[i] != answers[i] && !(std::isnan(values[i]) && std::isnan(answers[i]))) {
+      return INFINITY;
+    }
+  }
+  return error == 0 ? 0 : error / size;
+}
+
+TensorMap outputs_of(const Implementation& kernel, const Problem& problem) {
+  TensorMap outputs = problem.allocate_outputs();
+  for (const auto& output : outputs) {
+    output.second.fill(NAN);
+  }
+  const RunResult result = kernel.run(problem, outputs);
+  EXPECT_EQ(result.status, Status::done) << kernel.name() << ": " << result.message;
+  return outputs;
+}
+
+TEST(Controls, MatchTheVectors) {
+  // The vectors are small, but the deepest stacks a few dozen roundings.
+  constexpr double kRoundings = 256;
+  std::set<std::string> exercised;
+  for (const auto& [name, stored] : load_vectors()) {
+    const Problem problem = validate(stored);
+    for (const ImplementationPtr& control : control_kernels()) {
+      if (!contains(control->traits().variants, stored.variant)) {
+        continue;
+      }
+      exercised.insert(control->name());
+      const Precision precision = control->traits().contract.for_storage(DType::f32);
+      const double unit = std::ranges::max(precision.formats, {}, &Format::unit).unit;
+      const TensorMap outputs = outputs_of(*control, problem);
+      for (const auto& [output, expected] : stored.expected) {
+        EXPECT_LE(relative_error(outputs.at(output), expected), kRoundings * unit)
+            << control->name() << " on " << name << ", " << output;
+      }
+    }
+  }
+  EXPECT_EQ(exercised.size(), control_kernels().size());
+}
+
+TEST(Controls, EachRoundsDifferentlyFromThePlainOne) {
+  std::vector<Problem> problems;
+  for (const auto& [name, stored] : load_vectors()) {
+    problems.push_back(validate(stored));
+    problems.push_back(with_types(problems.back(), {.storage = DType::bf16}));
+  }
+  // Several tiles and splits of keys, and in the last channel a subnormal answer.
+  constexpr int64_t kKeys = 200;
+  Case long_row{.variant = "softmax"};
+  long_row.inputs = {{"q", Tensor::zeros(DType::f32, {1, 1, 1, 1})},
+                     {"k", Tensor::zeros(DType::f32, {1, 1, kKeys, 1})},
+                     {"v", Tensor::zeros(DType::f32, {1, 1, kKeys, 8})}};
+  long_row.inputs["q"].fill(1);
+  for (int64_t j = 0; j < kKeys; ++j) {
+    long_row.inputs["k"].set({0, 0, j, 0}, 0.01 * j);
+    for (int64_t c = 0; c < 8; ++c) {
+      long_row.inputs["v"].set({0, 0, j, c}, c == 7 ? 1e-40 : std::sin(j * (c + 1)));
+    }
+  }
+  problems.push_back(validate(long_row));
+
+  const Implementation& plain = *control_kernels().front();
+  for (const ImplementationPtr& control : control_kernels()) {
+    if (control->name().ends_with("-plain")) {
+      continue;
+    }
+    const auto differs = [&](const Problem& problem) {
+      return contains(control->traits().variants, problem.variant->name) &&
+             !same_bits(outputs_of(*control, problem).at("out"),
+                        outputs_of(plain, problem).at("out"));
+    };
+    EXPECT_EQ(std::any_of(problems.begin(), problems.end(), differs), control.get() != &plain)
+        << control->name();
+  }
+}
+
+TEST(Controls, DeclineF64) {
+  const Problem problem = with_types(validate(load_vectors().at("rope")), {.storage = DType::f64});
+  EXPECT_EQ(control_kernels().front()->run(problem, problem.allocate_outputs()).status,
+            Status::unsupported);
+}
+
+TEST(Catalogue, NamesAreUniqueAndKebabCase) {
+  Names names;
+  for (const FaultyKernel& kernel : faulty_kernels()) {
+    names.push_back(kernel.name);
+  }
+  for (const ImplementationPtr& control : control_kernels()) {
+    names.push_back(control->name());
+  }
+  for (const std::string& name : names) {
+    EXPECT_EQ(std::count(names.begin(), names.end(), name), 1) << name;
+    EXPECT_EQ(name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-"), std::string::npos)
+        << name;
+  }
+}
+
+TEST(Catalogue, EachFaultIsConfinedToItsVariant) {
+  for (const auto& [name, stored] : load_vectors()) {
+    const Problem problem = validate(stored);
+    const TensorMap outputs = problem.allocate_outputs();
+    for (const FaultyKernel& kernel : faulty_kernels()) {
+      ASSERT_EQ(kernel.implementation->traits().variants, Names{kernel.variant});
+      if (kernel.variant != stored.variant) {
+        EXPECT_EQ(kernel.implementation->run(problem, outputs).status, Status::unsupported)
+            << kernel.name << " on " << name;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace attncheck

@@ -1,0 +1,49 @@
+// The rows from which the catalogue of faulty kernels is made.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "selftest/faults/quirks.h"
+
+namespace attncheck::faults {
+
+enum class Types { all, half, f16, bf16, f32, wide_range };
+
+// When a deviation counts as a fault.
+struct Conditions {
+  Types types = Types::all;
+  const char* contract = "fused";  // the one that the kernel claims
+  const char* required = nullptr;  // an optional promise
+};
+
+struct Entry {
+  const char* name;
+  const char* description;
+  Quirks quirks;
+  Conditions conditions = {};
+};
+
+// The kind of the faults whose kernels give gradients.
+inline constexpr const char* kBackward = "backward";
+
+// The kind of those that need more heads, items, channels or tokens than a small case has.
+inline constexpr const char* kRealShapes = "real shapes";
+
+struct Group {
+  const char* variant;
+  const char* kind;
+  std::span<const Entry> entries;
+};
+
+std::vector<Group> softmax_faults();
+std::vector<Group> core_faults();  // of the other cores
+std::vector<Group> gated_delta_faults();
+std::vector<Group> packing_faults();
+std::vector<Group> layer_faults();
+std::vector<Group> backward_faults();  // of softmax and linear
+std::vector<Group> autograd_faults();  // of the other variants' gradients
+std::vector<Group> real_shape_faults();
+std::vector<Group> real_value_faults();
+
+}  // namespace attncheck::faults
