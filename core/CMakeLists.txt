@@ -15,6 +15,7 @@ attncheck_library(core
     params.cpp
     problem.cpp
     safetensors.cpp
+    schema.cpp
     slicing.cpp
     tensor.cpp
     tensor_files.cpp
@@ -25,6 +26,7 @@ attncheck_library(core
     schemas/gated_delta.cpp
     schemas/hybrid.cpp
     schemas/linear.cpp
+    schemas/common.cpp
     schemas/packing.cpp
     schemas/rmsnorm.cpp
     schemas/rope.cpp

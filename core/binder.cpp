@@ -2,16 +2,18 @@
 
 #include <algorithm>
 #include <cctype>
+#include <stdexcept>
 
 #include "core/error.h"
 
 namespace attncheck {
 namespace {
 
-// Batch and sequence lengths, and the leading axes of a layer that works row by row.
-bool may_be_empty(const std::string& dim) {
-  static const Names kLengths = {"B", "L", "Lq", "Lk", "T", "P", "M"};
-  return contains(kLengths, dim) || dim.starts_with("row");
+const TensorSchema& stated(const TensorSchema* schema, const std::string& name) {
+  if (schema == nullptr) {
+    throw std::logic_error(fmt::format("the variant's inputs and outputs lack '{}'", name));
+  }
+  return *schema;
 }
 
 bool is_literal(const std::string& dim) {
@@ -80,6 +82,11 @@ Binder::Binder(const Variant& variant, const Case& unchecked) : unchecked_(unche
   problem_.variant = &variant;
   problem_.given = unchecked.params;
   problem_.params = resolve_params(unchecked.params, variant.params);
+  for (const Dimension& dimension : variant.dims) {
+    if (dimension.may_be_empty()) {
+      allow_empty(dimension.name);
+    }
+  }
 }
 
 const Tensor& Binder::peek(const std::string& name) const {
@@ -97,6 +104,14 @@ const Tensor& Binder::peek(const std::string& name) const {
   refuse("tensor '{}' is missing{}. Other tensors found: {}", name,
          nearest ? fmt::format(" (the nearest name is '{}')", *nearest) : "",
          others.empty() ? "none" : join(others));
+}
+
+const TensorSchema& Binder::input_schema(const std::string& name) const {
+  return stated(problem_.variant->find_input(name), name);
+}
+
+const TensorSchema& Binder::output_schema(const std::string& name) const {
+  return stated(problem_.variant->find_output(name), name);
 }
 
 bool Binder::offered(const std::string& name) {
@@ -123,14 +138,14 @@ const Tensor& Binder::accept(const std::string& name, const Names& axes, TensorR
   return problem_.inputs[name] = tensor;
 }
 
-const Tensor& Binder::input(const std::string& name, const Names& axes, TensorRole role) {
+const Tensor& Binder::bind(const std::string& name, const Names& axes, TensorRole role) {
   declared_.push_back(name);
   const Shape& shape = peek(name).shape();
   auto dims = problem_.dims;
   bool fits = shape.size() == axes.size();
   for (size_t i = 0; fits && i < axes.size(); ++i) {
     const bool known_empty = dims.contains(axes[i]) && dims.at(axes[i]) == 0;
-    if (shape[i] == 0 && !may_be_empty(axes[i]) && !known_empty) {
+    if (shape[i] == 0 && !contains(may_be_empty_, axes[i]) && !known_empty) {
       refuse("tensor '{}': expected shape {} with {} at least 1, found {}", name, describe(axes),
              axes[i], to_string(shape));
     }
@@ -145,22 +160,45 @@ const Tensor& Binder::input(const std::string& name, const Names& axes, TensorRo
   return accept(name, axes, role, /*broadcasts=*/false);
 }
 
-const Tensor& Binder::weight(const std::string& name, const Names& axes) {
-  return input(name, axes, TensorRole::weight);
-}
-
-const Tensor* Binder::optional(const std::string& name, const Names& axes, TensorRole role) {
+const Tensor* Binder::bind_optional(const std::string& name, const Names& axes, TensorRole role) {
   if (!unchecked_.inputs.contains(name)) {
     declared_.push_back(name);
     return nullptr;
   }
-  const Tensor& tensor = input(name, axes, role);
+  const Tensor& tensor = bind(name, axes, role);
   problem_.input_specs.back().optional = true;
   return &tensor;
 }
 
-const Tensor* Binder::optional_broadcast(const std::string& name, const Names& axes,
-                                         TensorRole role) {
+const Tensor& Binder::input(const std::string& name) {
+  return input(name, input_schema(name).axes);
+}
+
+const Tensor& Binder::input(const std::string& name, const Names& axes) {
+  return bind(name, axes, input_schema(name).role);
+}
+
+const Tensor* Binder::optional(const std::string& name) {
+  return optional(name, input_schema(name).axes);
+}
+
+const Tensor* Binder::optional(const std::string& name, const Names& axes) {
+  return bind_optional(name, axes, input_schema(name).role);
+}
+
+const Tensor& Binder::weight(const std::string& name, const Names& axes) {
+  return bind(name, axes, TensorRole::weight);
+}
+
+void Binder::optional_constant(const std::string& name, const Names& axes) {
+  if (bind_optional(name, axes, TensorRole::weight) != nullptr) {
+    problem_.input_specs.back().constant = true;
+  }
+}
+
+const Tensor* Binder::optional_broadcast(const std::string& name) {
+  const TensorSchema& schema = input_schema(name);
+  const Names& axes = schema.axes;
   if (!offered(name)) {
     return nullptr;
   }
@@ -173,7 +211,7 @@ const Tensor* Binder::optional_broadcast(const std::string& name, const Names& a
     refuse("tensor '{}': expected a shape that broadcasts to {}, found {}", name, describe(axes),
            to_string(shape));
   }
-  return &accept(name, Names(axes.end() - std::ssize(shape), axes.end()), role,
+  return &accept(name, Names(axes.end() - std::ssize(shape), axes.end()), schema.role,
                  /*broadcasts=*/true);
 }
 
@@ -181,7 +219,12 @@ void Binder::ignore_prefix(const std::string& prefix) {
   ignored_prefixes_.push_back(prefix);
 }
 
-void Binder::output(const std::string& name, const Names& axes, TensorRole role) {
+void Binder::output(const std::string& name) {
+  output(name, output_schema(name).axes);
+}
+
+void Binder::output(const std::string& name, const Names& axes) {
+  const TensorSchema& schema = output_schema(name);
   Shape shape;
   for (const std::string& axis : axes) {
     shape.push_back(dim(axis));
@@ -192,8 +235,8 @@ void Binder::output(const std::string& name, const Names& axes, TensorRole role)
     refuse("output '{}': {}", name, error.what());
   }
   const DType storage = problem_.storage;
-  const DType dtype = role == TensorRole::wide ? accumulator_type(storage) : storage;
-  problem_.output_specs.push_back({name, role, axes, shape, dtype});
+  const DType dtype = schema.role == TensorRole::wide ? accumulator_type(storage) : storage;
+  problem_.output_specs.push_back({name, schema.role, axes, shape, dtype});
 }
 
 void Binder::require_divides(const std::string& divisor, const std::string& multiple) const {
@@ -207,14 +250,13 @@ void Binder::declare_gradients() {
     return;
   }
   for (const TensorSpec& spec : problem_.input_specs) {
-    // The offsets are constants of the design, and no optimizer moves them.
-    if (is_float(spec.dtype) && !spec.name.ends_with("level_offsets")) {
+    if (is_float(spec.dtype) && !spec.constant) {
       TensorSpec& gradient = problem_.output_specs.emplace_back(spec);
       gradient.name = gradient_of(spec.name);
       gradient.optional = false;
     }
   }
-  input(kGradOut, Names(problem_.output_specs[0].axes));
+  bind(kGradOut, Names(problem_.output_specs[0].axes), TensorRole::activation);
 }
 
 Problem Binder::finish() {

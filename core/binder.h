@@ -20,15 +20,23 @@ class Binder {
   // A required tensor before it is checked, for a schema whose axes depend on its rank.
   const Tensor& peek(const std::string& name) const;
 
+  // These take a tensor's role from the variant's schema, and its axes too unless they are given.
+  const Tensor& input(const std::string& name);
+  const Tensor& input(const std::string& name, const Names& axes);
+  const Tensor* optional(const std::string& name);
+  const Tensor* optional(const std::string& name, const Names& axes);
+  const Tensor* optional_broadcast(const std::string& name);
+  void output(const std::string& name);
+  void output(const std::string& name, const Names& axes);
+
   // An axis named by a number, such as "3", has that size.
-  const Tensor& input(const std::string& name, const Names& axes,
-                      TensorRole role = TensorRole::activation);
   const Tensor& weight(const std::string& name, const Names& axes);
-  const Tensor* optional(const std::string& name, const Names& axes, TensorRole role);
-  const Tensor* optional_broadcast(const std::string& name, const Names& axes, TensorRole role);
+  // A weight that no optimizer moves, so that it has no gradient.
+  void optional_constant(const std::string& name, const Names& axes);
   void ignore_prefix(const std::string& prefix);
 
-  void output(const std::string& name, const Names& axes, TensorRole role = TensorRole::activation);
+  // For a dimension that the schema cannot list, because the rank of a case decides if it exists.
+  void allow_empty(const std::string& dim) { may_be_empty_.push_back(dim); }
 
   int64_t dim(const std::string& name) const { return problem_.dim(name); }
   void define(const std::string& name, int64_t size) { problem_.dims[name] = size; }
@@ -39,15 +47,20 @@ class Binder {
   Problem finish();
 
  private:
+  const TensorSchema& input_schema(const std::string& name) const;
+  const TensorSchema& output_schema(const std::string& name) const;
   bool offered(const std::string& name);
   void declare_gradients();
   std::string describe(const Names& axes) const;
+  const Tensor& bind(const std::string& name, const Names& axes, TensorRole role);
+  const Tensor* bind_optional(const std::string& name, const Names& axes, TensorRole role);
   const Tensor& accept(const std::string& name, const Names& axes, TensorRole role,
                        bool broadcasts);
 
   const Case& unchecked_;
   Problem problem_;
   Names declared_;
+  Names may_be_empty_;
   Names ignored_prefixes_;
 };
 

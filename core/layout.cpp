@@ -31,24 +31,32 @@ void Layout::require_known(const Names& tensors) const {
   }
 }
 
-Tensor Layout::convert(std::string_view name, const Tensor& tensor, bool variant_has_heads) const {
-  static const Names kPerHead = {"q", "k", "v", "x", "out", "log_decay", "beta"};
-  // A gradient lies as its tensor does, unless it is named itself.
-  if (!sequence_first_by_name_.contains(name)) {
-    name = is_gradient(name) ? differentiated_by(name) : name == kGradOut ? "out" : name;
+std::string_view Layout::ruling(std::string_view name) const {
+  if (sequence_first_by_name_.contains(name)) {
+    return name;
   }
+  return is_gradient(name) ? differentiated_by(name) : name == kGradOut ? "out" : name;
+}
+
+bool Layout::is_sequence_first(std::string_view name, const Variant& variant) const {
+  name = ruling(name);
   const auto named = sequence_first_by_name_.find(name);
-  const bool swap = named != sequence_first_by_name_.end()
-                        ? named->second
-                        : sequence_first_ && variant_has_heads && contains(kPerHead, name);
-  if (!swap) {
+  return named != sequence_first_by_name_.end() ? named->second
+                                                : sequence_first_ && variant.follows_layout(name);
+}
+
+Tensor Layout::convert(std::string_view name, const Tensor& tensor, const Variant& variant) const {
+  if (!is_sequence_first(name, variant)) {
     return tensor;
   }
+  name = ruling(name);
   if (tensor.rank() < 3) {
     refuse("tensor '{}': layout bshd needs batch, sequence and head axes, found shape {}", name,
            to_string(tensor.shape()));
   }
-  if (tensor.rank() == 3 && contains({"q", "k", "v"}, name)) {
+  const TensorSchema* input = variant.find_input(name);
+  if (tensor.rank() == 3 && input != nullptr && input->axes.size() == 4 &&
+      variant.find_input("cu_seqlens") != nullptr) {
     refuse(
         "tensor '{}': layout bshd needs 4 axes, found shape {}. Packed sequences need a batch axis "
         "of 1 in front",

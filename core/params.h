@@ -99,6 +99,7 @@ struct ParamSpec {
   // It changes what passes and not what is computed. No kernel has to take it, and it stands among
   // the resolved parameters only where it was given.
   bool only_judges = false;
+  Names other_names = {};  // that users' files have for it
 };
 
 // Checks `given` against the specs and fills in the defaults.

@@ -98,7 +98,7 @@ TensorMap Problem::allocate_outputs() const {
 
 std::string Problem::describe_dims() const {
   Names items;
-  for (const std::string& name : variant->dims) {
+  for (const std::string& name : variant->dim_names()) {
     if (dims.contains(name)) {
       items.push_back(fmt::format("{}={}", name, dim(name)));
     }

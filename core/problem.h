@@ -29,14 +29,7 @@ inline std::string_view differentiated_by(std::string_view gradient) {
   return gradient.substr(kGradientPrefix.size());
 }
 
-enum class TensorRole {
-  activation,  // floating, in the storage type
-  weight,      // the same, and one of a layer's `weights`
-  wide,        // floating, in the accumulator's type: states, lse, slopes, sinks
-  mask,        // bool once validated
-  index,       // i64 once validated
-};
-
+// A tensor of one case.
 struct TensorSpec {
   std::string name;
   TensorRole role;
@@ -45,6 +38,7 @@ struct TensorSpec {
   DType dtype;
   bool broadcasts = false;  // an axis of size 1 stands for the whole dimension
   bool optional = false;
+  bool constant = false;  // it has no gradient, though it is floating
 
   std::optional<int> axis_of(std::string_view dim) const;
   // The size of the last axis. A scalar is a row of one.

@@ -5,11 +5,81 @@
 #include "core/schemas/schemas.h"
 
 namespace attncheck {
+namespace {
+
+template <class T>
+const T* entry_named(const std::vector<T>& entries, std::string_view name) {
+  const auto found = std::ranges::find(entries, name, &T::name);
+  return found == entries.end() ? nullptr : &*found;
+}
+
+template <class T, class Predicate>
+Names names_where(const std::vector<T>& entries, Predicate wanted) {
+  Names names;
+  for (const T& entry : entries) {
+    if (wanted(entry)) {
+      names.push_back(entry.name);
+    }
+  }
+  return names;
+}
+
+}  // namespace
 
 bool Variant::has_param(std::string_view param) const {
   const std::string_view outermost = param.substr(0, param.find('.'));
   return std::any_of(params.begin(), params.end(),
                      [&](const ParamSpec& spec) { return spec.name == outermost; });
+}
+
+const Dimension* Variant::find_dim(std::string_view dim) const {
+  return entry_named(dims, dim);
+}
+
+const TensorSchema* Variant::find_input(std::string_view input) const {
+  return entry_named(inputs, input);
+}
+
+const TensorSchema* Variant::find_output(std::string_view output) const {
+  return entry_named(outputs, output);
+}
+
+Names Variant::dim_names() const {
+  return names_where(dims, [](const Dimension& dim) { return !dim.is(DimTrait::derived); });
+}
+
+Names Variant::dims_that_are(DimTrait trait) const {
+  return names_where(dims, [&](const Dimension& dim) { return dim.is(trait); });
+}
+
+Names Variant::dims_counting(std::initializer_list<Counts> kinds) const {
+  Names names;
+  for (const Counts kind : kinds) {
+    const Names more = names_where(dims, [&](const Dimension& dim) { return dim.counts == kind; });
+    names.insert(names.end(), more.begin(), more.end());
+  }
+  return names;
+}
+
+Names Variant::lengths() const {
+  return names_where(dims, [](const Dimension& dim) { return dim.is_length(); });
+}
+
+Names Variant::inputs_that_are(TensorTrait trait) const {
+  return names_where(inputs, [&](const TensorSchema& input) { return input.is(trait); });
+}
+
+std::vector<TensorSchema> Variant::carried() const {
+  std::vector<TensorSchema> found = outputs;
+  std::erase_if(found, [](const TensorSchema& output) { return output.feeds.empty(); });
+  return found;
+}
+
+bool Variant::follows_layout(std::string_view tensor) const {
+  const auto moves = [](const TensorSchema* schema) {
+    return schema != nullptr && schema->is(TensorTrait::follows_layout);
+  };
+  return moves(find_input(tensor)) || moves(find_output(tensor));
 }
 
 const std::vector<Variant>& all_variants() {

@@ -1,11 +1,13 @@
 // The table of variants and their schemas.
 #pragma once
 
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/params.h"
+#include "core/schema.h"
 
 namespace attncheck {
 
@@ -21,16 +23,36 @@ struct Variant {
   std::string name;
   std::string summary;
   std::vector<ParamSpec> params;
-  // Declares the tensors and outputs, given the parameters, and checks what they hold.
+  std::vector<Dimension> dims;
+  std::vector<TensorSchema> inputs;
+  std::vector<TensorSchema> outputs;
+  bool has_weights = false;  // beside its inputs, as a layer of a model has
+  // Says which of the tensors a case has to have, given its parameters, and checks what they hold.
   void (*declare)(Binder&);
-  // The names that --dim can limit.
-  Names dims;
   // Beyond the properties that every variant has.
-  std::vector<Claim> claims;
-  // Its activations are [B,H,L,D], so --layout applies to them.
-  bool per_head = false;
+  std::vector<Claim> claims = {};
 
   bool has_param(std::string_view param) const;
+
+  // Each is null for a name that the variant does not state.
+  const Dimension* find_dim(std::string_view dim) const;
+  const TensorSchema* find_input(std::string_view input) const;
+  const TensorSchema* find_output(std::string_view output) const;
+
+  // The names that --dim can limit.
+  Names dim_names() const;
+  Names dims_that_are(DimTrait trait) const;
+  // In the order of `kinds`.
+  Names dims_counting(std::initializer_list<Counts> kinds) const;
+  // Those that count tokens.
+  Names lengths() const;
+
+  Names inputs_that_are(TensorTrait trait) const;
+  // The outputs that feed an input of the next call.
+  std::vector<TensorSchema> carried() const;
+  bool follows_layout(std::string_view tensor) const;
+  // Whether --layout bshd applies to any of its tensors.
+  bool has_layout() const { return !inputs_that_are(TensorTrait::follows_layout).empty(); }
 };
 
 const std::vector<Variant>& all_variants();

@@ -58,7 +58,7 @@ void make_vector(Job& job, const GenerateOptions& options) {
                            .with_word("dtype", name_of(job.dtype))
                            .with_word("contract", options.contract.name())
                            .with_word("seed", std::to_string(options.seed));
-  for (const std::string& dim : problem.variant->dims) {
+  for (const std::string& dim : problem.variant->dim_names()) {
     if (problem.dims.contains(dim)) {
       vector.annotations = vector.annotations.with_integer("dims." + dim, problem.dim(dim));
     }

@@ -34,7 +34,7 @@ void Selection::require_valid() const {
     for (const ParamSpec& spec : variant.params) {
       add_once(known_params, spec.name);
     }
-    for (const std::string& dim : variant.dims) {
+    for (const std::string& dim : variant.dim_names()) {
       add_once(known_dims, dim);
     }
   }

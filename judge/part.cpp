@@ -63,11 +63,11 @@ std::string Part::describe() const {
 }
 
 std::string row_dim(const Problem& problem) {
-  return first_of(problem, {"Lq", "L", "T"});
+  return first_of(problem, problem.variant->dims_counting({Counts::tokens, Counts::frames}));
 }
 
 std::string head_dim(const Problem& problem) {
-  return first_of(problem, {"Hq", "H"});
+  return first_of(problem, problem.variant->dims_counting({Counts::query_heads, Counts::heads}));
 }
 
 Problem oracle_part(const Problem& whole, const Part& part) {

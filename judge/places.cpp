@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <map>
+
 namespace attncheck {
 namespace {
 
@@ -16,16 +18,20 @@ std::string with_commas(int64_t number) {
   return text;
 }
 
-std::string noun_for(const TensorSpec& output, size_t axis) {
-  static const std::map<std::string, std::string> kNouns = {
-      {"B", "batch item"}, {"Hq", "head"}, {"H", "head"},  {"Hkv", "head"}, {"Lq", "row"},
-      {"L", "row"},        {"P+L", "row"}, {"T", "frame"}, {"Lk", "key"}};
-  const std::string& name = output.axes[axis];
-  if (kNouns.contains(name)) {
-    return kNouns.at(name);
-  }
-  if (name == "N") {
-    return axis == 0 ? "sequence" : "level";
+std::string noun_for(const Variant& variant, const TensorSpec& output, size_t axis) {
+  static const std::map<Counts, std::string> kNouns = {{Counts::batch_items, "batch item"},
+                                                       {Counts::sequences, "sequence"},
+                                                       {Counts::heads, "head"},
+                                                       {Counts::query_heads, "head"},
+                                                       {Counts::tokens, "row"},
+                                                       {Counts::keys, "key"},
+                                                       {Counts::frames, "frame"},
+                                                       {Counts::pages, "page"},
+                                                       {Counts::slots, "slot"},
+                                                       {Counts::levels, "level"}};
+  const Dimension* dim = variant.find_dim(output.axes[axis]);
+  if (dim != nullptr && kNouns.contains(dim->counts)) {
+    return kNouns.at(dim->counts);
   }
   if (axis + 1 == output.axes.size()) {
     return "channel";
@@ -84,7 +90,7 @@ std::string describe_place(const Problem& problem, const TensorSpec& output, con
   Names parts;
   for (size_t axis = 0; axis < place.size(); ++axis) {
     if (place[axis].front().size() < output.shape[axis]) {
-      parts.push_back(describe_runs(noun_for(output, axis), place[axis],
+      parts.push_back(describe_runs(noun_for(*problem.variant, output, axis), place[axis],
                                     problem.first_along(output.axes[axis]), output.shape[axis]));
     }
   }

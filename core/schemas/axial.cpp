@@ -97,7 +97,12 @@ void declare_axial(Binder& binder) {
 }  // namespace
 
 Variant axial() {
-  const Params causal = Params::parse(
+  std::vector<Dimension> dims = lattice_dims(causal);
+  // Of the time mixers.
+  dims.insert(dims.end(), {{"H", Counts::heads, {derived}},
+                           {"D", Counts::channels, {derived}},
+                           {"N", Counts::levels, {derived}}});
+  const Params if_causal = Params::parse(
       R"({"time": true, "mixer_params": {"causal": true, "linear_scope": "visible"}})");
   return {.name = "axial",
           .summary = "the axial block over a masked lattice, per line or pooled, with time mixers",
@@ -113,13 +118,16 @@ Variant axial() {
                      {"pooling", Kind::word, R"("present")", {"present", "all"}},
                      {"mixer", Kind::word, R"("none")", {"none", "fractal", "hybrid"}},
                      {"mixer_params", Kind::object, "{}"}},
+          .dims = dims,
+          .inputs = {hidden_states(kAxesVary), {"valid", kAxesVary, TensorRole::mask}},
+          .outputs = {result(kAxesVary)},
+          .has_weights = true,
           .declare = declare_axial,
-          .dims = axial_contract().dims,
-          .claims = {{"causality", causal},
+          .claims = {{"causality", if_causal},
                      {"masked-lattice", Params::parse(R"({"pooling": "present"})")},
                      {"hidden-nan"},
                      {"unused-nan"},
-                     {"hidden-bits", causal}}};
+                     {"hidden-bits", if_causal}}};
 }
 
 }  // namespace attncheck::schemas

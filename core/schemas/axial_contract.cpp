@@ -43,7 +43,7 @@ Names declare_lattice(Binder& binder) {
   binder.output("out", axes);
   binder.define("rank", rank);
 
-  if (const Tensor* valid = binder.optional("valid", lattice, TensorRole::mask)) {
+  if (const Tensor* valid = binder.optional("valid", lattice)) {
     const std::vector<float> present = valid->values<float>();
     if (std::find(present.begin(), present.end(), 1) == present.end()) {
       refuse("tensor 'valid': expected at least one present cell, found none");
@@ -52,12 +52,29 @@ Names declare_lattice(Binder& binder) {
   return lattice;
 }
 
+std::vector<Dimension> lattice_dims(DimTrait of_time) {
+  std::vector<Dimension> dims = {{"B", Counts::batch_items, {independent}},
+                                 {"T", Counts::frames, {of_time}},
+                                 {"rank", Counts::axes}};
+  for (int axis = 0; axis < kMaxLatticeRank; ++axis) {
+    dims.push_back({fmt::format("A{}", axis), Counts::cells});
+  }
+  dims.push_back({"C", Counts::channels});
+  return dims;
+}
+
 Variant axial_contract() {
+  std::vector<Dimension> dims = lattice_dims(independent);
+  dims.push_back({"M", Counts::lines, {derived}});
   return {.name = "axial_contract",
           .summary = "a kernel applied along one axis of a dense or sparse lattice",
           .params = {{"axis", Kind::count, ""}, {"time", Kind::flag, "false"}},
+          .dims = dims,
+          .inputs = {hidden_states(kAxesVary, {TensorTrait::values}),
+                     {"valid", kAxesVary, TensorRole::mask},
+                     {"kernel", kAxesVary}},
+          .outputs = {result(kAxesVary)},
           .declare = declare_axial_contract,
-          .dims = {"B", "T", "rank", "A0", "A1", "A2", "A3", "A4", "A5", "C"},
           .claims = {{"masked-lattice"}, {"linearity"}, {"hidden-nan"}, {"unused-nan"}}};
 }
 

@@ -4,13 +4,13 @@ namespace attncheck::schemas {
 namespace {
 
 void declare_fractal(Binder& binder) {
-  binder.input("x", {"B", "L", "C"});
+  binder.input("x");
   declare_fractal_weights(binder, "", binder.params());
-  binder.optional("state_s", {"B", "N", "H", "D", "D"}, TensorRole::wide);
-  binder.optional("state_z", {"B", "N", "H", "D"}, TensorRole::wide);
-  binder.output("out", {"B", "L", "C"});
-  binder.output("final_s", {"B", "N", "H", "D", "D"}, TensorRole::wide);
-  binder.output("final_z", {"B", "N", "H", "D"}, TensorRole::wide);
+  binder.optional("state_s");
+  binder.optional("state_z");
+  binder.output("out");
+  binder.output("final_s");
+  binder.output("final_z");
 }
 
 }  // namespace
@@ -24,15 +24,28 @@ void declare_fractal_weights(Binder& binder, const std::string& prefix, const Pa
   binder.weight(prefix + "w_out", {"C", "C"});
   binder.weight(prefix + "b_out", {"C"});
   binder.weight(prefix + "level_logits", {"N"});
-  binder.optional(prefix + "level_offsets", {"N"}, TensorRole::weight);
+  binder.optional_constant(prefix + "level_offsets", {"N"});
 }
 
 Variant fractal() {
+  const Names sums = {"B", "N", "H", "D", "D"};
+  const Names normalizers = {"B", "N", "H", "D"};
   return {.name = "fractal",
           .summary = "multi-level linear attention with projections",
           .params = {{"heads", Kind::positive_count, ""}},
+          .dims = {{"B", Counts::batch_items, {independent}},
+                   {"L", Counts::tokens, {causal}},
+                   {"C", Counts::channels},
+                   {"H", Counts::heads},
+                   {"D", Counts::channels},
+                   {"N", Counts::levels}},
+          .inputs = {hidden_states({"B", "L", "C"}),
+                     {"state_s", sums, TensorRole::wide},
+                     {"state_z", normalizers, TensorRole::wide}},
+          .outputs = {result({"B", "L", "C"}), final_state("final_s", sums, "state_s"),
+                      final_state("final_z", normalizers, "state_z")},
+          .has_weights = true,
           .declare = declare_fractal,
-          .dims = {"B", "L", "C", "H", "D", "N"},
           .claims = {{"causality"}, {"state-carry"}, {"hidden-nan"}, {"hidden-bits"}}};
 }
 

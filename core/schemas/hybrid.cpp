@@ -4,7 +4,7 @@ namespace attncheck::schemas {
 namespace {
 
 void declare_hybrid(Binder& binder) {
-  binder.input("x", {"B", "L", "C"});
+  binder.input("x");
   declare_hybrid_weights(binder, "");
   declare_hybrid_context(binder);
 }
@@ -26,9 +26,8 @@ void declare_hybrid_weights(Binder& binder, const std::string& prefix) {
 }
 
 void declare_hybrid_context(Binder& binder) {
-  const Names past = {"B", "H", "P", "D"};
-  const bool has_keys = binder.optional("past_k", past, TensorRole::activation) != nullptr;
-  const bool has_values = binder.optional("past_v", past, TensorRole::activation) != nullptr;
+  const bool has_keys = binder.optional("past_k") != nullptr;
+  const bool has_values = binder.optional("past_v") != nullptr;
   if (has_keys != has_values) {
     refuse("expected both of 'past_k' and 'past_v' or neither, found only '{}'",
            has_keys ? "past_k" : "past_v");
@@ -37,28 +36,44 @@ void declare_hybrid_context(Binder& binder) {
     binder.define("P", 0);
   }
   binder.define("P+L", binder.dim("P") + binder.dim("L"));
-  binder.optional_broadcast("mask", {"B", "H", "L", "P+L"}, TensorRole::mask);
-  binder.output("out", {"B", "L", "C"});
-  binder.output("present_k", {"B", "H", "P+L", "D"});
-  binder.output("present_v", {"B", "H", "P+L", "D"});
+  binder.optional_broadcast("mask");
+  binder.output("out");
+  binder.output("present_k");
+  binder.output("present_v");
 }
 
 Variant hybrid() {
-  const Params causal = Params::parse(R"({"causal": true, "linear_scope": "visible"})");
+  const Names past = {"B", "H", "P", "D"};
+  const Names present = {"B", "H", "P+L", "D"};
+  const Params if_causal = Params::parse(R"({"causal": true, "linear_scope": "visible"})");
   return {.name = "hybrid",
           .summary = "a learned blend of softmax and linear attention, with RoPE",
-          .params = {{"causal", Kind::flag, "true"},
+          .params = {causal_param("true"),
                      {"softcap", Kind::non_negative, "0"},
                      {"rope_base", Kind::positive, "10000"},
                      {"linear_scope", Kind::word, R"("visible")", {"visible", "all"}}},
+          .dims = {{"B", Counts::batch_items, {independent}},
+                   {"L", Counts::tokens, {causal, attended}},
+                   {"P", Counts::past_tokens, {attended}},
+                   {"P+L", Counts::tokens, {derived}},
+                   {"C", Counts::channels},
+                   {"H", Counts::heads},
+                   {"D", Counts::channels}},
+          .inputs = {hidden_states({"B", "L", "C"}),
+                     {"past_k", past},
+                     {"past_v", past, TensorRole::activation, {TensorTrait::values}},
+                     {"mask", {"B", "H", "L", "P+L"}, TensorRole::mask}},
+          .outputs = {result({"B", "L", "C"}),
+                      {.name = "present_k", .axes = present, .feeds = "past_k"},
+                      {.name = "present_v", .axes = present, .feeds = "past_v"}},
+          .has_weights = true,
           .declare = declare_hybrid,
-          .dims = {"B", "L", "P", "C", "H", "D"},
-          .claims = {{"causality", causal},
-                     {"state-carry", causal},
+          .claims = {{"causality", if_causal},
+                     {"state-carry", if_causal},
                      {"hidden-keys", Params::parse(R"({"linear_scope": "visible"})")},
-                     {"hidden-nan", causal},
+                     {"hidden-nan", if_causal},
                      {"unused-nan", Params::parse(R"({"linear_scope": "visible"})")},
-                     {"hidden-bits", causal}}};
+                     {"hidden-bits", if_causal}}};
 }
 
 }  // namespace attncheck::schemas

@@ -6,15 +6,15 @@ namespace {
 constexpr double kDefaultEpsilon = 1e-6;
 
 void declare_linear(Binder& binder) {
-  binder.input("q", {"B", "H", "L", "D"});
-  binder.input("k", {"B", "H", "L", "D"});
-  binder.input("v", {"B", "H", "L", "Dv"});
+  binder.input("q");
+  binder.input("k");
+  binder.input("v");
   const std::string states = declare_sequences(binder);
-  binder.optional("state_s", {states, "H", "D", "Dv"}, TensorRole::wide);
-  binder.optional("state_z", {states, "H", "D"}, TensorRole::wide);
-  binder.output("out", {"B", "H", "L", "Dv"});
-  binder.output("final_s", {states, "H", "D", "Dv"}, TensorRole::wide);
-  binder.output("final_z", {states, "H", "D"}, TensorRole::wide);
+  binder.optional("state_s", {states, "H", "D", "Dv"});
+  binder.optional("state_z", {states, "H", "D"});
+  binder.output("out");
+  binder.output("final_s", {states, "H", "D", "Dv"});
+  binder.output("final_z", {states, "H", "D"});
 
   const Params& params = binder.params();
   if (params.real("epsilon") != kDefaultEpsilon && params.word("normalize") != "epsilon") {
@@ -26,25 +26,38 @@ void declare_linear(Binder& binder) {
 }  // namespace
 
 Variant linear() {
-  const Params causal = Params::parse(R"({"causal": true})");
+  const Params if_causal = Params::parse(R"({"causal": true})");
   return {.name = "linear",
           .summary = "linear attention with a feature map and carried state",
           .params = {{"feature_map", Kind::word, R"("elu1")", {"elu1", "identity"}},
                      {"offset", Kind::real, "0"},
-                     {"scale", Kind::real, "1"},
-                     {"causal", Kind::flag, "true"},
+                     scale_param("1"),
+                     causal_param("true"),
                      {"normalize", Kind::word, R"("guard")", {"guard", "epsilon", "none"}},
                      {"epsilon", Kind::non_negative, fmt::format("{}", kDefaultEpsilon)}},
+          .dims = {{"B", Counts::batch_items, {independent}},
+                   {"N", Counts::sequences},
+                   {"H", Counts::heads, {independent}},
+                   {"L", Counts::tokens, {causal}},
+                   {"D", Counts::channels},
+                   {"Dv", Counts::channels}},
+          .inputs = {queries({"B", "H", "L", "D"}),
+                     keys({"B", "H", "L", "D"}),
+                     values({"B", "H", "L", "Dv"}),
+                     sequence_offsets(),
+                     {"state_s", kAxesVary, TensorRole::wide},
+                     {"state_z", kAxesVary, TensorRole::wide}},
+          .outputs = {result({"B", "H", "L", "Dv"}, {follows_layout}),
+                      final_state("final_s", kAxesVary, "state_s"),
+                      final_state("final_z", kAxesVary, "state_z")},
           .declare = declare_linear,
-          .dims = {"B", "N", "H", "L", "D", "Dv"},
-          .claims = {{"causality", causal},
-                     {"state-carry", causal},
+          .claims = {{"causality", if_causal},
+                     {"state-carry", if_causal},
                      {"packing"},
                      {"weights-sum", Params::parse(R"({"normalize": "guard"})")},
                      {"linearity"},
-                     {"hidden-nan", causal},
-                     {"hidden-bits", causal}},
-          .per_head = true};
+                     {"hidden-nan", if_causal},
+                     {"hidden-bits", if_causal}}};
 }
 
 }  // namespace attncheck::schemas

@@ -7,7 +7,7 @@ namespace attncheck::schemas {
 
 std::optional<std::vector<double>> declare_offsets(Binder& binder, const std::string& name,
                                                    const std::string& length) {
-  const Tensor* tensor = binder.optional(name, {"N+1"}, TensorRole::index);
+  const Tensor* tensor = binder.optional(name);
   if (tensor == nullptr) {
     return std::nullopt;
   }

@@ -18,6 +18,7 @@ Names declare_rows(Binder& binder) {
       axes.emplace_back("L");
     } else {
       axes.push_back(axis == 0 ? "B" : fmt::format("row{}", axis));
+      binder.allow_empty(axes.back());
     }
   }
   axes.emplace_back("C");
@@ -29,8 +30,13 @@ Variant rmsnorm() {
   return {.name = "rmsnorm",
           .summary = "root-mean-square normalization",
           .params = {{"epsilon", Kind::non_negative, "1e-6"}},
-          .declare = declare_rmsnorm,
-          .dims = {"B", "L", "C"}};
+          .dims = {{"B", Counts::batch_items, {independent}},
+                   {"L", Counts::tokens, {independent}},
+                   {"C", Counts::channels}},
+          .inputs = {hidden_states(kAxesVary)},
+          .outputs = {result(kAxesVary)},
+          .has_weights = true,
+          .declare = declare_rmsnorm};
 }
 
 }  // namespace attncheck::schemas

@@ -4,9 +4,9 @@ namespace attncheck::schemas {
 namespace {
 
 void declare_rope(Binder& binder) {
-  binder.input("x", {"B", "H", "L", "D"});
-  binder.optional("positions", {"B", "L"}, TensorRole::index);
-  binder.output("out", {"B", "H", "L", "D"});
+  binder.input("x");
+  binder.optional("positions");
+  binder.output("out");
 
   const int64_t channels = binder.dim("D");
   const int64_t rotary = binder.params().optional_integer("rotary_dim").value_or(channels);
@@ -26,10 +26,15 @@ Variant rope() {
                      {"position_offset", Kind::count, "0"},
                      {"rotary_dim", Kind::positive_count, "null"},
                      {"interleaved", Kind::flag, "false"}},
+          .dims = {{"B", Counts::batch_items, {independent}},
+                   {"H", Counts::heads, {independent}},
+                   {"L", Counts::tokens},
+                   {"D", Counts::channels}},
+          .inputs = {hidden_states({"B", "H", "L", "D"}, {follows_layout}),
+                     {"positions", {"B", "L"}, TensorRole::index}},
+          .outputs = {result({"B", "H", "L", "D"}, {follows_layout})},
           .declare = declare_rope,
-          .dims = {"B", "H", "L", "D"},
-          .claims = {{"rotation"}},
-          .per_head = true};
+          .claims = {{"rotation"}}};
 }
 
 }  // namespace attncheck::schemas

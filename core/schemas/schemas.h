@@ -1,7 +1,9 @@
 // One schema per variant, and the parts that the composite layers nest.
 #pragma once
 
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "core/binder.h"
 #include "core/error.h"
@@ -10,6 +12,8 @@
 namespace attncheck::schemas {
 
 using Kind = ParamSpec::Kind;
+using enum DimTrait;
+using TensorTrait::bounded, TensorTrait::follows_layout;
 
 Variant softmax();
 Variant linear();
@@ -22,6 +26,21 @@ Variant fractal();
 Variant hybrid();
 Variant transformer_layer();
 Variant axial();
+
+// For a tensor whose axes depend on the case. Its variant's `declare` gives them.
+inline const Names kAxesVary = {};
+
+// q, k, v, x, out and cu_seqlens, with the other names that users have for them.
+TensorSchema queries(Names axes);
+TensorSchema keys(Names axes, std::vector<TensorTrait> traits = {});
+TensorSchema values(Names axes);
+TensorSchema hidden_states(Names axes, std::vector<TensorTrait> traits = {});
+TensorSchema result(Names axes, std::vector<TensorTrait> traits = {});
+TensorSchema sequence_offsets();
+TensorSchema final_state(std::string name, Names axes, std::string feeds);
+
+ParamSpec causal_param(std::string default_value);
+ParamSpec scale_param(std::string default_value);
 
 // Checks the optional offsets of packed sequences along the dimension `length`, and binds N.
 std::optional<std::vector<double>> declare_offsets(Binder& binder, const std::string& name,
@@ -42,5 +61,6 @@ Names declare_rows(Binder& binder);
 
 // Declares `x` as [B,(T,)A0,...,C], `valid` and `out`. Returns the lattice's axes.
 Names declare_lattice(Binder& binder);
+std::vector<Dimension> lattice_dims(DimTrait of_time);
 
 }  // namespace attncheck::schemas

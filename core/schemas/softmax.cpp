@@ -12,7 +12,7 @@ using Extents = std::vector<std::pair<double, double>>;
 Extents declare_key_counts(Binder& binder) {
   const auto queries = static_cast<double>(binder.dim("Lq"));
   const auto keys = static_cast<double>(binder.dim("Lk"));
-  const Tensor* kv_len = binder.optional("kv_len", {"B"}, TensorRole::index);
+  const Tensor* kv_len = binder.optional("kv_len");
   if (kv_len == nullptr) {
     return {{queries, keys}};
   }
@@ -52,8 +52,8 @@ std::optional<Extents> declare_packed_counts(Binder& binder) {
   return extents;
 }
 
-void declare_bias(Binder& binder, const Names& axes) {
-  const Tensor* bias = binder.optional_broadcast("bias", axes, TensorRole::activation);
+void declare_bias(Binder& binder) {
+  const Tensor* bias = binder.optional_broadcast("bias");
   if (bias == nullptr) {
     return;
   }
@@ -84,19 +84,18 @@ void resolve_align(Binder& binder, const Extents& extents, bool has_alibi) {
 }
 
 void declare_softmax(Binder& binder) {
-  binder.input("q", {"B", "Hq", "Lq", "D"});
-  binder.input("k", {"B", "Hkv", "Lk", "D"});
-  binder.input("v", {"B", "Hkv", "Lk", "Dv"});
+  binder.input("q");
+  binder.input("k");
+  binder.input("v");
   binder.require_divides("Hkv", "Hq");
-  binder.output("out", {"B", "Hq", "Lq", "Dv"});
-  binder.output("lse", {"B", "Hq", "Lq"}, TensorRole::wide);
+  binder.output("out");
+  binder.output("lse");
 
   const std::optional<Extents> packed = declare_packed_counts(binder);
-  const Names scores = {"B", "Hq", "Lq", "Lk"};
-  binder.optional_broadcast("mask", scores, TensorRole::mask);
-  declare_bias(binder, scores);
-  binder.optional("sinks", {"Hq"}, TensorRole::wide);
-  const bool has_alibi = binder.optional("alibi_slopes", {"Hq"}, TensorRole::wide) != nullptr;
+  binder.optional_broadcast("mask");
+  declare_bias(binder);
+  binder.optional("sinks");
+  const bool has_alibi = binder.optional("alibi_slopes") != nullptr;
   resolve_align(binder, packed ? *packed : declare_key_counts(binder), has_alibi);
   if (!binder.params().is_set("scale")) {
     binder.resolve(binder.params().with_real("scale", 1 / std::sqrt(binder.dim("D"))));
@@ -106,11 +105,12 @@ void declare_softmax(Binder& binder) {
 }  // namespace
 
 Variant softmax() {
+  const Names scores = {"B", "Hq", "Lq", "Lk"};
   return {
       .name = "softmax",
       .summary = "softmax attention: masks, windows, bias, softcap, sinks, grouped heads",
-      .params = {{"scale", Kind::real, "null"},
-                 {"causal", Kind::flag, "false"},
+      .params = {scale_param("null"),
+                 causal_param("false"),
                  {"window_left", Kind::count, "null"},
                  {"window_right", Kind::count, "null"},
                  {"softcap", Kind::non_negative, "0"},
@@ -118,8 +118,34 @@ Variant softmax() {
                  {"lse_base", Kind::word, R"("e")", {"e", "2"}},
                  {"lse_empty", Kind::word, R"("-inf")", {"-inf", "inf"}},
                  {"empty_rows", Kind::word, R"("zero")", {"zero", "any"}, /*only_judges=*/true}},
+      .dims = {{"B", Counts::batch_items, {independent}},
+               {"N", Counts::sequences},
+               {"Hq", Counts::query_heads, {independent}},
+               {"Hkv", Counts::heads, {independent}},
+               {"Lq", Counts::tokens},
+               {"Lk", Counts::keys, {causal, attended}},
+               {"D", Counts::channels},
+               {"Dv", Counts::channels}},
+      .inputs = {queries({"B", "Hq", "Lq", "D"}),
+                 keys({"B", "Hkv", "Lk", "D"}),
+                 values({"B", "Hkv", "Lk", "Dv"}),
+                 sequence_offsets(),
+                 {.name = "cu_seqlens_k",
+                  .axes = {"N+1"},
+                  .role = TensorRole::index,
+                  .other_names = {"cu_seqlens_kv"}},
+                 // It has no other names: libraries disagree on what true means in an `attn_mask`.
+                 {"mask", scores, TensorRole::mask},
+                 {"bias", scores},
+                 {"sinks", {"Hq"}, TensorRole::wide},
+                 {"alibi_slopes", {"Hq"}, TensorRole::wide},
+                 {"kv_len", {"B"}, TensorRole::index}},
+      .outputs = {result({"B", "Hq", "Lq", "Dv"}, {follows_layout}),
+                  {.name = "lse",
+                   .axes = {"B", "Hq", "Lq"},
+                   .role = TensorRole::wide,
+                   .other_names = {"softmax_lse", "logsumexp"}}},
       .declare = declare_softmax,
-      .dims = {"B", "N", "Hq", "Hkv", "Lq", "Lk", "D", "Dv"},
       .claims = {{"causality", Params::parse(R"({"causal": true})")},
                  {"state-carry"},
                  {"packing"},
@@ -129,8 +155,7 @@ Variant softmax() {
                  {"hidden-nan"},
                  {"unused-nan"},
                  {"scale-sign"},
-                 {"hidden-bits"}},
-      .per_head = true};
+                 {"hidden-bits"}}};
 }
 
 }  // namespace attncheck::schemas

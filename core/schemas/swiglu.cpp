@@ -19,8 +19,14 @@ void declare_swiglu_weights(Binder& binder, const std::string& prefix) {
 Variant swiglu() {
   return {.name = "swiglu",
           .summary = "the gated feed-forward block",
-          .declare = declare_swiglu,
-          .dims = {"B", "L", "C", "F"}};
+          .dims = {{"B", Counts::batch_items, {independent}},
+                   {"L", Counts::tokens, {independent}},
+                   {"C", Counts::channels},
+                   {"F", Counts::channels}},
+          .inputs = {hidden_states(kAxesVary)},
+          .outputs = {result(kAxesVary)},
+          .has_weights = true,
+          .declare = declare_swiglu};
 }
 
 }  // namespace attncheck::schemas

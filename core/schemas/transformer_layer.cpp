@@ -4,7 +4,7 @@ namespace attncheck::schemas {
 namespace {
 
 void declare_transformer_layer(Binder& binder) {
-  binder.input("x", {"B", "L", "C"});
+  binder.input("x");
   binder.weight("attn_norm.weight", {"C"});
   declare_hybrid_weights(binder, "attention.");
   binder.weight("ffn_norm.weight", {"C"});
@@ -19,7 +19,7 @@ Variant transformer_layer() {
   variant.name = "transformer_layer";
   variant.summary = "rmsnorm, hybrid attention, rmsnorm and swiglu, with residuals";
   variant.declare = declare_transformer_layer;
-  variant.dims.emplace_back("F");
+  variant.dims.push_back({"F", Counts::channels});
   return variant;
 }
 

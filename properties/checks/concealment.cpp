@@ -35,10 +35,11 @@ Problem altered(const Problem& problem, const Concealment& concealment, const Na
 }
 
 // Clearly different, and still moderate.
-Replace other_values(const Suite& suite) {
-  return [&suite](const std::string& input, double old_value, uint64_t noise) {
-    return contains(suite.bounded, input) ? old_value * std::abs(signed_unit(noise))
-                                          : 2 * signed_unit(noise) - old_value;
+Replace other_values(const Variant& variant) {
+  return [bounded = variant.inputs_that_are(TensorTrait::bounded)](
+             const std::string& input, double old_value, uint64_t noise) {
+    return contains(bounded, input) ? old_value * std::abs(signed_unit(noise))
+                                    : 2 * signed_unit(noise) - old_value;
   };
 }
 
@@ -60,11 +61,11 @@ std::vector<Variation> variations(const Subject& subject, const Concealment& con
     return {{altered(problem, concealment, {}, not_finite),
              "with NaN and Inf in " + concealment.what, false}};
   }
-  const Replace other_value = other_values(subject.suite);
+  const Replace other_value = other_values(*problem.variant);
   std::vector<Variation> result = {{altered(problem, concealment, {}, other_value),
                                     "after changing " + concealment.what,
                                     demand == Demand::all_exact}};
-  const Names& values = subject.suite.values;
+  const Names values = problem.variant->inputs_that_are(TensorTrait::values);
   const auto is_concealed = [&](const std::string& name) {
     return concealment.regions.contains(name);
   };
@@ -146,10 +147,11 @@ Concealment conceal_range(const Problem& problem, const std::string& dim, Range 
 
 std::vector<Concealment> conceal_future(const Subject& subject) {
   const Problem& problem = subject.problem();
-  const std::string& dim = subject.suite.sequence;
-  if (!problem.dims.contains(dim) || problem.dim(dim) < 2) {
+  const Names causal = problem.variant->dims_that_are(DimTrait::causal);
+  if (causal.empty() || !problem.dims.contains(causal[0]) || problem.dim(causal[0]) < 2) {
     return {};
   }
+  const std::string& dim = causal[0];
   const int64_t length = problem.dim(dim);
   const int64_t anywhere = 1 + subject.draw("cut", length - 1);
   const auto tile_edge = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(length - 1)));
@@ -164,8 +166,10 @@ std::vector<Concealment> conceal_future(const Subject& subject) {
 std::vector<Concealment> conceal_keys(const Subject& subject) {
   const Problem& problem = subject.problem();
   std::vector<Concealment> result;
-  for (const std::string& dim : subject.suite.key_dims) {
-    const int64_t keys = problem.dim(dim);
+  const Variant& variant = *problem.variant;
+  for (const std::string& dim :
+       variant.dims_counting({Counts::past_tokens, Counts::keys, Counts::tokens})) {
+    const int64_t keys = variant.find_dim(dim)->is(DimTrait::attended) ? problem.dim(dim) : 0;
     if (keys == 0) {
       continue;
     }

@@ -4,18 +4,21 @@
 
 #include "properties/checks/concealment.h"
 #include "properties/checks/execution.h"
-#include "properties/variants/suite.h"
 
 namespace attncheck {
 namespace {
 
+std::string values_of(const Subject& subject) {
+  return subject.problem().variant->inputs_that_are(TensorTrait::values).at(0);
+}
+
 // The subject with other values and no initial state, which would add a constant term.
 Case with_values(const Subject& subject, const Tensor& values) {
   Case changed = subject.problem().to_case();
-  for (const auto& [output, input] : subject.suite.carried) {
-    changed.inputs.erase(input);
+  for (const TensorSchema& state : subject.problem().variant->carried()) {
+    changed.inputs.erase(state.feeds);
   }
-  changed.inputs[subject.suite.values.at(0)] = values;
+  changed.inputs[values_of(subject)] = values;
   return changed;
 }
 
@@ -39,7 +42,7 @@ Tensor combined(const Tensor& a, const Tensor& b, DType dtype) {
 
 Check weights_sum(Subject& subject) {
   const auto ones = Subject::derive(
-      with_values(subject, input_like(subject, subject.suite.values.at(0), "ones", constant(1))));
+      with_values(subject, input_like(subject, values_of(subject), "ones", constant(1))));
   return [ones](Trial& trial) {
     const std::string when = "with every value 1, which makes the output the sum of the weights";
     const auto got = trial.run(ones->problem(), when);
@@ -87,14 +90,14 @@ Check linear_in(Subject& subject, const std::string& input, const Names& outputs
 }
 
 Check linearity(Subject& subject) {
-  return linear_in(subject, subject.suite.values.at(0), {"out"},
+  return linear_in(subject, values_of(subject), {"out"},
                    [&](const Tensor& values) { return with_values(subject, values); });
 }
 
 Check independence(Subject& subject) {
   const Problem& problem = subject.problem();
   std::vector<Concealment> concealments;
-  for (const std::string& dim : subject.suite.independent_dims) {
+  for (const std::string& dim : problem.variant->dims_that_are(DimTrait::independent)) {
     if (problem.dims.contains(dim) && problem.dim(dim) > 1) {
       const int64_t index = subject.draw(dim, problem.dim(dim));
       concealments.push_back(

@@ -60,7 +60,9 @@ int64_t size_or(const Dims& dims, const std::string& name, int64_t fallback) {
 
 class GridPlanner {
  public:
-  explicit GridPlanner(const Subject& subject) : limits_(subject.limits), suite_(subject.suite) {}
+  explicit GridPlanner(const Subject& subject)
+      : limits_(subject.limits),
+        heads_(subject.problem().variant->dims_counting({Counts::heads, Counts::query_heads})) {}
 
   std::vector<Grids> plan(const Problem& subject) const {
     const auto block = smallest_block(subject);
@@ -69,8 +71,8 @@ class GridPlanner {
     }
     std::vector<Grids> kinds = {past("batch items", *block, {"B", "M"}, size_of(*block, {"B"})),
                                 sequences(*block), rows(*block)};
-    if (block->variant->per_head) {
-      kinds.push_back(past("heads", *block, kHeads, size_of(*block, kHeads)));
+    if (block->variant->has_layout()) {
+      kinds.push_back(past("heads", *block, heads_, size_of(*block, heads_)));
       kinds.push_back(batch_times_heads(*block));
     }
     std::erase_if(kinds, [](const Grids& grids) { return grids.empty(); });
@@ -78,8 +80,6 @@ class GridPlanner {
   }
 
  private:
-  static inline const Names kHeads = {"Hkv", "H", "Hq"};
-
   // Of the first of `dims` that it has, or 0.
   static int64_t size_of(const Problem& problem, const Names& dims) {
     const auto found = std::ranges::find_if(
@@ -100,7 +100,7 @@ class GridPlanner {
       return std::nullopt;
     }
     // Two of each keep the axes apart, and RoPE needs an even number of channels.
-    const std::pair<Names, int64_t> cuts[] = {{{"B"}, 1},  {kHeads, 1}, {{"Lq", "Lk", "L", "T"}, 2},
+    const std::pair<Names, int64_t> cuts[] = {{{"B"}, 1},  {heads_, 1}, {{"Lq", "Lk", "L", "T"}, 2},
                                               {{"Lq"}, 2}, {{"Lk"}, 2}, {{"D", "Dv"}, 4},
                                               {{"D"}, 4},  {{"Dv"}, 4}, {{"C"}, 4}};
     for (const auto& [dims, size] : cuts) {
@@ -145,11 +145,11 @@ class GridPlanner {
   // Neither factor alone passes the limit.
   Grids batch_times_heads(const Problem& block) const {
     for (int64_t factor = 128; factor >= 1; factor /= 2) {
-      if (!limits_.dims.allows_all(Repetition::dims_after(block, kHeads, factor))) {
+      if (!limits_.dims.allows_all(Repetition::dims_after(block, heads_, factor))) {
         continue;
       }
-      const Problem wide = Repetition(block, kHeads, factor, limits_).build();
-      for (const int64_t heads : {size_of(wide, kHeads), size_of(wide, {"Hq"})}) {
+      const Problem wide = Repetition(block, heads_, factor, limits_).build();
+      for (const int64_t heads : {size_of(wide, heads_), size_of(wide, {"Hq"})}) {
         Grids grids = past("batch items times heads", wide, {"B"}, wide.dim("B") * heads);
         if (heads > 1 && !grids.empty()) {
           return grids;
@@ -177,7 +177,8 @@ class GridPlanner {
 
   // Only rows that do not depend on where they stand can be repeated.
   std::optional<Problem> with_free_rows(const Problem& block) const {
-    if (contains(suite_.independent_dims, "L") || block.find("positions") != nullptr) {
+    if (contains(block.variant->dims_that_are(DimTrait::independent), "L") ||
+        block.find("positions") != nullptr) {
       return block;
     }
     Case free = without_inputs(block, {"alibi_slopes"});
@@ -209,7 +210,7 @@ class GridPlanner {
   }
 
   const Limits& limits_;
-  const Suite& suite_;
+  Names heads_;
 };
 
 void check_first_that_fits(Trial& trial, const Grids& grids) {

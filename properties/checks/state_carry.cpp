@@ -19,7 +19,7 @@ Problem chunk_of(const Problem& whole, Range chunk, const TensorMap& carried) {
   return validate(part);
 }
 
-void check_chunks(Trial& trial, const Suite& suite, const std::vector<Range>& chunks) {
+void check_chunks(Trial& trial, const std::vector<Range>& chunks) {
   const Problem& whole = trial.problem();
   const std::string when = "when split into calls of " + describe_chunks(chunks) + " tokens";
   TensorMap carried;
@@ -33,12 +33,12 @@ void check_chunks(Trial& trial, const Suite& suite, const std::vector<Range>& ch
     if (!got) {
       return;
     }
-    for (const auto& [output, input] : suite.carried) {
-      if (!got->contains(output)) {
-        trial.skip(fmt::format("it does not return {}", output));
+    for (const TensorSchema& state : whole.variant->carried()) {
+      if (!got->contains(state.name)) {
+        trial.skip(fmt::format("it does not return {}", state.name));
         return;
       }
-      carried[input] = got->at(output);
+      carried[state.feeds] = got->at(state.name);
     }
     outs.push_back(got->at("out"));
     last = *got;
@@ -89,7 +89,7 @@ Check state_carry(Subject& subject) {
   if (chunks.size() < 2) {
     return {};
   }
-  return [chunks, &suite = subject.suite](Trial& trial) { check_chunks(trial, suite, chunks); };
+  return [chunks](Trial& trial) { check_chunks(trial, chunks); };
 }
 
 }  // namespace attncheck

@@ -27,7 +27,7 @@ void add_layouts(const Witness& witness, std::vector<Hypothesis>& all) {
   const Tensor out = outputs.at("out");
   Case reading = witness.problem.to_case();
   for (auto& [name, tensor] : reading.inputs) {
-    tensor = Layout::parse({"bshd"}).convert(name, tensor, /*variant_has_heads=*/true);
+    tensor = Layout::parse({"bshd"}).convert(name, tensor, *witness.problem.variant);
   }
   all.push_back(matching("the layout with sequence and heads exchanged: try --layout bshd", reading,
                          {{"out", out.swap_axes(1, 2)}}));
@@ -96,7 +96,7 @@ std::vector<Hypothesis> other_readings(const Evidence& evidence) {
                              without_inputs(problem, {spec.name}), witness.outputs));
     }
   }
-  if (problem.variant->per_head) {
+  if (problem.variant->has_layout()) {
     add_layouts(witness, all);
   }
   return all;

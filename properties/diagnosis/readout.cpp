@@ -135,7 +135,6 @@ std::optional<WrongWeight> worst_backward_weight(const Problem& problem,
 }  // namespace
 
 Problem with_marked_keys(const Problem& problem, int64_t first) {
-  const Suite& suite = suite_for(problem.variant->name);
   Case marked = problem.forward().to_case();
   const Tensor& v = problem.input("v");
   const Tensor marks = Tensor::zeros(v.dtype(), {v.dim(-2), v.dim(-1)});
@@ -143,8 +142,8 @@ Problem with_marked_keys(const Problem& problem, int64_t first) {
     marks.set({key, key - first}, 1);
   }
   marked.inputs["v"] = marks.broadcast_to(v.shape());
-  if (!suite.carried.empty()) {
-    marked.inputs.erase(suite.carried[0].second);
+  if (const std::vector<TensorSchema> states = problem.variant->carried(); !states.empty()) {
+    marked.inputs.erase(states[0].feeds);
   }
   return validate(marked);
 }

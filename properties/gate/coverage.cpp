@@ -12,17 +12,17 @@ namespace attncheck {
 namespace {
 
 void note_sizes(const Problem& problem, Coverage& coverage) {
-  const Names& lengths = suite_for(coverage.variant).lengths;
+  const Names lengths = problem.variant->lengths();
   bool is_long = false;
-  for (const std::string& dim : problem.variant->dims) {
+  for (const std::string& dim : problem.variant->dim_names()) {
     if (problem.dims.contains(dim)) {
       coverage.largest[dim] = problem.dim(dim);
       is_long = is_long || (contains(lengths, dim) && problem.dim(dim) > kLongInTokens);
     }
   }
-  if (problem.dims.contains("Hq")) {
-    const int64_t key_heads = problem.dim(problem.dims.contains("Hkv") ? "Hkv" : "H");
-    coverage.largest[kGroupSize] = problem.dim("Hq") / std::max<int64_t>(1, key_heads);
+  for (const std::string& query_heads : problem.variant->dims_counting({Counts::query_heads})) {
+    const int64_t key_heads = problem.dim(problem.variant->dims_counting({Counts::heads}).at(0));
+    coverage.largest[kGroupSize] = problem.dim(query_heads) / std::max<int64_t>(1, key_heads);
   }
   if (is_long) {
     coverage.largest_when_long = coverage.largest;

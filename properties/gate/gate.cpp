@@ -28,7 +28,7 @@ class Tally {
     for (const std::string& feature : features_of(subject.problem())) {
       ++exercised[feature.substr(0, feature.find('='))];
     }
-    for (const std::string& dim : subject.problem().variant->dims) {
+    for (const std::string& dim : subject.problem().variant->dim_names()) {
       const auto size = subject.problem().dims.find(dim);
       if (size != subject.problem().dims.end() && (size->second == 0 || size->second > 4096)) {
         ++exercised[dim + (size->second == 0 ? "=0" : ">4096")];

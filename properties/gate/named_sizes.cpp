@@ -18,7 +18,7 @@ class SizeFinder {
       : variant_(variant), limits_(limits), gradients_(gradients) {}
 
   void add(const DimRules::Bound& bound, bool required) {
-    if (!contains(variant_.dims, bound.dim)) {
+    if (!contains(variant_.dim_names(), bound.dim)) {
       return;
     }
     const Attempt end = nearest_possible(bound);
@@ -47,7 +47,7 @@ class SizeFinder {
   Attempt attempt(const std::string& dim, int64_t size) const {
     const Suite& suite = suite_for(variant_.name);
     if (gradients_ && suite.largest_with_gradients <= Size::small && size > kLongestTape &&
-        contains(suite.lengths, dim)) {
+        contains(variant_.lengths(), dim)) {
       return {size, Fit::impossible, "too long for the reference's backward pass"};
     }
     try {
@@ -139,10 +139,9 @@ Recipe least_recipe_for(const std::string& dim, int64_t size, const Variant& var
   recipe.size = Size::tiny;
   // One of everything, as far as the limits allow. Nothing is then empty, or needlessly large.
   Params least = Params::parse(recipe.preferred);
-  for (const std::string& other : variant.dims) {
-    const bool counts = contains({"B", "H", "Hq", "Hkv"}, other);
-    if (counts || contains(suite_for(variant.name).lengths, other)) {
-      least = least.with_integer(other, counts ? 1 : 2);
+  for (const Dimension& other : variant.dims) {
+    if (!other.is(DimTrait::derived) && (other.repeats() || other.is_length())) {
+      least = least.with_integer(other.name, other.repeats() ? 1 : 2);
     }
   }
   recipe.preferred = least.json().dump();

@@ -44,7 +44,7 @@ void require_known_names(const Variants& variants, const GateOptions& options) {
         params.push_back(spec.name);
       }
     }
-    std::ranges::copy_if(variant->dims, std::back_inserter(dims),
+    std::ranges::copy_if(variant->dim_names(), std::back_inserter(dims),
                          [&](const std::string& dim) { return !contains(dims, dim); });
   }
   for (const std::string& name : options.params.names()) {

@@ -11,7 +11,9 @@ namespace {
 using Choices = decltype(Recipe::choices);
 
 // Lowering these saves most, and seldom loses a fault.
-const Names kRepeatingDims = {"B", "Hq", "Hkv", "H"};
+Names repeating_dims(const Problem& problem) {
+  return problem.variant->dims_counting({Counts::batch_items, Counts::heads, Counts::query_heads});
+}
 
 // The smallest values, and the edges of tiles. They ascend, so that the cheap ones come first.
 Shape landmarks_below(int64_t value) {
@@ -56,7 +58,7 @@ class Shrinker {
 
   Generated run() {
     for (const int64_t most : {1, 2}) {
-      improves(kRepeatingDims, most);
+      improves(repeating_dims(failing_.problem), most);
     }
     for (int64_t before = -1; before != sum_of_choices(failing_);) {
       before = sum_of_choices(failing_);
@@ -79,8 +81,9 @@ class Shrinker {
     for (const auto& [name, value] : failing_.recipe.choices) {
       names.push_back(name);
     }
+    const Names repeating = repeating_dims(failing_.problem);
     std::ranges::stable_sort(names, {}, [&](const std::string& name) {
-      return std::pair(!contains(kRepeatingDims, name), !failing_.problem.dims.contains(name));
+      return std::pair(!contains(repeating, name), !failing_.problem.dims.contains(name));
     });
     return names;
   }

@@ -166,8 +166,6 @@ Suite axial() {
                           {"large lattices", "rank=2, A0=3, A1=4, C=64, layers=false, time=false"},
                           {"large lattices", "B=17, rank=2, A0=3, A1=2, layers=false, time=false"}},
           .edges = with_each({Edge::zero_rows}),
-          .lengths = {"T"},
-          .sequence = "T",
           .conceal_more = conceal_absent,
           .checks = {{"masked-lattice", block_lattice_laws}},
           .conceal_unused = conceal_absent,

@@ -75,8 +75,6 @@ Suite fractal() {
                           {"decode", "H=1, D=128, N=1, L=1, state_s=true, state_z=true"},
                           {"many heads with long rows", "B=2, H=4, D=2, N=2, L=520"}},
           .edges = with_each({Edge::zero_rows}),
-          .sequence = "L",
-          .carried = {{"final_s", "state_s"}, {"final_z", "state_z"}},
           .conventions = fractal_conventions};
 }
 

@@ -289,11 +289,6 @@ Suite gated_delta() {
                                      {"prefill", "H=1, Hq=1, D=4, L=260"}},
       .edges = edges,
       .probes_by_dim = {{"N", {{"packed", Size::large, R"({"cu_seqlens": true})", kGraded}}}},
-      .sequence = "L",
-      .values = {"v"},
-      .bounded = {"k", "log_decay", "beta"},
-      .independent_dims = {"B", "Hq", "H"},
-      .carried = {{"final_s", "state_s"}},
       .conventions = gated_delta_conventions,
       .hidden_by = delta_hidden_by};
 }

@@ -96,11 +96,6 @@ Suite hybrid() {
                           {"prefill", "H=2, D=64, L=5, P=33"},
                           {"many heads with long rows", "B=2, H=4, D=4, L=2, P=2100"}},
           .edges = with_each({Edge::zero_rows}),
-          .lengths = {"L", "P"},
-          .sequence = "L",
-          .key_dims = {"P", "L"},
-          .values = {"past_v"},
-          .carried = {{"present_k", "past_k"}, {"present_v", "past_v"}},
           .conceal_unused = unused_past_keys,
           .conventions = hybrid_conventions};
 }

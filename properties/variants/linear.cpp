@@ -187,10 +187,6 @@ Suite linear() {
                                      {"mixed batches", "cu_seqlens=true, H=4, D=16, N=9, L=1100"}},
       .edges = edges,
       .probes_by_dim = {{"N", {{"packed", Size::large, R"({"cu_seqlens": true})", kGraded}}}},
-      .sequence = "L",
-      .values = {"v"},
-      .independent_dims = {"B", "H"},
-      .carried = {{"final_s", "state_s"}, {"final_z", "state_z"}},
       .conventions = linear_conventions,
       .hidden_by = hidden_by};
 }

@@ -50,7 +50,6 @@ Suite rmsnorm() {
       .real_shapes_with_gradients = {{"prefill", "C=4096, L=3"}, {"prefill", "B=5, C=8, L=260"}},
       .edges = with_each(
           {Edge::huge_values, Edge::tiny_values, Edge::outlier_channels, Edge::zero_rows}),
-      .independent_dims = {"B", "L"},
       .conventions = rmsnorm_conventions};
 }
 

@@ -70,7 +70,6 @@ Suite rope() {
                           {"many heads with long rows", "H=1, D=2, L=131072, rotary_dim=false"}},
           .real_shapes_with_gradients = {{"prefill", "B=2, H=32, D=64, L=5"}},
           .edges = edges,
-          .independent_dims = {"B", "H"},
           .checks = {{"rotation", rotation}},
           .conventions = rope_conventions};
 }

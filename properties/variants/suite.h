@@ -3,7 +3,6 @@
 
 #include <map>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "core/slicing.h"
@@ -66,14 +65,6 @@ struct Suite {
   // By dimension, the probes for a size that --dim names, where the first one does not reach it.
   std::map<std::string, std::vector<Probe>> probes_by_dim = {};
 
-  Names lengths = {"L"};      // the dimensions that count tokens
-  std::string sequence = {};  // the dimension along which it is causal
-  Names key_dims = {};        // the dimensions that count keys
-  Names values = {};          // the inputs that no weight depends on
-  Names bounded = {};         // the inputs that make the answer diverge if they grow or change sign
-  Names independent_dims = {"B"};
-  std::vector<std::pair<std::string, std::string>> carried =
-      {};  // an output, and the input it feeds
   std::vector<Concealment> (*conceal_more)(const Subject&) = nullptr;  // in place of hidden keys
   std::map<std::string, Prepare> checks = {};  // in place of the general ones
 

@@ -49,7 +49,6 @@ Suite swiglu() {
                           {"decode", "B=65, C=32, F=65, L=1"},
                           {"prefill", "C=4, F=5, L=4100"}},
           .edges = with_each({Edge::outlier_channels, Edge::zero_rows}),
-          .independent_dims = {"B", "L"},
           .conventions = swiglu_conventions};
 }
 

@@ -171,7 +171,7 @@ void Declaration::require_known_names(const std::vector<Problem>& examples) cons
   for (const std::string& name : variants) {
     const Variant& variant = find_variant(name);
     std::ranges::transform(variant.params, std::back_inserter(known_params), &ParamSpec::name);
-    std::ranges::copy(variant.dims, std::back_inserter(known_dims));
+    std::ranges::copy(variant.dim_names(), std::back_inserter(known_dims));
     const auto example = std::ranges::find(examples, &variant, &Problem::variant);
     if (example == examples.end()) {
       all_have_examples = false;

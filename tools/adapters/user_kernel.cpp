@@ -129,7 +129,7 @@ Traits traits_of(const std::string& name, const Declaration& own, const KernelOp
 // A tensor that is contiguous here is contiguous for the kernel too, in its own order of axes.
 Tensor in_layout(const Layout& layout, const Problem& problem, const std::string& name,
                  const Tensor& tensor) {
-  Tensor converted = layout.convert(name, tensor, problem.variant->per_head);
+  Tensor converted = layout.convert(name, tensor, *problem.variant);
   const bool runs_backward = std::ranges::any_of(tensor.strides(), [](int64_t s) { return s < 0; });
   if (!tensor.is_contiguous() && !runs_backward) {
     return converted;
@@ -142,8 +142,10 @@ Tensor in_layout(const Layout& layout, const Problem& problem, const std::string
 
 std::string empty_case_hint(const Problem& problem) {
   std::string rules;
-  for (const std::string& dim : problem.variant->dims) {
-    if (problem.dims.contains(dim) && problem.dim(dim) == 0 && dim != "P") {
+  for (const std::string& dim : problem.variant->dim_names()) {
+    // An empty past is one that the kernel was not given.
+    const bool is_past = problem.variant->find_dim(dim)->counts == Counts::past_tokens;
+    if (problem.dims.contains(dim) && problem.dim(dim) == 0 && !is_past) {
       rules += fmt::format(" --dim {}=1n", dim);
     }
   }
@@ -237,7 +239,7 @@ RunResult UserKernel::run_turn(const Problem& problem, const TensorMap& outputs,
   }
   TensorMap views;
   for (const auto& [name, tensor] : outputs) {
-    views[name] = layout_.convert(name, tensor, problem.variant->per_head);
+    views[name] = layout_.convert(name, tensor, *problem.variant);
   }
   RunResult result = call(problem, inputs, views, turn);
   if (result.status == RunResult::Status::failed) {

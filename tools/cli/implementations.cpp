@@ -87,7 +87,7 @@ void follow_declaration(const UserKernel& kernel, GateOptions& gate) {
       const auto is_for_dim = [&](const std::string& other) {
         return other.starts_with(dim + "=");
       };
-      if (contains(variant.dims, dim) && !contains(rules, rule) &&
+      if (contains(variant.dim_names(), dim) && !contains(rules, rule) &&
           std::ranges::none_of(gate.dims.items(), is_for_dim)) {
         rules.push_back(rule);
       }

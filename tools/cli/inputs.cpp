@@ -73,7 +73,7 @@ void refuse_ambiguous_mask(const Case& gathered) {
 
 bool is_valid_when_exchanged(Case gathered) try {
   for (auto& [name, tensor] : gathered.inputs) {
-    tensor = Layout::parse({"bshd"}).convert(name, tensor, find_variant(gathered.variant).per_head);
+    tensor = Layout::parse({"bshd"}).convert(name, tensor, find_variant(gathered.variant));
   }
   validate(gathered);
   return true;
@@ -101,7 +101,7 @@ std::vector<Problem> problems_of(const Options& options, Case gathered) {
   const Layout layout = Layout::parse(options.layout);
   Names tensors;
   for (auto& [name, tensor] : gathered.inputs) {
-    tensor = layout.convert(name, tensor, find_variant(gathered.variant).per_head);
+    tensor = layout.convert(name, tensor, find_variant(gathered.variant));
     tensors.push_back(name);
   }
   refuse_ambiguous_mask(gathered);
@@ -159,7 +159,7 @@ TensorMap convert_layout(const Options& options, const Problem& problem, const T
   const Layout layout = Layout::parse(options.layout);
   TensorMap converted;
   for (const auto& [name, tensor] : outputs) {
-    converted[name] = layout.convert(name, tensor, problem.variant->per_head);
+    converted[name] = layout.convert(name, tensor, *problem.variant);
   }
   return converted;
 }

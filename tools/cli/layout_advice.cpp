@@ -9,9 +9,12 @@
 namespace attncheck::cli {
 namespace {
 
+// The advice is worded once for all the variants of a report.
 bool is_sequence_first(const std::string& tensor, const Names& layout) {
-  const Tensor probe = Tensor::zeros(DType::f32, {1, 1, 2, 1});
-  return Layout::parse(layout).convert(tensor, probe, /*variant_has_heads=*/true).dim(1) == 2;
+  const Layout parsed = Layout::parse(layout);
+  return std::ranges::any_of(all_variants(), [&](const Variant& variant) {
+    return parsed.is_sequence_first(tensor, variant);
+  });
 }
 
 std::string as_options(const Names& layout) {

@@ -20,7 +20,7 @@ void print_variants() {
       params.push_back(spec.name + (value.empty() ? " (required)" : "=" + value));
     }
     fmt::print("  {}: {}\n    dimensions: {}\n    parameters: {}\n", variant.name, variant.summary,
-               join(variant.dims, " "), params.empty() ? "none" : join(params, " "));
+               join(variant.dim_names(), " "), params.empty() ? "none" : join(params, " "));
   }
 }
 

@@ -7,52 +7,13 @@
 #include "core/error.h"
 #include "core/tensor_files.h"
 #include "reports/tell.h"
+#include "tools/cli/loose_names.h"
 #include "tools/cli/loose_params.h"
 
 namespace attncheck::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Every other tensor is floating.
-const Names kNotFloating = {"mask", "valid", "kv_len", "positions", "cu_seqlens", "cu_seqlens_k"};
-// What a layer takes beside its weights.
-const Names kLayerInputs = {"x",      "mask",    "valid",   "past_k",
-                            "past_v", "state_s", "state_z", "grad_out"};
-
-// No variant has an input of these names.
-bool is_output(const std::string& name) {
-  static const Names kOutputs = {"out", "lse", "final_s", "final_z", "present_k", "present_v"};
-  return contains(kOutputs, name) || name.starts_with("grad.");
-}
-
-// Masks have no other names here: libraries disagree on what true means in an `attn_mask`.
-std::string schema_name(std::string name) {
-  static const std::map<std::string, Names> kOtherNames = {
-      {"q", {"query", "queries", "query_states"}},
-      {"k", {"key", "keys", "key_states"}},
-      {"v", {"value", "values", "value_states"}},
-      {"x", {"hidden_states"}},
-      {"causal", {"is_causal"}},
-      {"scale", {"sm_scale", "softmax_scale"}},
-      {"out", {"o", "output", "attn_output"}},
-      {"lse", {"softmax_lse", "logsumexp"}},
-      {"cu_seqlens", {"cu_seqlens_q"}},
-      {"cu_seqlens_k", {"cu_seqlens_kv"}},
-      {"grad_out", {"do", "dout", "grad_output"}},
-      {"grad.q", {"dq", "grad_q", "q.grad"}},
-      {"grad.k", {"dk", "grad_k", "k.grad"}},
-      {"grad.v", {"dv", "grad_v", "v.grad"}}};
-  for (char& letter : name) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
-  for (const auto& [own, others] : kOtherNames) {
-    if (contains(others, name)) {
-      return own;
-    }
-  }
-  return name;
-}
 
 // A checkpoint has thousands.
 std::string first_names(const Names& names) {
@@ -188,7 +149,7 @@ class LooseFile {
     Tensor tensor = stored_.loaders.at(stored_name)(bf16 ? Opaque::as_bf16 : Opaque::refuse);
     // PyTorch hands bf16 to NumPy only as a view of 16-bit integers.
     const bool holds_bits = tensor.dtype() == DType::u16 || tensor.dtype() == DType::i16;
-    if (holds_bits && !contains(kNotFloating, name) && tensor.rank() > 0) {
+    if (holds_bits && may_be_floating(name) && tensor.rank() > 0) {
       if (!bf16) {
         refuse(
             "{}: tensor '{}' holds 16-bit integers. If they are the bits of bf16, pass --dtype "
@@ -237,9 +198,9 @@ void add_whole_file(const Options& options, const std::string& path, const Loose
     const bool has_prefix = stored.starts_with(prefix);
     const std::string name = schema_name(stored.substr(has_prefix ? prefix.size() : 0));
     const bool wanted =
-        has_prefix || !is_checkpoint || contains(kLayerInputs, name) || is_parameter(variant, name);
+        has_prefix || !is_checkpoint || is_layer_input(name) || is_parameter(variant, name);
     const bool is_answer = name.starts_with("expected.") || name.starts_with("budget.");
-    if (wanted && !is_answer && !(holds_result && is_output(name))) {
+    if (wanted && !is_answer && !(holds_result && is_output(variant, name))) {
       file.add_to(gathered, stored, name, asks_for_bf16(options, name));
     }
   }
@@ -280,7 +241,7 @@ LooseResult read_loose_result(const Options& options, const Problem& problem,
   auto [tensor, path] = parse_file_argument(argument);
   const LooseFile file(path);
   if (tensor.empty() && file.is_nameless()) {
-    tensor = is_output(file.name_from_path()) ? file.name_from_path() : "out";
+    tensor = is_output(*problem.variant, file.name_from_path()) ? file.name_from_path() : "out";
   }
   LooseResult result{path, {}, !tensor.empty()};
   const bool holds_inputs = is_among(path, options.inputs);
@@ -289,7 +250,7 @@ LooseResult read_loose_result(const Options& options, const Problem& problem,
     if (!result.named && !holds_inputs && file.is_text(stored)) {
       tell(fmt::format("warning: {}: ignored the string '{}'. A result sets no parameter", path,
                        stored));
-    } else if (result.named || !holds_inputs || is_output(name)) {
+    } else if (result.named || !holds_inputs || is_output(*problem.variant, name)) {
       const bool bf16 = problem.storage == DType::bf16 || asks_for_bf16(options, name);
       file.load(stored, name, bf16, result.outputs);
     }
