@@ -15,6 +15,7 @@ include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
+include(cmake/Variants.cmake)
 
 add_subdirectory(core)
 add_subdirectory(reference)

@@ -84,12 +84,8 @@ bool Variant::follows_layout(std::string_view tensor) const {
 
 const std::vector<Variant>& all_variants() {
   static const std::vector<Variant> variants = {
-      schemas::softmax(),        schemas::linear(),
-      schemas::gated_delta(),    schemas::rope(),
-      schemas::axial_contract(), schemas::rmsnorm(),
-      schemas::swiglu(),         schemas::fractal(),
-      schemas::hybrid(),         schemas::transformer_layer(),
-      schemas::axial(),
+#define ATTNCHECK_VARIANT(name) schemas::name(),
+#include "core/schemas/variants.inc"
   };
   return variants;
 }
@@ -100,6 +96,13 @@ Names variant_names() {
     names.push_back(variant.name);
   }
   return names;
+}
+
+const Names& original_variants() {
+  static const Names kOriginal = {"softmax", "linear", "gated_delta", "rope",   "axial_contract",
+                                  "rmsnorm", "swiglu", "fractal",     "hybrid", "transformer_layer",
+                                  "axial"};
+  return kOriginal;
 }
 
 const Variant& find_variant(std::string_view name) {

@@ -57,6 +57,9 @@ struct Variant {
 
 const std::vector<Variant>& all_variants();
 Names variant_names();
+// Those of the first release. A kernel that declares no variants and a golden suite for which none
+// are named have these, so the list never grows.
+const Names& original_variants();
 const Variant& find_variant(std::string_view name);
 
 }  // namespace attncheck

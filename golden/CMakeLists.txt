@@ -7,24 +7,14 @@ attncheck_library(golden
     selection.cpp
     stored_vector.cpp
     verify.cpp
-    designs/axial.cpp
-    designs/axial_contract.cpp
     designs/design.cpp
-    designs/fractal.cpp
-    designs/gated_delta.cpp
     designs/gradients.cpp
-    designs/hybrid.cpp
-    designs/linear.cpp
     designs/magnitudes.cpp
     designs/patterns.cpp
-    designs/rmsnorm.cpp
-    designs/rope.cpp
     designs/sketch.cpp
-    designs/softmax.cpp
-    designs/swiglu.cpp
-    designs/transformer_layer.cpp
   PUBLIC attncheck_properties
   PRIVATE OpenSSL::Crypto)
+attncheck_variant_sources(golden golden/designs/variants.inc designs/NAME.cpp)
 # The time goes into the reference.
 target_compile_options(attncheck_golden PRIVATE -O0)
 

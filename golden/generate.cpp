@@ -28,10 +28,12 @@ std::vector<Job> plan_jobs(const GenerateOptions& options) {
   const auto is_selected = [&](DType dtype) {
     return named.empty() ? dtype != DType::f64 : std::ranges::count(named, dtype) > 0;
   };
+  const Names& variants =
+      options.selection.variants.empty() ? original_variants() : options.selection.variants;
   std::vector<Job> jobs;
   for (const Family& family : all_families()) {
     for (const Design& design : family.designs) {
-      const bool wanted = options.selection.has_variant(family.variant) &&
+      const bool wanted = contains(variants, family.variant) &&
                           (design.promise.empty() || contains(options.promises, design.promise));
       for (const DType dtype : kFloatTypes) {
         if (wanted && is_selected(dtype) && std::ranges::count(design.not_in, dtype) == 0) {
@@ -75,6 +77,9 @@ void require_a_vector(const std::vector<Job>& jobs, const std::string& variant) 
     return variant.empty() || job.family->variant == variant;
   };
   const auto is_made = [&](const Job& job) { return counts(job) && job.objection.empty(); };
+  if (std::ranges::none_of(jobs, counts)) {
+    refuse("there are no golden vectors of {}", variant);
+  }
   if (std::ranges::none_of(jobs, is_made)) {
     const Job& first = *std::ranges::find_if(jobs, counts);
     refuse("no vector{} fits the options. For {}: {}", variant.empty() ? "" : " of " + variant,
@@ -100,10 +105,10 @@ Suite generate_suite(const GenerateOptions& options) {
       options.progress(++done, std::ssize(jobs));
     }
   });
-  require_a_vector(jobs, "");
   for (const std::string& variant : options.selection.variants) {
     require_a_vector(jobs, variant);
   }
+  require_a_vector(jobs, "");
   Suite suite;
   for (Job& job : jobs) {
     if (job.objection.empty()) {

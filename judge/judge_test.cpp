@@ -34,7 +34,8 @@ TEST(Judge, EveryBuiltInPassesTheOutsideVectorsUnderStrict) {
   for (const auto& file : testing::vector_files()) {
     Expectation expectation(validate(load_case(file)), 0);
     for (const ImplementationPtr& implementation : builtin_implementations()) {
-      if (!implementation->traits().unavailable) {
+      const Traits& traits = implementation->traits();
+      if (!traits.unavailable && contains(traits.variants, expectation.problem().variant->name)) {
         const Execution run = execute(*implementation, expectation.problem());
         ASSERT_TRUE(run.done()) << file << run.result.message;
         const Judgement judgement = judge(expectation, run.outputs, Contract::strict());

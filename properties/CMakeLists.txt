@@ -56,26 +56,16 @@ attncheck_library(properties
     models/config.cpp
     models/known_models.cpp
     models/model.cpp
-    variants/axial.cpp
-    variants/axial_contract.cpp
-    variants/fractal.cpp
-    variants/gated_delta.cpp
-    variants/hybrid.cpp
-    variants/linear.cpp
     variants/magnitudes.cpp
     variants/packing.cpp
     variants/parts.cpp
-    variants/rmsnorm.cpp
-    variants/rope.cpp
-    variants/softmax.cpp
     variants/softmax_diagnosis.cpp
     variants/softmax_shapes.cpp
     variants/softmax_sizes.cpp
     variants/suite.cpp
-    variants/swiglu.cpp
-    variants/transformer_layer.cpp
   PUBLIC attncheck_judge
   PRIVATE rapidcheck)
+attncheck_variant_sources(properties properties/variants/variants.inc variants/NAME.cpp REQUIRED)
 
 attncheck_test(properties
   SOURCES

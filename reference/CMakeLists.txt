@@ -13,13 +13,8 @@ attncheck_library(reference
     possible.cpp
     sequences.cpp
     table.cpp
-    budgets/axial_contract.cpp
     budgets/error_model.cpp
-    budgets/gated_delta.cpp
-    budgets/linear.cpp
     budgets/linear_gradients.cpp
-    budgets/rope.cpp
-    budgets/softmax.cpp
     budgets/softmax_gradients.cpp
     budgets/softmax_model.cpp
     fast/panel.cpp
@@ -27,6 +22,13 @@ attncheck_library(reference
     gradients/differentiate.cpp
   PUBLIC attncheck_core
   PRIVATE Boost::headers Eigen3::Eigen hwy::hwy)
+attncheck_variant_sources(reference reference/budgets/variants.inc budgets/NAME.cpp)
+
+attncheck_list_variants(reference/formulas/variants.inc PATTERNS formulas/NAME.h REQUIRED)
+# A macro cannot include a file.
+list(TRANSFORM variant_files REPLACE ".+" "#include \"reference/\\0\"\n")
+string(JOIN "" includes ${variant_files})
+file(CONFIGURE OUTPUT ${ATTNCHECK_GENERATED}/reference/formulas/headers.inc CONTENT "${includes}")
 
 # Highway compiles each of these several times over.
 set_source_files_properties(fast/panel.cpp fast/softmax_sweep.cpp

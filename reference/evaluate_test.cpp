@@ -26,7 +26,7 @@ TEST(Reference, MatchesEveryOutsideVectorInEveryNumberType) {
       }
     }
   }
-  for (const std::string& variant : variant_names()) {
+  for (const std::string& variant : original_variants()) {
     EXPECT_TRUE(contains(variants, variant)) << variant;
   }
 }

@@ -12,7 +12,7 @@ struct Entry {
 
   // Roughly how many multiply-adds the formula takes.
   double (*work)(const Problem&);
-  // Null for a layer, whose budget comes from the ensemble.
+  // Null where the budget comes from the ensemble.
   Budget closed_form = nullptr;
   // What reports call that budget.
   const char* kind = "closed form";
@@ -21,5 +21,16 @@ struct Entry {
 };
 
 const Entry& entry_for(std::string_view variant);
+
+#define ATTNCHECK_VARIANT(name) Entry name##_entry();
+#include "reference/budgets/variants.inc"
+
+// At 50 digits, exp, tanh or sin costs about as much as this many multiply-adds.
+inline constexpr double kFunctionWork = 80;
+
+// The size of a dimension, or 0 if the problem lacks it.
+double size_of(const Problem& problem, const char* dim);
+// The number of elements of an input.
+double count_of(const Problem& problem, const char* input);
 
 }  // namespace attncheck::reference

@@ -1,6 +1,9 @@
 add_subdirectory(adapters)
 add_subdirectory(bench)
 
+attncheck_list_variants(testdata/vectors/variants.inc
+  PATTERNS ../testdata/vectors/DASHED.safetensors ../testdata/vectors/DASHED-*.safetensors)
+
 attncheck_library(cli SOURCES
   cli/bench.cpp
   cli/check.cpp

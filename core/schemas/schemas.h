@@ -15,17 +15,8 @@ using Kind = ParamSpec::Kind;
 using enum DimTrait;
 using TensorTrait::bounded, TensorTrait::follows_layout;
 
-Variant softmax();
-Variant linear();
-Variant gated_delta();
-Variant rope();
-Variant axial_contract();
-Variant rmsnorm();
-Variant swiglu();
-Variant fractal();
-Variant hybrid();
-Variant transformer_layer();
-Variant axial();
+#define ATTNCHECK_VARIANT(name) Variant name();
+#include "core/schemas/variants.inc"
 
 // For a tensor whose axes depend on the case. Its variant's `declare` gives them.
 inline const Names kAxesVary = {};

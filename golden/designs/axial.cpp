@@ -69,7 +69,7 @@ Family axial_family() {
   // The absent key leads by more than exp can span in f32.
   const Pattern last_is_loud = except(normal(), 128, [](const Place& at) { return at[-1] == 3; });
   const Pattern one_strong_key = cycle({-30, -30, 1, -30});
-  return {
+  Family family{
       "axial",
       "layers=1",
       draw_axial,
@@ -114,6 +114,10 @@ Family axial_family() {
         {sparse, {"x", nan_where_absent()}},
         {},
         kHiddenNan}}};
+  family.with_gradients = {{"dense", "any gross error"},
+                           {"sparse", "a gradient in absent cells"},
+                           {"pooled", "pooling that is not differentiated"}};
+  return family;
 }
 
 }  // namespace attncheck::golden

@@ -75,7 +75,7 @@ Family axial_contract_family() {
   const auto cancelling = [](double left) { return cycle({64 * (1 + left), -64}); };
   const Pattern loud_last = cycle({1, 1, 1, 8192});
   const Pattern last_absent = cycle({1, 1, 1, 0});
-  return {
+  Family family{
       "axial_contract",
       "axis=1",
       draw_axial_contract,
@@ -118,6 +118,11 @@ Family axial_contract_family() {
         {sparse, {"x", nan_where_absent()}},
         {},
         kHiddenNan}}};
+  family.with_gradients = {{"dense", "a kernel that is not transposed"},
+                           {"rank-3-middle", "the renormalization missing from grad.kernel"},
+                           {"dead-line", "NaN from a line with no present cell"}};
+  family.values = "x";
+  return family;
 }
 
 }  // namespace attncheck::golden

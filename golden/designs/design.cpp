@@ -8,12 +8,10 @@ namespace attncheck::golden {
 
 const std::vector<Family>& all_families() {
   static const std::vector<Family> kFamilies = [] {
-    std::vector<Family> families = {softmax_family(),        linear_family(),
-                                    gated_delta_family(),    rope_family(),
-                                    axial_contract_family(), rmsnorm_family(),
-                                    swiglu_family(),         fractal_family(),
-                                    hybrid_family(),         transformer_layer_family(),
-                                    axial_family()};
+    std::vector<Family> families = {
+#define ATTNCHECK_VARIANT(name) name##_family(),
+#include "golden/designs/variants.inc"
+    };
     std::ranges::transform(families, families.begin(), with_gradient_designs);
     std::ranges::transform(families, families.begin(), with_magnitude_designs);
     return families;

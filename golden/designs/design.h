@@ -30,26 +30,27 @@ struct Design {
 
 inline constexpr const char* kHiddenNan = "hidden-nan";
 
+// A design that is used again with gradients.
+struct Repeat {
+  std::string design;
+  std::string exposes;
+};
+
 struct Family {
   std::string variant;
   std::string usual_params;  // where neither the design nor the user sets them
   void (*draw)(Sketch&);
   std::vector<Design> designs;
+  std::vector<Repeat> with_gradients = {};
+  // The tensor whose size the output follows, or that is normalized. It is made huge and tiny.
+  std::string values = {};
+  bool has_huge_gradients = false;
 };
 
 const std::vector<Family>& all_families();
 
-Family softmax_family();
-Family linear_family();
-Family gated_delta_family();
-Family rope_family();
-Family axial_contract_family();
-Family rmsnorm_family();
-Family swiglu_family();
-Family fractal_family();
-Family hybrid_family();
-Family transformer_layer_family();
-Family axial_family();
+#define ATTNCHECK_VARIANT(name) Family name##_family();
+#include "golden/designs/variants.inc"
 
 // Adds the offsets that a design with a size for N chooses. Returns the dimension that counts the
 // states: N if it is packed, else B.

@@ -34,7 +34,7 @@ Family fractal_family() {
   };
   const Pattern nan_at_end =
       except(normal(), NAN, [](const Place& at) { return at[-2] == at.size(-2) - 1; });
-  return {
+  Family family{
       "fractal",
       "heads=2",
       draw_fractal,
@@ -56,6 +56,9 @@ Family fractal_family() {
         {{"b_qkv", queries_near(-13)}},
         {DType::f16}},
        {"future-nan", "a future token multiplied by 0", "", {{"x", nan_at_end}}, {}, kHiddenNan}}};
+  family.with_gradients = {{"random", "any gross error"},
+                           {"state", "a wrong gradient of the initial state"}};
+  return family;
 }
 
 }  // namespace attncheck::golden

@@ -107,6 +107,13 @@ Family gated_delta_family() {
         kHiddenNan}}};
   const std::vector<Design> more = decay_designs(beta, state);
   family.designs.insert(family.designs.end(), more.begin(), more.end());
+  family.with_gradients = {{"random", "any gross error"},
+                           {"grouped-heads", "gradients not summed over a group of heads"},
+                           {"state", "a wrong gradient of the initial state"},
+                           {"past-32", "a gradient that stops at the edge of a chunk"},
+                           {"decay-per-channel", "grad.log_decay summed over channels"},
+                           {"packed-states", "gradients that cross between sequences"}};
+  family.values = "v";
   return family;
 }
 

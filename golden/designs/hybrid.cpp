@@ -41,7 +41,7 @@ void draw_hybrid_weights(Sketch& sketch, const std::string& prefix) {
 
 Family hybrid_family() {
   const Pattern empty_rows = except(share(0.6), 0, [](const Place& at) { return at[-2] % 2 == 1; });
-  return {
+  Family family{
       "hybrid",
       "",
       draw_hybrid,
@@ -65,6 +65,10 @@ Family hybrid_family() {
         {{"x", normal(2.5)}}},
        {"constants", "roundings that add up on equal inputs", "L=20", {{"x", all(0.7)}}},
        {"offset-inputs", "inputs that are far from centred", "", {{"x", normal(0.5, 1.5)}}}}};
+  family.with_gradients = {{"random", "a path or the router left out"},
+                           {"softcap", "the derivative of the cap left out"},
+                           {"past", "wrong gradients of the past"}};
+  return family;
 }
 
 }  // namespace attncheck::golden

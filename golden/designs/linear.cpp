@@ -24,7 +24,7 @@ Family linear_family() {
   const std::vector<Choice> state = {{"state_s", normal(2)}, {"state_z", uniform(1, 5)}};
   const Pattern nan_at_end =
       except(normal(), NAN, [](const Place& at) { return at[-2] == at.size(-2) - 1; });
-  return {
+  Family family{
       "linear",
       "",
       draw_linear,
@@ -83,6 +83,17 @@ Family linear_family() {
         {{"v", nan_at_end}},
         {},
         kHiddenNan}}};
+  family.with_gradients = {{"random", "the denominator's term missing from grad.q or grad.k"},
+                           {"not-causal", "causality that cannot be turned off"},
+                           {"state", "a wrong gradient of the initial state"},
+                           {"chunk-edge", "a token lost or doubled at a chunk's edge"},
+                           {"unnormalized", "the scale left out"},
+                           {"epsilon", "epsilon left out of the denominator"},
+                           {"offset", "the feature map's derivative taken without the offset"},
+                           {"below-the-guard", "a guarded denominator that is differentiated"},
+                           {"packed-states", "gradients that cross between sequences"}};
+  family.values = "v";
+  return family;
 }
 
 }  // namespace attncheck::golden

@@ -17,7 +17,7 @@ void draw_rope(Sketch& sketch) {
 
 Family rope_family() {
   const Pattern scattered = [](const Place& at) { return static_cast<double>(at.bits % 40); };
-  return {
+  Family family{
       "rope",
       "",
       draw_rope,
@@ -37,6 +37,12 @@ Family rope_family() {
         {{"positions", cycle({4097, 8191, 32769, 131071})}}},
        {"far-positions", "positions held in too few bits", "D=16 position_offset=1000000"},
        {"constants", "the sign of the sine", "L=9", {{"x", all(1)}}}}};
+  family.with_gradients = {{"halves", "a rotation that is not reversed"},
+                           {"interleaved", "the other pairing of channels"},
+                           {"offset", "position_offset ignored"},
+                           {"partial", "channels past rotary_dim left without a gradient"}};
+  family.values = "x";
+  return family;
 }
 
 }  // namespace attncheck::golden

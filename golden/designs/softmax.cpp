@@ -293,6 +293,35 @@ Family softmax_family() {
   for (const auto& more : {geometry_designs(), mask_designs(), score_designs(), packed_designs()}) {
     family.designs.insert(family.designs.end(), more.begin(), more.end());
   }
+  family.with_gradients = {{"random", "any gross error"},
+                           {"one-key", "a gradient of q or k that should cancel to 0"},
+                           {"value-width", "D and Dv confused"},
+                           {"head-72", "channels left out of the sum of out times grad_out"},
+                           {"grouped-heads", "grad.k and grad.v not summed over a group of heads"},
+                           {"scale", "the scale left out of grad.q or grad.k"},
+                           {"causal", "causality ignored"},
+                           {"causal-tiles", "the diagonal at a tile's edge"},
+                           {"diagonal-at-256", "the diagonal at the edge of a late tile"},
+                           {"several-tiles", "errors in summing over tiles"},
+                           {"bottom-right", "the wrong causal corner"},
+                           {"bottom-right-tall", "NaN from rows before the first key"},
+                           {"both-windows", "a window one key too wide or narrow"},
+                           {"kv-len", "the gradients of padding left unwritten"},
+                           {"mask", "the mask ignored"},
+                           {"empty-rows", "NaN where no key is visible"},
+                           {"bias", "grad.bias scaled, or of the wrong head"},
+                           {"shared-bias", "a broadcast bias whose gradient is not summed"},
+                           {"alibi", "weights recomputed without the slopes"},
+                           {"sinks", "a sink missing from the recomputed weights"},
+                           {"softcap", "the derivative of the cap left out"},
+                           {"lse-base-2", "weights recomputed from lse in the wrong base"},
+                           {"high-scores", "weights recomputed without their maximum"},
+                           {"exact-high-scores", "weights recomputed from a rounded lse"},
+                           {"padding-nan", "padding past kv_len multiplied by 0"},
+                           {"packed-causal", "gradients that cross between sequences"},
+                           {"everything", "options that are wrong only together"}};
+  family.values = "v";
+  family.has_huge_gradients = true;
   return family;
 }
 

@@ -1,8 +1,9 @@
 # The host's side of each variant, which `cuda` and `cuda-host` share.
 attncheck_library(cuda_steps
-  SOURCES adapter.cpp axial.cpp backward.cpp cores.cpp forward.cpp gated_delta.cpp
-    hybrid.cpp layers.cpp steps.cpp
+  SOURCES adapter.cpp forward.cpp steps.cpp
   PUBLIC attncheck_backend_common)
+attncheck_variant_sources(cuda_steps optimized/cuda/variants.inc NAME.cpp)
+attncheck_variant_sources(cuda_steps optimized/cuda/backward_variants.inc NAME_backward.cpp)
 
 attncheck_library(cuda SOURCES gpu.cpp PUBLIC attncheck_cuda_steps)
 if(ATTNCHECK_HAS_CUDA)

@@ -1,88 +1,14 @@
-// Contraction along a lattice's lines, and the axial block. Lines are reached through strides, so
-// no axis is ever moved.
 #include <fmt/core.h>
 
 #include <cmath>
-#include <numeric>
 
-#include "optimized/cuda/variants.h"
+#include "optimized/cuda/lines.h"
 
 namespace attncheck::cuda {
 namespace {
 
 // From this length on, a line fills the 16 rows that one warp of attention works on.
 constexpr int64_t kShortestFusedLine = 16;
-
-int64_t product(const Shape& shape, int64_t first, int64_t end) {
-  return std::accumulate(shape.begin() + first, shape.begin() + end, int64_t{1},
-                         std::multiplies<>());
-}
-
-// The lines along one axis, with x seen as [outer, length, inner, channels].
-struct Lines {
-  int64_t items;  // batch items times time steps
-  int64_t outer;  // includes the items
-  int64_t length;
-  int64_t inner;
-  int64_t channels;
-  Presence presence;
-
-  Lines(const Call& call, int64_t axis) {
-    const Shape& shape = call.inputs["x"].shape;
-    const int64_t leading = call.params.flag("time") ? 2 : 1;
-    const int64_t place = leading + axis;
-    items = product(shape, 0, leading);
-    outer = product(shape, 0, place);
-    length = shape[place];
-    inner = product(shape, place + 1, std::ssize(shape) - 1);
-    channels = shape.back();
-    presence = {call.inputs.array("valid"), product(shape, leading, place), length, inner};
-  }
-
-  bool sparse() const { return presence.valid.data != nullptr; }
-
-  Strided of(const Array& x) const {
-    return {x, length * inner * channels, channels, inner * channels};
-  }
-
-  Strided one_matrix_each(const Array& matrices) const {
-    return as_grid(matrices, inner, length, length);
-  }
-
-  // Leaves the scores as they are, until told otherwise.
-  Gate gate(const Strided& scores) const {
-    return {
-        .scores = scores, .presence = presence, .outer = outer, .inner = inner, .length = length};
-  }
-};
-
-// `repeat` outer indices in a row share a kernel. `divisors` goes with a sparse lattice.
-void contract(const Steps& steps, const Lines& lines, const Strided& kernel, int64_t repeat,
-              const Array& divisors, const Array& x, const Array& out) {
-  Product sums{.a = kernel,
-               .b = lines.of(x),
-               .out = lines.of(out),
-               .divisors = divisors,
-               .presence = lines.presence,
-               .outer = lines.outer,
-               .inner = lines.inner,
-               .rows = lines.length,
-               .columns = lines.channels,
-               .depth = lines.length,
-               .a_repeat = repeat,
-               .b_sum = Sum::over_rows,
-               .operand = steps.operand()};
-  if (kernel.inner == 0 && !lines.sparse()) {
-    // Lines that lie side by side and share a kernel make one wide matrix.
-    sums.columns *= lines.inner;
-    sums.inner = 1;
-  }
-  steps.launch(sums);
-}
-
-DeviceTensor divisor_room(const Steps& steps, const Lines& lines) {
-  return steps.f32_room({lines.sparse() ? lines.outer : 0, lines.inner, lines.length});
-}
 
 // One axis of one layer, whose weights have the number `index`.
 class AxisStep {
@@ -313,21 +239,6 @@ class AxialBlock {
 };
 
 }  // namespace
-
-void axial_contract(const Call& call) {
-  const Lines lines(call, call.params.integer("axis"));
-  const DeviceTensor& stored = call.inputs["kernel"];
-  const Strided kernel = stored.shape.size() == 3 ? lines.one_matrix_each(stored.array)
-                                                  : as_rows(stored.array, lines.length);
-  const DeviceTensor divisors = divisor_room(call.steps, lines);
-  if (lines.sparse()) {
-    Gate gate = lines.gate(kernel);
-    gate.divisors = divisors.array;
-    call.steps.launch(gate);
-  }
-  contract(call.steps, lines, kernel, 1, divisors.array, call.inputs.array("x"),
-           call.outputs.array("out"));
-}
 
 void axial(const Call& call) {
   AxialBlock(call).run();

@@ -8,20 +8,14 @@ namespace attncheck::cuda {
 namespace {
 
 const std::map<std::string, void (*)(const Call&)> kVariants = {
-    {"softmax", softmax},
-    {"linear", linear},
-    {"gated_delta", gated_delta},
-    {"rope", rope},
-    {"axial_contract", axial_contract},
-    {"rmsnorm", rmsnorm},
-    {"swiglu", swiglu},
-    {"fractal", fractal},
-    {"hybrid", hybrid},
-    {"transformer_layer", transformer_layer},
-    {"axial", axial}};
+#define ATTNCHECK_VARIANT(name) {#name, name},
+#include "optimized/cuda/variants.inc"
+};
 
-const std::map<std::string, void (*)(const Call&)> kBackward = {{"softmax", softmax_backward},
-                                                                {"linear", linear_backward}};
+const std::map<std::string, void (*)(const Call&)> kBackward = {
+#define ATTNCHECK_VARIANT(name) {#name, name##_backward},
+#include "optimized/cuda/backward_variants.inc"
+};
 
 Names names_in(const std::map<std::string, void (*)(const Call&)>& table) {
   Names names;

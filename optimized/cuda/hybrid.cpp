@@ -187,4 +187,8 @@ void run_hybrid(const Layer& layer) {
   Hybrid(layer).run();
 }
 
+void hybrid(const Call& call) {
+  run_hybrid(whole(call));
+}
+
 }  // namespace attncheck::cuda

@@ -1,4 +1,5 @@
-// Each variant as a series of launches.
+// Each variant as a series of launches. A tensor between two steps is f32, unless only matrix
+// products read it.
 #pragma once
 
 #include <string>
@@ -35,22 +36,15 @@ struct Call {
   Named outputs;
 };
 
-void softmax(const Call& call);
-void linear(const Call& call);
-void gated_delta(const Call& call);
-void rope(const Call& call);
-void axial_contract(const Call& call);
-void rmsnorm(const Call& call);
-void swiglu(const Call& call);
-void fractal(const Call& call);
-void hybrid(const Call& call);
-void transformer_layer(const Call& call);
-void axial(const Call& call);
+#define ATTNCHECK_VARIANT(name) void name(const Call& call);
+#include "optimized/cuda/variants.inc"
 
 Attention attention_of(const Call& call);
 Linear linear_of(const Call& call);
-void softmax_backward(const Call& call);
-void linear_backward(const Call& call);
+
+// Each follows its variant's forward pass, and reads that pass's outputs.
+#define ATTNCHECK_VARIANT(name) void name##_backward(const Call& call);
+#include "optimized/cuda/backward_variants.inc"
 
 // A layer nested in another. Its context (states, mask, past) and its further outputs, if any, come
 // from `call`. `residual` is added to `out`, and may be absent.
@@ -62,8 +56,16 @@ struct Layer {
   Array residual;
 };
 
+inline Layer whole(const Call& call) {
+  return {call, call.inputs, call.inputs["x"], call.outputs["out"]};
+}
+
 void run_swiglu(const Layer& layer);
 void run_fractal(const Layer& layer);
 void run_hybrid(const Layer& layer);
+
+inline float real(const Params& params, std::string_view name) {
+  return static_cast<float>(params.real(name));
+}
 
 }  // namespace attncheck::cuda

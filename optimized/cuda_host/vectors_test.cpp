@@ -30,6 +30,9 @@ TEST(CudaHost, MatchesTheVectorsInF32) {
       continue;
     }
     const Case stored = load_case(file.path());
+    if (!contains(implementation()->traits().variants, stored.variant)) {
+      continue;
+    }
     const Problem problem = with_types(validate(stored), {.storage = DType::f32});
     const TensorMap outputs = problem.allocate_outputs();
     const RunResult result = implementation()->run(problem, outputs);

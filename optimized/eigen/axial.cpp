@@ -1,109 +1,12 @@
-// The axial contraction and the block built on it. Each line is gathered into a matrix that leaves
-// out its absent cells.
-#include <numeric>
-
 #include "optimized/common/parallel.h"
 #include "optimized/eigen/feed_forward.h"
 #include "optimized/eigen/fractal.h"
 #include "optimized/eigen/hybrid.h"
 #include "optimized/eigen/kernels.h"
+#include "optimized/eigen/lattice.h"
 
 namespace attncheck::eigen {
 namespace {
-
-using Indices = std::vector<Index>;
-
-struct Line {
-  Indices cells;
-  Indices present_cells;
-  Indices present_places;
-};
-
-class Lattice {
- public:
-  explicit Lattice(const Problem& problem)
-      : shape(LatticeShape::of(problem)),
-        sparse(problem.find("valid") != nullptr),
-        present(values_or<float>(problem.find("valid"), shape.cells, 1)) {}
-
-  // The lines of one batch item and time step, found by moving the axis to the end.
-  std::vector<Line> lines(Index axis) const {
-    std::vector<double> numbers(shape.cells);
-    std::iota(numbers.begin(), numbers.end(), 0);
-    std::vector<int> order(shape.axes.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
-    numbers = Tensor::from_values(DType::f64, shape.axes, numbers).permute(order).values();
-
-    const Index length = shape.axes[axis];
-    std::vector<Line> result(shape.cells / length);
-    for (Index i = 0; i < shape.cells; ++i) {
-      Line& line = result[i / length];
-      const auto cell = static_cast<Index>(numbers[i]);
-      line.cells.push_back(cell);
-      if (present[cell] != 0) {
-        line.present_cells.push_back(cell);
-        line.present_places.push_back(i % length);
-      }
-    }
-    return result;
-  }
-
-  // One batch item and time step of x or out.
-  Tensor frame(const Tensor& tensor, Index b, Index step) const {
-    const bool time = tensor.rank() > std::ssize(shape.axes) + 2;
-    return time ? head_of(tensor, b, step) : tensor.select(0, b);
-  }
-
-  const LatticeShape shape;
-  const bool sparse;
-  const std::vector<float> present;
-};
-
-template <class T>
-Matrix<T> take_rows(const Matrix<T>& x, const Indices& rows) {
-  return x(rows, Eigen::all);
-}
-
-template <class T>
-Matrix<T> take_columns(const Matrix<T>& x, const Indices& columns) {
-  return x(Eigen::all, columns);
-}
-
-// `weights` has a column for each present cell of the line.
-template <class T>
-void contract(const Matrix<T>& weights, const Line& line, const Matrix<T>& x, bool renormalize,
-              Matrix<T>& out) {
-  Matrix<T> result = Ops<T>::product(weights, take_rows(x, line.present_cells));
-  if (renormalize) {
-    const Column<T> sums = Ops<T>::row_sums(weights);
-    const Column<T> limits =
-        static_cast<T>(kCancellationThreshold) * Ops<T>::row_sums(weights.abs());
-    result = Ops<T>::divide_rows(result, (sums.abs() <= limits).select(T{1}, sums));
-  }
-  out(line.cells, Eigen::all) = result;
-}
-
-template <class T>
-void run_contract(const Problem& problem, const TensorMap& outputs) {
-  const Lattice lattice(problem);
-  const std::vector<Line> lines = lattice.lines(problem.params.integer("axis"));
-  const Index length = problem.input("kernel").dim(-1);
-  const Tensor kernels = problem.input("kernel").broadcast_to({problem.dim("M"), length, length});
-  const Index steps = lattice.shape.steps;
-  const double work = static_cast<double>(problem.input("x").size()) * length;
-  parallel_for(lattice.shape.batch * steps, work, [&](Index frame) {
-    const Matrix<T> x =
-        Ops<T>::read(lattice.frame(problem.input("x"), frame / steps, frame % steps));
-    Matrix<T> out(x.rows(), x.cols());
-    Index number = frame * std::ssize(lines);
-    for (const Line& line : lines) {
-      const Matrix<T> kernel = Ops<T>::read(kernels.select(0, number++));
-      contract(take_columns(kernel, line.present_places), line, x, lattice.sparse, out);
-    }
-    Ops<T>::write(out, lattice.frame(outputs.at("out"), frame / steps, frame % steps));
-  });
-}
 
 template <class T>
 class AxialBlock {
@@ -252,10 +155,6 @@ void run_block(const Problem& problem, const TensorMap& outputs) {
 }
 
 }  // namespace
-
-Kernel axial_contract_kernel() {
-  return by_storage(run_contract<float>, run_contract<double>);
-}
 
 Kernel axial_kernel() {
   return by_storage(run_block<float>, run_block<double>);

@@ -12,4 +12,17 @@ Matrix<T> rmsnorm(const Matrix<T>& x, const Tensor& weight, double epsilon);
 template <class T>
 Matrix<T> swiglu(const Matrix<T>& x, const Scope& weights);
 
+template <class T, class Layer>
+void for_each_item(const Problem& problem, const TensorMap& outputs, const Layer& layer) {
+  const Tensor& x = problem.input("x");
+  const Tensor& out = outputs.at("out");
+  if (x.rank() < 3) {
+    Ops<T>::write(layer(Ops<T>::read(x)), out);
+    return;
+  }
+  for (Index b = 0; b < x.dim(0); ++b) {
+    Ops<T>::write(layer(Ops<T>::read(x.select(0, b))), out.select(0, b));
+  }
+}
+
 }  // namespace attncheck::eigen

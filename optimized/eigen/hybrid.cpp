@@ -1,8 +1,5 @@
-// The hybrid layer, and the transformer layer around it.
 #include "optimized/eigen/hybrid.h"
 
-#include "optimized/common/parallel.h"
-#include "optimized/eigen/feed_forward.h"
 #include "optimized/eigen/kernels.h"
 #include "optimized/eigen/rope.h"
 #include "optimized/eigen/softmax.h"
@@ -19,49 +16,9 @@ Matrix<T> linear_path(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& v
 }
 
 template <class T>
-using Layer = std::function<Matrix<T>(const Matrix<T>&, std::vector<HeadContext<T>>&)>;
-
-// Runs `layer`, which holds `attention`, on each batch item with its past and its mask.
-template <class T>
-void run_in_context(const Problem& problem, const TensorMap& outputs, const Hybrid<T>& attention,
-                    const Layer<T>& layer) {
-  const Tensor& x = problem.input("x");
-  const Index past = problem.dim("P");
-  const Planes<uint8_t> mask(problem.find("mask"));
-  const double work = static_cast<double>(x.size()) * (x.dim(-1) + problem.dim("P+L"));
-  parallel_for(problem.dim("B"), work, [&](Index b) {
-    std::vector<HeadContext<T>> contexts = attention.blank_contexts(problem.dim("P+L"));
-    for (Index h = 0; h < std::ssize(contexts); ++h) {
-      contexts[h].mask = mask.at(b, h);
-      if (past > 0) {
-        head_of(problem.input("past_k"), b, h).read_into(contexts[h].keys.data());
-        head_of(problem.input("past_v"), b, h).read_into(contexts[h].values.data());
-      }
-    }
-    Ops<T>::write(layer(Ops<T>::read(x.select(0, b)), contexts), outputs.at("out").select(0, b));
-    for (Index h = 0; h < std::ssize(contexts); ++h) {
-      Ops<T>::write(contexts[h].keys, head_of(outputs.at("present_k"), b, h));
-      Ops<T>::write(contexts[h].values, head_of(outputs.at("present_v"), b, h));
-    }
-  });
-}
-
-template <class T>
 void run_hybrid(const Problem& problem, const TensorMap& outputs) {
   const Hybrid<T> attention(Scope(problem), problem.params);
   run_in_context<T>(problem, outputs, attention, std::cref(attention));
-}
-
-template <class T>
-void run_transformer_layer(const Problem& problem, const TensorMap& outputs) {
-  const Scope weights(problem);
-  const Hybrid<T> attention(weights.nested("attention"), problem.params);
-  const auto layer = [&](const Matrix<T>& x, std::vector<HeadContext<T>>& contexts) -> Matrix<T> {
-    const Matrix<T> h =
-        x + attention(rmsnorm(x, weights["attn_norm.weight"], kRmsEpsilon), contexts);
-    return h + swiglu(rmsnorm(h, weights["ffn_norm.weight"], kRmsEpsilon), weights.nested("ffn"));
-  };
-  run_in_context<T>(problem, outputs, attention, layer);
 }
 
 }  // namespace
@@ -146,10 +103,6 @@ template class Hybrid<double>;
 
 Kernel hybrid_kernel() {
   return by_storage(run_hybrid<float>, run_hybrid<double>);
-}
-
-Kernel transformer_layer_kernel() {
-  return by_storage(run_transformer_layer<float>, run_transformer_layer<double>);
 }
 
 }  // namespace attncheck::eigen

@@ -1,10 +1,7 @@
-// The hybrid layer, and the transformer layer around it.
 #include "optimized/loop/hybrid.h"
 
 #include <numeric>
 
-#include "optimized/common/parallel.h"
-#include "optimized/loop/feed_forward.h"
 #include "optimized/loop/kernels.h"
 #include "optimized/loop/rope.h"
 #include "optimized/loop/softmax.h"
@@ -42,43 +39,9 @@ std::vector<T> linear_path(const T* query_features, const Grid<T>& key_features,
   return out;
 }
 
-// Calls `layer(x, caches)` on each batch item, and writes its result and its caches.
-template <class T, class Layer>
-void run_with_caches(const Problem& problem, const TensorMap& outputs, const Layer& layer) {
-  const Tensor& x = problem.input("x");
-  const Planes<uint8_t> mask(problem.find("mask"));
-  const double work = static_cast<double>(x.size()) * (x.dim(-1) + problem.dim("P+L"));
-  parallel_for(problem.dim("B"), work, [&](int64_t b) {
-    const auto past = [&](const char* name, int64_t h) {
-      const Tensor* tensor = problem.find(name);
-      return tensor != nullptr ? Grid<T>(head_of(*tensor, b, h)) : Grid<T>(0, problem.dim("D"));
-    };
-    std::vector<HeadCache<T>> caches(problem.dim("H"));
-    for (int64_t h = 0; h < std::ssize(caches); ++h) {
-      caches[h] = {past("past_k", h), past("past_v", h), mask.at(b, h)};
-    }
-    layer(Grid<T>(x.select(0, b)), caches).write_to(outputs.at("out").select(0, b));
-    for (int64_t h = 0; h < std::ssize(caches); ++h) {
-      caches[h].keys.write_to(head_of(outputs.at("present_k"), b, h));
-      caches[h].values.write_to(head_of(outputs.at("present_v"), b, h));
-    }
-  });
-}
-
 template <class T>
 void run_hybrid(const Problem& problem, const TensorMap& outputs) {
   run_with_caches<T>(problem, outputs, Hybrid<T>(Scope(problem), problem.params));
-}
-
-template <class T>
-void run_transformer_layer(const Problem& problem, const TensorMap& outputs) {
-  const Scope weights(problem);
-  const Hybrid<T> attention(weights.nested("attention"), problem.params);
-  run_with_caches<T>(problem, outputs, [&](Grid<T> x, std::vector<HeadCache<T>>& caches) {
-    x.add(attention(rmsnorm(x, weights["attn_norm.weight"], kRmsEpsilon), caches));
-    x.add(swiglu(rmsnorm(x, weights["ffn_norm.weight"], kRmsEpsilon), weights.nested("ffn")));
-    return x;
-  });
 }
 
 }  // namespace
@@ -148,10 +111,6 @@ template class Hybrid<double>;
 
 Kernel hybrid_kernel() {
   return by_storage(run_hybrid<float>, run_hybrid<double>);
-}
-
-Kernel transformer_layer_kernel() {
-  return by_storage(run_transformer_layer<float>, run_transformer_layer<double>);
 }
 
 }  // namespace attncheck::loop

@@ -1,27 +1,19 @@
 attncheck_library(simd
   SOURCES
     attention.cpp
-    axial.cpp
     axial_attention.cpp
-    axial_contract.cpp
     feed_forward.cpp
-    fractal.cpp
-    gated_delta.cpp
-    hybrid.cpp
     kernels.cpp
     key_sight.cpp
     lattice.cpp
-    linear.cpp
-    linear_backward.cpp
     projection.cpp
-    rope.cpp
     rows.cpp
-    softmax.cpp
-    softmax_backward.cpp
     tiles/elements.cpp
     tiles/product.cpp
     tiles/scores.cpp
   PUBLIC attncheck_backend_common hwy::hwy)
+attncheck_variant_sources(simd optimized/simd/variants.inc NAME.cpp)
+attncheck_variant_sources(simd optimized/simd/backward_variants.inc NAME_backward.cpp)
 # Highway compiles each of these several times over.
 set_source_files_properties(tiles/elements.cpp tiles/product.cpp tiles/scores.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -5,6 +5,7 @@
 
 #include "optimized/common/operands.h"
 #include "optimized/simd/projection.h"
+#include "optimized/simd/rows.h"
 
 namespace attncheck::simd {
 
@@ -34,5 +35,18 @@ class Swiglu {
   Projection up_;
   Projection down_;
 };
+
+template <class Layer>
+void run_by_rows(const Problem& problem, const TensorMap& outputs, const Layer& layer,
+                 double work_per_row) {
+  const Tensor input = flattened(problem.input("x"));
+  const Rows x = Rows::of(input);
+  const Rows out = Rows::of(flattened(outputs.at("out")));
+  for_each_row_block(x.count, work_per_row, [&](int64_t first, int64_t count) {
+    const Buffer block = Buffer::uninitialized(count, x.width);
+    layer.apply(x.slice(first, count).floats(block), count, block);
+    out.slice(first, count).write(block);
+  });
+}
 
 }  // namespace attncheck::simd

@@ -14,6 +14,8 @@ struct HybridContext {
   const Tensor* present_v = nullptr;
 };
 
+HybridContext context_of(const Problem& problem, const TensorMap& outputs);
+
 // `x` [B·L, C] holds `batch` sequences, and `out` may be `x`.
 void hybrid(const Scope& weights, const Params& params, int64_t batch, const Rows& x,
             const Rows& out, const HybridContext& context = {});

@@ -18,21 +18,17 @@ KernelTable in_f32(KernelTable table) {
 }  // namespace
 
 KernelTable kernels() {
-  return in_f32({{"softmax", run_softmax},
-                 {"linear", run_linear},
-                 {"gated_delta", run_gated_delta},
-                 {"rope", run_rope},
-                 {"axial_contract", run_axial_contract},
-                 {"rmsnorm", run_rmsnorm},
-                 {"swiglu", run_swiglu},
-                 {"fractal", run_fractal},
-                 {"hybrid", run_hybrid},
-                 {"transformer_layer", run_transformer_layer},
-                 {"axial", run_axial}});
+  return in_f32({
+#define ATTNCHECK_VARIANT(name) {#name, run_##name},
+#include "optimized/simd/variants.inc"
+  });
 }
 
 KernelTable kernels_with_gradients() {
-  return in_f32({{"softmax", run_softmax_backward}, {"linear", run_linear_backward}});
+  return in_f32({
+#define ATTNCHECK_VARIANT(name) {#name, run_##name##_backward},
+#include "optimized/simd/backward_variants.inc"
+  });
 }
 
 }  // namespace attncheck::simd

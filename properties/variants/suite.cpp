@@ -6,17 +6,8 @@ namespace attncheck {
 
 const Suite& suite_for(std::string_view variant) {
   static const std::map<std::string_view, Suite> kSuites = {
-      {"softmax", suites::softmax()},
-      {"linear", suites::linear()},
-      {"gated_delta", suites::gated_delta()},
-      {"rope", suites::rope()},
-      {"axial_contract", suites::axial_contract()},
-      {"rmsnorm", suites::rmsnorm()},
-      {"swiglu", suites::swiglu()},
-      {"fractal", suites::fractal()},
-      {"hybrid", suites::hybrid()},
-      {"transformer_layer", suites::transformer_layer()},
-      {"axial", suites::axial()},
+#define ATTNCHECK_VARIANT(name) {#name, suites::name()},
+#include "properties/variants/variants.inc"
   };
   return kSuites.at(variant);
 }

@@ -94,17 +94,8 @@ Range keys_in_reach(const Problem& problem, int64_t b, int64_t query);
 
 namespace suites {
 
-Suite softmax();
-Suite linear();
-Suite gated_delta();
-Suite rope();
-Suite axial_contract();
-Suite rmsnorm();
-Suite swiglu();
-Suite fractal();
-Suite hybrid();
-Suite transformer_layer();
-Suite axial();
+#define ATTNCHECK_VARIANT(name) Suite name();
+#include "properties/variants/variants.inc"
 
 }  // namespace suites
 }  // namespace attncheck

@@ -5,6 +5,7 @@
 #include "reference/budgets/budgets.h"
 #include "reference/budgets/error_model.h"
 #include "reference/lattice.h"
+#include "reference/table.h"
 
 namespace attncheck::reference {
 namespace {
@@ -141,6 +142,10 @@ void budget_line(const LineBudget& budget, const LineData& data, Allowance& out,
   }
 }
 
+double axial_contract_work(const Problem& problem) {
+  return count_of(problem, "x") * static_cast<double>(problem.input("kernel").dim(-1));
+}
+
 }  // namespace
 
 ClosedForm axial_contract_budget(const Problem& problem, const Precision& precision) {
@@ -176,6 +181,10 @@ ClosedForm axial_contract_budget(const Problem& problem, const Precision& precis
     out.other_branches.merge(frame.other_branches);
   }
   return {{{{"out", std::move(out)}}, range.overflow(precision)}};
+}
+
+Entry axial_contract_entry() {
+  return {axial_contract_work, axial_contract_budget};
 }
 
 }  // namespace attncheck::reference

@@ -12,6 +12,7 @@
 #include "reference/budgets/budgets.h"
 #include "reference/budgets/error_model.h"
 #include "reference/head_groups.h"
+#include "reference/table.h"
 
 namespace attncheck::reference {
 namespace {
@@ -479,6 +480,12 @@ class DeltaHead {
   double largest_key_ = 0;    // in norm
 };
 
+double gated_delta_work(const Problem& problem) {
+  const double gates = problem.find("log_decay") ? count_of(problem, "log_decay") : 0;
+  const double passes = count_of(problem, "q") + 4 * count_of(problem, "k");
+  return passes * size_of(problem, "Dv") + gates * kFunctionWork;
+}
+
 }  // namespace
 
 ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision) {
@@ -504,6 +511,10 @@ ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision
   }
   allowances.out_of_range = range.overflow(precision);
   return {std::move(allowances)};
+}
+
+Entry gated_delta_entry() {
+  return {gated_delta_work, gated_delta_budget, "propagated variance"};
 }
 
 }  // namespace attncheck::reference

@@ -6,6 +6,7 @@
 #include "core/parallel.h"
 #include "reference/budgets/budgets.h"
 #include "reference/budgets/linear_model.h"
+#include "reference/table.h"
 
 namespace attncheck::reference {
 namespace {
@@ -260,6 +261,10 @@ class HeadBudget {
   double tokens_ = 0;
 };
 
+double linear_work(const Problem& problem) {
+  return count_of(problem, "q") * (3 * size_of(problem, "Dv") + kFunctionWork);
+}
+
 }  // namespace
 
 ClosedForm linear_budget(const Problem& problem, const Precision& precision) {
@@ -289,6 +294,11 @@ ClosedForm linear_budget(const Problem& problem, const Precision& precision) {
   }
   allowances.out_of_range = range.overflow(precision);
   return {std::move(allowances)};
+}
+
+Entry linear_entry() {
+  return {
+      .work = linear_work, .closed_form = linear_budget, .of_gradients = linear_gradient_budget};
 }
 
 }  // namespace attncheck::reference

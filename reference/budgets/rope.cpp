@@ -3,8 +3,16 @@
 
 #include "reference/budgets/budgets.h"
 #include "reference/budgets/error_model.h"
+#include "reference/table.h"
 
 namespace attncheck::reference {
+namespace {
+
+double rope_work(const Problem& problem) {
+  return count_of(problem, "x") * kFunctionWork;
+}
+
+}  // namespace
 
 ClosedForm rope_budget(const Problem& problem, const Precision& precision) {
   const ErrorModel model(problem, precision);
@@ -48,6 +56,10 @@ ClosedForm rope_budget(const Problem& problem, const Precision& precision) {
     }
   }
   return {{{{"out", std::move(out)}}}};
+}
+
+Entry rope_entry() {
+  return {rope_work, rope_budget};
 }
 
 }  // namespace attncheck::reference

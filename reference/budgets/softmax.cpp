@@ -9,6 +9,7 @@
 #include "reference/budgets/budgets.h"
 #include "reference/budgets/error_model.h"
 #include "reference/budgets/softmax_model.h"
+#include "reference/table.h"
 
 namespace attncheck::reference {
 namespace {
@@ -321,6 +322,12 @@ void sweep_key_head(Shared& shared, int64_t b, int64_t key_head) {
   });
 }
 
+double softmax_work(const Problem& problem) {
+  const double queries = count_of(problem, "q") / size_of(problem, "D");
+  const double per_key = size_of(problem, "D") + size_of(problem, "Dv") + kFunctionWork;
+  return queries * size_of(problem, "Lk") * per_key;
+}
+
 }  // namespace
 
 ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
@@ -352,6 +359,11 @@ ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
   }
   form.allowances.out_of_range = shared.range.overflow(precision);
   return form;
+}
+
+Entry softmax_entry() {
+  return {
+      .work = softmax_work, .closed_form = softmax_budget, .of_gradients = softmax_gradient_budget};
 }
 
 }  // namespace attncheck::reference

@@ -3,9 +3,7 @@
 
 #include <map>
 
-#include "reference/formulas/axial.h"
-#include "reference/formulas/gated_delta.h"
-#include "reference/formulas/transformer_layer.h"
+#include "reference/formulas/headers.inc"
 #include "reference/sequences.h"
 
 namespace attncheck::reference {
@@ -16,17 +14,8 @@ using Formula = void (*)(const Arithmetic<T>&, const Problem&, const TensorMap&)
 template <class T>
 Formula<T> formula_of(const Problem& problem) {
   static const std::map<std::string, Formula<T>> kFormulas = {
-      {"softmax", softmax<T>},
-      {"linear", linear<T>},
-      {"gated_delta", gated_delta<T>},
-      {"rope", rope<T>},
-      {"axial_contract", axial_contract<T>},
-      {"rmsnorm", rmsnorm<T>},
-      {"swiglu", swiglu<T>},
-      {"fractal", fractal<T>},
-      {"hybrid", hybrid<T>},
-      {"transformer_layer", transformer_layer<T>},
-      {"axial", axial<T>},
+#define ATTNCHECK_VARIANT(name) {#name, name<T>},
+#include "reference/formulas/variants.inc"
   };
   return kFormulas.at(problem.variant->name);
 }

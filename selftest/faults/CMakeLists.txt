@@ -1,25 +1,16 @@
 attncheck_library(faults
   SOURCES
-    autograd/axial.cpp
-    autograd/cores.cpp
     autograd/functions.cpp
     autograd/graph.cpp
     autograd/layers.cpp
     autograd/table.cpp
-    axial.cpp
     backward_table.cpp
     catalogue.cpp
     controls.cpp
     core_table.cpp
-    fractal.cpp
-    gated_delta.cpp
-    gated_delta_table.cpp
-    hybrid.cpp
     kernels.cpp
     lattice.cpp
     layer_table.cpp
-    linear.cpp
-    linear_backward.cpp
     matrix.cpp
     memory.cpp
     misreading.cpp
@@ -28,14 +19,14 @@ attncheck_library(faults
     quirks.cpp
     real_shape_table.cpp
     real_value_table.cpp
-    rope.cpp
     rowwise.cpp
-    softmax.cpp
-    softmax_backward.cpp
     softmax_online.cpp
     softmax_scores.cpp
-    softmax_table.cpp
   PUBLIC attncheck_core)
+attncheck_variant_sources(faults selftest/faults/variants.inc NAME.cpp)
+attncheck_variant_sources(faults selftest/faults/backward_variants.inc NAME_backward.cpp)
+attncheck_variant_sources(faults selftest/faults/autograd/variants.inc autograd/NAME.cpp)
+attncheck_variant_sources(faults selftest/faults/tables.inc NAME_table.cpp)
 
 target_compile_options(attncheck_faults PRIVATE -ftree-vectorize)
 

@@ -42,10 +42,13 @@ FaultyKernel make_kernel(const faults::Group& group, const faults::Entry& entry)
 
 std::vector<FaultyKernel> make_catalogue() {
   std::vector<FaultyKernel> kernels;
-  for (const auto table :
-       {faults::softmax_faults, faults::core_faults, faults::gated_delta_faults,
-        faults::packing_faults, faults::layer_faults, faults::backward_faults,
-        faults::autograd_faults, faults::real_shape_faults, faults::real_value_faults}) {
+  const std::vector tables = {
+#define ATTNCHECK_VARIANT(name) faults::name##_faults,
+#include "selftest/faults/tables.inc"
+      faults::core_faults,      faults::packing_faults,  faults::layer_faults,
+      faults::backward_faults,  faults::autograd_faults, faults::real_shape_faults,
+      faults::real_value_faults};
+  for (const auto table : tables) {
     for (const faults::Group& group : table()) {
       for (const faults::Entry& entry : group.entries) {
         kernels.push_back(make_kernel(group, entry));

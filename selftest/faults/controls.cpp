@@ -22,7 +22,7 @@ using faults::Merge;
 constexpr bool kDifferentiates = true;
 
 std::vector<ImplementationPtr> forward_controls() {
-  const Names all = variant_names();
+  const Names all = faults::kernel_variants();
   const Names layers = {"swiglu", "fractal", "hybrid", "transformer_layer", "axial"};
   const Names products = {"softmax", "linear", "gated_delta",       "axial_contract", "swiglu",
                           "fractal", "hybrid", "transformer_layer", "axial"};
@@ -121,8 +121,7 @@ std::vector<ImplementationPtr> hardware_controls() {
 
 std::vector<ImplementationPtr> backward_controls() {
   const Names trained = {"softmax", "linear"};
-  Names others = variant_names();
-  std::erase_if(others, [&](const std::string& name) { return contains(trained, name); });
+  const Names others = faults::autograd_variants();
   return {
       control("backward-plain", "gradients in f32, from lse and the rounded out", "strict", trained,
               {}, kDifferentiates),

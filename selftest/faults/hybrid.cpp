@@ -1,4 +1,3 @@
-// The hybrid layer, and the transformer layer around it.
 #include "selftest/faults/kernels.h"
 #include "selftest/faults/layers.h"
 #include "selftest/faults/rope.h"
@@ -108,49 +107,6 @@ HybridContext extend(HybridContext& context, const Matrix& k, const Matrix& v,
   return {k, v, mask};
 }
 
-Matrix transformer_layer(const Matrix& x, const Module& module, const Params& params,
-                         std::vector<HybridContext>& contexts) {
-  const Quirks& quirks = module.quirks;
-  const auto norm = [&](const Matrix& rows, const char* weight) {
-    const float epsilon = quirks.has(norm_epsilon_too_large) ? 1e-5F : 1e-6F;
-    return scale_channels(unit_rms(rows, epsilon, quirks), module.weight(weight), quirks);
-  };
-  const Matrix attended =
-      hybrid(norm(x, "attn_norm.weight"), module.child("attention"), params, contexts);
-  const Matrix h = plus(x, attended, quirks);
-  const Matrix normed =
-      norm(quirks.has(feed_forward_in_parallel) ? x : h,
-           quirks.has(norm_weight_shared) ? "attn_norm.weight" : "ffn_norm.weight");
-  return plus(h, swiglu(normed, module.child("ffn")), quirks);
-}
-
-void run_with_context(decltype(&hybrid) layer, const Problem& problem, const TensorMap& outputs,
-                      const Quirks& quirks) {
-  const int64_t length = problem.dim("L");
-  const Planes mask(problem.find("mask"));
-  Matrix x(problem.input("x"));
-  for (int64_t b = 0; b < problem.dim("B"); ++b) {
-    const auto of_head = [b](const Tensor& tensor, int64_t h) {
-      return tensor.select(0, b).select(0, h);
-    };
-    std::vector<HybridContext> contexts(problem.dim("H"));
-    for (int64_t h = 0; h < std::ssize(contexts); ++h) {
-      contexts[h].mask = mask.of(b, h);
-      if (problem.dim("P") > 0) {
-        contexts[h].keys = Matrix(of_head(problem.input("past_k"), h));
-        contexts[h].values = Matrix(of_head(problem.input("past_v"), h));
-      }
-    }
-    x.paste(layer(x.row_block(b * length, length), {problem, quirks}, problem.params, contexts),
-            b * length);
-    for (int64_t h = 0; h < std::ssize(contexts); ++h) {
-      store(of_head(outputs.at("present_k"), h), std::move(contexts[h].keys), quirks);
-      store(of_head(outputs.at("present_v"), h), std::move(contexts[h].values), quirks);
-    }
-  }
-  store(outputs.at("out"), std::move(x), quirks);
-}
-
 }  // namespace
 
 Matrix hybrid(const Matrix& x, const Module& module, const Params& params,
@@ -181,12 +137,35 @@ Matrix hybrid(const Matrix& x, const Module& module, const Params& params,
   return module.project(joined, "o_proj");
 }
 
-void run_hybrid(const Problem& problem, const TensorMap& outputs, const Quirks& quirks) {
-  run_with_context(hybrid, problem, outputs, quirks);
+void run_with_context(decltype(&hybrid) layer, const Problem& problem, const TensorMap& outputs,
+                      const Quirks& quirks) {
+  const int64_t length = problem.dim("L");
+  const Planes mask(problem.find("mask"));
+  Matrix x(problem.input("x"));
+  for (int64_t b = 0; b < problem.dim("B"); ++b) {
+    const auto of_head = [b](const Tensor& tensor, int64_t h) {
+      return tensor.select(0, b).select(0, h);
+    };
+    std::vector<HybridContext> contexts(problem.dim("H"));
+    for (int64_t h = 0; h < std::ssize(contexts); ++h) {
+      contexts[h].mask = mask.of(b, h);
+      if (problem.dim("P") > 0) {
+        contexts[h].keys = Matrix(of_head(problem.input("past_k"), h));
+        contexts[h].values = Matrix(of_head(problem.input("past_v"), h));
+      }
+    }
+    x.paste(layer(x.row_block(b * length, length), {problem, quirks}, problem.params, contexts),
+            b * length);
+    for (int64_t h = 0; h < std::ssize(contexts); ++h) {
+      store(of_head(outputs.at("present_k"), h), std::move(contexts[h].keys), quirks);
+      store(of_head(outputs.at("present_v"), h), std::move(contexts[h].values), quirks);
+    }
+  }
+  store(outputs.at("out"), std::move(x), quirks);
 }
 
-void run_transformer_layer(const Problem& problem, const TensorMap& outputs, const Quirks& quirks) {
-  run_with_context(transformer_layer, problem, outputs, quirks);
+void run_hybrid(const Problem& problem, const TensorMap& outputs, const Quirks& quirks) {
+  run_with_context(hybrid, problem, outputs, quirks);
 }
 
 }  // namespace attncheck::faults

@@ -33,32 +33,31 @@ Kernel kernel_of(Runner run, const Quirks& quirks) {
 
 }  // namespace
 
+Names kernel_variants() {
+  return {
+#define ATTNCHECK_VARIANT(name) #name,
+#include "selftest/faults/variants.inc"
+  };
+}
+
+Names autograd_variants() {
+  return {
+#define ATTNCHECK_VARIANT(name) #name,
+#include "selftest/faults/autograd/variants.inc"
+  };
+}
+
 ImplementationPtr with_quirks(Traits traits, const Quirks& quirks, bool differentiates) {
   static const std::map<std::string, Runner> kKernels = {
-      {"softmax", run_softmax},
-      {"linear", run_linear},
-      {"gated_delta", run_gated_delta},
-      {"rope", run_rope},
-      {"axial_contract", run_axial_contract},
-      {"rmsnorm", run_rmsnorm},
-      {"swiglu", run_swiglu},
-      {"fractal", run_fractal},
-      {"hybrid", run_hybrid},
-      {"transformer_layer", run_transformer_layer},
-      {"axial", run_axial}};
-
+#define ATTNCHECK_VARIANT(name) {#name, run_##name},
+#include "selftest/faults/variants.inc"
+  };
   static const std::map<std::string, Runner> kBackwardKernels = {
-      {"softmax", run_softmax_backward},
-      {"linear", run_linear_backward},
-      {"gated_delta", run_with_autograd<run_gated_delta, gated_delta_graph>},
-      {"rope", run_with_autograd<run_rope, rope_graph>},
-      {"axial_contract", run_with_autograd<run_axial_contract, axial_contract_graph>},
-      {"rmsnorm", run_with_autograd<run_rmsnorm, rmsnorm_graph>},
-      {"swiglu", run_with_autograd<run_swiglu, swiglu_graph>},
-      {"fractal", run_with_autograd<run_fractal, fractal_graph>},
-      {"hybrid", run_with_autograd<run_hybrid, hybrid_graph>},
-      {"transformer_layer", run_with_autograd<run_transformer_layer, transformer_layer_graph>},
-      {"axial", run_with_autograd<run_axial, axial_graph>}};
+#define ATTNCHECK_VARIANT(name) {#name, run_##name##_backward},
+#include "selftest/faults/backward_variants.inc"
+#define ATTNCHECK_VARIANT(name) {#name, run_with_autograd<run_##name, name##_graph>},
+#include "selftest/faults/autograd/variants.inc"
+  };
 
   KernelTable table;
   KernelTable with_gradients;

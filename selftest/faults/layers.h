@@ -41,4 +41,8 @@ struct HybridContext {
 Matrix hybrid(const Matrix& x, const Module& module, const Params& params,
               std::vector<HybridContext>& contexts);
 
+// Runs a layer that holds a hybrid one on each batch item, with its past and its mask.
+void run_with_context(decltype(&hybrid) layer, const Problem& problem, const TensorMap& outputs,
+                      const Quirks& quirks);
+
 }  // namespace attncheck::faults

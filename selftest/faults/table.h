@@ -36,9 +36,11 @@ struct Group {
   std::span<const Entry> entries;
 };
 
-std::vector<Group> softmax_faults();
+#define ATTNCHECK_VARIANT(name) std::vector<Group> name##_faults();
+#include "selftest/faults/tables.inc"
+
+// Tables that span variants.
 std::vector<Group> core_faults();  // of the other cores
-std::vector<Group> gated_delta_faults();
 std::vector<Group> packing_faults();
 std::vector<Group> layer_faults();
 std::vector<Group> backward_faults();  // of softmax and linear

@@ -79,6 +79,11 @@ Names fitting_variants(const std::string& name, const Declaration& declaration,
   }
   std::vector<Problem> fits = options.examples;
   std::erase_if(fits, [&](const Problem& example) { return declaration.misfit(example); });
+  if (declaration.variants.empty() && !declaration.by_signature && options.guess_variant) {
+    // Nothing shows that it knows of a later variant.
+    std::erase_if(
+        fits, [](const Problem& fit) { return !contains(original_variants(), fit.variant->name); });
+  }
   if (fits.empty()) {
     refuse_misfit(name, declaration, options.examples);
   }

@@ -136,3 +136,12 @@ def test_a_run_to_which_no_case_applies_says_why(attncheck_cli):
     )
     assert result.returncode == 2
     assert "a backward pass" in result.stdout
+
+
+def test_list_shows_that_no_original_variant_has_lost_a_part(attncheck_cli):
+    listing = attncheck_cli("list").stdout.split("\nImplementations")[0]
+    entries = re.findall(r"^  (\w+): .*\n.*\n.*\n(?:    absent: (.*))?", listing, re.MULTILINE)
+    cores = ["softmax", "linear", "gated_delta", "rope", "axial_contract"]
+    layers = ["rmsnorm", "swiglu", "fractal", "hybrid", "transformer_layer", "axial"]
+    absent = dict.fromkeys(cores, "") | dict.fromkeys(layers, "closed-form budget")
+    assert absent.items() <= dict(entries).items()

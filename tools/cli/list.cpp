@@ -1,14 +1,42 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+
+#include "golden/designs/design.h"
 #include "properties/checks/properties.h"
 #include "properties/generators/edges.h"
 #include "properties/models/model.h"
+#include "reference/table.h"
 #include "reports/table.h"
+#include "selftest/faults/catalogue.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/implementations.h"
 
 namespace attncheck::cli {
 namespace {
+
+// The optional parts that a variant lacks.
+Names absent_parts(const std::string& variant) {
+  static const Names kWithOutsideVectors = {
+#define ATTNCHECK_VARIANT(name) #name,
+#include "testdata/vectors/variants.inc"
+  };
+  Names absent;
+  const auto note = [&](bool is_present, const std::string& part) {
+    if (!is_present) {
+      absent.push_back(part);
+    }
+  };
+  note(reference::entry_for(variant).closed_form != nullptr, "closed-form budget");
+  for (const ImplementationPtr& implementation : listed_implementations()) {
+    note(contains(implementation->traits().variants, variant), implementation->name());
+  }
+  note(std::ranges::count(faulty_kernels(), variant, &FaultyKernel::variant) > 0, "planted faults");
+  note(std::ranges::count(golden::all_families(), variant, &golden::Family::variant) > 0,
+       "golden vectors");
+  note(contains(kWithOutsideVectors, variant), "outside vectors");
+  return absent;
+}
 
 void print_variants() {
   fmt::print("Variants\n");
@@ -21,6 +49,9 @@ void print_variants() {
     }
     fmt::print("  {}: {}\n    dimensions: {}\n    parameters: {}\n", variant.name, variant.summary,
                join(variant.dim_names(), " "), params.empty() ? "none" : join(params, " "));
+    if (const Names absent = absent_parts(variant.name); !absent.empty()) {
+      fmt::print("    absent: {}\n", join(absent));
+    }
   }
 }
 

@@ -39,4 +39,7 @@ struct LayerPlace {
 Var fractal_layer(Var x, const LayerPlace& place);
 Var hybrid_layer(Var x, const LayerPlace& place);
 
+// `out` of a layer that is run on each batch item of `x`.
+Var item_by_item(Graph& graph, decltype(&hybrid_layer) layer);
+
 }  // namespace attncheck::faults

@@ -77,26 +77,6 @@ Var after_past(Var present, const char* name, int64_t head) {
   return stacked_rows(graph, {before, present});
 }
 
-Var transformer_block(Var x, const LayerPlace& place) {
-  const auto norm = [](Var rows, const char* weight) {
-    return unit_rms_rows(rows, 1e-6F) * rows.graph().input(weight);
-  };
-  const Var attended =
-      hybrid_layer(norm(x, "attn_norm.weight"), {"attention.", place.params, place.item});
-  const Var h = cut_by(residual_passes_no_gradient, x) + attended;
-  return h + feed_forward(norm(h, "ffn_norm.weight"), "ffn.");
-}
-
-Var item_by_item(Graph& graph, decltype(&hybrid_layer) layer) {
-  const int64_t length = graph.problem.dim("L");
-  std::vector<Var> items;
-  for (int64_t b = 0; b < graph.problem.dim("B") && length > 0; ++b) {
-    items.push_back(
-        layer(rows_of(graph.input("x"), b * length, length), {"", graph.problem.params, b}));
-  }
-  return stacked_rows(graph, items);
-}
-
 }  // namespace
 
 Var fractal_layer(Var x, const LayerPlace& place) {
@@ -151,16 +131,14 @@ Var hybrid_layer(Var x, const LayerPlace& place) {
   return projected(joined_columns(graph, blends), place.prefix + "o_proj");
 }
 
-Var fractal_graph(Graph& graph) {
-  return item_by_item(graph, fractal_layer);
-}
-
-Var hybrid_graph(Graph& graph) {
-  return item_by_item(graph, hybrid_layer);
-}
-
-Var transformer_layer_graph(Graph& graph) {
-  return item_by_item(graph, transformer_block);
+Var item_by_item(Graph& graph, decltype(&hybrid_layer) layer) {
+  const int64_t length = graph.problem.dim("L");
+  std::vector<Var> items;
+  for (int64_t b = 0; b < graph.problem.dim("B") && length > 0; ++b) {
+    items.push_back(
+        layer(rows_of(graph.input("x"), b * length, length), {"", graph.problem.params, b}));
+  }
+  return stacked_rows(graph, items);
 }
 
 }  // namespace attncheck::faults

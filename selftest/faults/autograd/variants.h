@@ -5,14 +5,7 @@
 
 namespace attncheck::faults {
 
-Var gated_delta_graph(Graph& graph);
-Var rope_graph(Graph& graph);
-Var axial_contract_graph(Graph& graph);
-Var rmsnorm_graph(Graph& graph);
-Var swiglu_graph(Graph& graph);
-Var fractal_graph(Graph& graph);
-Var hybrid_graph(Graph& graph);
-Var transformer_layer_graph(Graph& graph);
-Var axial_graph(Graph& graph);
+#define ATTNCHECK_VARIANT(name) Var name##_graph(Graph& graph);
+#include "selftest/faults/autograd/variants.inc"
 
 }  // namespace attncheck::faults

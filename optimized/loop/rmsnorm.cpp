@@ -1,5 +1,4 @@
 #include "optimized/loop/feed_forward.h"
-
 #include "optimized/loop/kernels.h"
 
 namespace attncheck::loop {
@@ -11,19 +10,10 @@ void run_rmsnorm(const Problem& problem, const TensorMap& outputs) {
       .write_to(outputs.at("out"));
 }
 
-template <class T>
-void run_swiglu(const Problem& problem, const TensorMap& outputs) {
-  swiglu(Grid<T>(problem.input("x")), Scope(problem)).write_to(outputs.at("out"));
-}
-
 }  // namespace
 
 Kernel rmsnorm_kernel() {
   return by_storage(run_rmsnorm<float>, run_rmsnorm<double>);
-}
-
-Kernel swiglu_kernel() {
-  return by_storage(run_swiglu<float>, run_swiglu<double>);
 }
 
 }  // namespace attncheck::loop

@@ -1,4 +1,3 @@
-// The graphs of the variants that nest no other.
 #include "selftest/faults/autograd/functions.h"
 #include "selftest/faults/autograd/variants.h"
 
@@ -60,58 +59,6 @@ Var gated_delta_graph(Graph& graph) {
     }
   }
   return stacked_rows(graph, rows);
-}
-
-Var rope_graph(Graph& graph) {
-  const Problem& problem = graph.problem;
-  const Params& params = problem.params;
-  const int64_t length = problem.dim("L");
-  const int64_t offset =
-      graph.quirks.has(backward_ignores_offset) ? 0 : params.integer("position_offset");
-  const Tensor* given = problem.find("positions");
-  const auto position = [&](int64_t row) {
-    const int64_t item = row / length / problem.dim("H");
-    return offset + (given ? static_cast<int64_t>(given->at({item, row % length})) : row % length);
-  };
-  const int64_t rotated = params.integer("rotary_dim");
-  const Var out = rotated_rows(graph.input("x"), position,
-                               {params.real("base"), rotated, params.flag("interleaved")});
-  const bool stops = graph.quirks.has(unrotated_channels_get_no_gradient);
-  return where(
-      out, [&](int64_t, int64_t c) { return !stops || c < rotated; }, 0);
-}
-
-Var axial_contract_graph(Graph& graph) {
-  const Lattice lattice(graph.problem);
-  const int64_t axis = graph.problem.params.integer("axis");
-  const int64_t length = lattice.length(axis);
-  const Var x = graph.input("x");
-  const Var kernels = graph.input("kernel");
-  const int64_t kernel_count = kernels.rows() / length;
-  std::vector<Line> lines;
-  std::vector<Var> parts;
-  for (int64_t number = 0; number < x.rows() / length; ++number) {
-    const Line& line = lines.emplace_back(lattice.line(axis, number));
-    Var kernel = rows_of(kernels, number % kernel_count * length, length);
-    kernel = number >= kernel_count ? cut_by(shared_kernel_not_summed, kernel) : kernel;
-    kernel = graph.quirks.has(kernel_gradient_transposed) ? rerouted(kernel, transposed(kernel))
-                                                          : kernel;
-    parts.push_back(contracted(kernel, cells_of(x, line), lattice.presence(line)));
-  }
-  return from_lines(graph, lines, parts);
-}
-
-Var rmsnorm_graph(Graph& graph) {
-  const Var unit = unit_rms_rows(graph.input("x"), graph.problem.params.real("epsilon"));
-  const Var weight = graph.input("weight");
-  const int64_t whole_tiles = unit.rows() > 16 ? unit.rows() / 16 * 16 : unit.rows();
-  const Var tail = rows_of(unit, whole_tiles, unit.rows() - whole_tiles);
-  return stacked_rows(graph, {rows_of(unit, 0, whole_tiles) * weight,
-                              tail * cut_by(last_rows_missing_from_weight, weight)});
-}
-
-Var swiglu_graph(Graph& graph) {
-  return feed_forward(graph.input("x"), "");
 }
 
 }  // namespace attncheck::faults

@@ -1,24 +1,8 @@
-// The backward passes. Each follows its variant's forward pass, and reads that pass's outputs.
 #include <list>
 
 #include "optimized/cuda/variants.h"
 
 namespace attncheck::cuda {
-
-void softmax_backward(const Call& call) {
-  const DeviceTensor means = call.steps.f32_room(call.outputs["lse"].shape);
-  const DeviceTensor slope_terms = call.steps.f32_room(means.shape);
-  call.steps.launch(AttentionGradients{.forward = attention_of(call),
-                                       .grad_out = call.inputs.array("grad_out"),
-                                       .means = means.array,
-                                       .slope_terms = slope_terms.array,
-                                       .grad_q = call.outputs.array("grad.q"),
-                                       .grad_k = call.outputs.array("grad.k"),
-                                       .grad_v = call.outputs.array("grad.v"),
-                                       .grad_bias = call.outputs.array("grad.bias"),
-                                       .grad_sinks = call.outputs.array("grad.sinks"),
-                                       .grad_slopes = call.outputs.array("grad.alibi_slopes")});
-}
 
 // With a, b the features, w = [v 1], and g the gradient of the sums [numerators denominator], each
 // gradient is itself linear attention without features or division:

@@ -1,5 +1,3 @@
-// swiglu, fractal and the transformer layer. A tensor between two steps is f32, unless only matrix
-// products read it.
 #include <cmath>
 #include <numbers>
 
@@ -8,10 +6,6 @@
 namespace attncheck::cuda {
 namespace {
 
-Layer whole(const Call& call) {
-  return {call, call.inputs, call.inputs["x"], call.outputs["out"]};
-}
-
 FeatureMap level_features(const Named& weights, int64_t level) {
   const double offset = std::pow(std::numbers::phi, -2.0 * static_cast<double>(level));
   return {.offset = static_cast<float>(offset),
@@ -19,20 +13,6 @@ FeatureMap level_features(const Named& weights, int64_t level) {
 }
 
 }  // namespace
-
-void run_swiglu(const Layer& layer) {
-  const Steps& steps = layer.call.steps;
-  Shape hidden_shape = layer.x.shape;
-  hidden_shape.back() = layer.weights["gate_proj.weight"].shape[0];
-  const DeviceTensor gate = steps.f32_room(hidden_shape);
-  const DeviceTensor up = steps.f32_room(hidden_shape);
-  const DeviceTensor hidden = steps.operand_room(hidden_shape);
-  steps.project(layer.x, layer.weights.array("gate_proj.weight"), gate);
-  steps.project(layer.x, layer.weights.array("up_proj.weight"), up);
-  steps.launch(SiluProduct{gate.array, up.array, hidden.array, hidden.array.size});
-  steps.project(hidden, layer.weights.array("down_proj.weight"), layer.out,
-                {.residual = layer.residual});
-}
 
 void run_fractal(const Layer& layer) {
   const Call& call = layer.call;
@@ -81,28 +61,8 @@ void run_fractal(const Layer& layer) {
                 {layer.weights.array("b_out"), layer.residual, Sum::over_rows});
 }
 
-void swiglu(const Call& call) {
-  run_swiglu(whole(call));
-}
-
 void fractal(const Call& call) {
   run_fractal(whole(call));
-}
-
-void hybrid(const Call& call) {
-  run_hybrid(whole(call));
-}
-
-void transformer_layer(const Call& call) {
-  constexpr double kNormEpsilon = 1e-6;
-  const Steps& steps = call.steps;
-  const DeviceTensor& x = call.inputs["x"];
-  const DeviceTensor normed = steps.operand_room(x.shape);
-  const DeviceTensor h = steps.f32_room(x.shape);
-  steps.rms_norm(x, call.inputs.array("attn_norm.weight"), kNormEpsilon, normed.array);
-  run_hybrid({call, call.inputs.under("attention."), normed, h, x.array});
-  steps.rms_norm(h, call.inputs.array("ffn_norm.weight"), kNormEpsilon, normed.array);
-  run_swiglu({call, call.inputs.under("ffn."), normed, call.outputs["out"], h.array});
 }
 
 }  // namespace attncheck::cuda
