@@ -12,7 +12,7 @@ namespace {
 // In the order of the variant's dimensions.
 std::string sizes_text(const std::string& variant, const std::map<std::string, int64_t>& sizes) {
   const auto known = std::ranges::find(all_variants(), variant, &Variant::name);
-  Names order = known == all_variants().end() ? Names() : known->dims;
+  Names order = known == all_variants().end() ? Names() : known->dim_names();
   order.emplace_back(kGroupSize);
   Names words;
   for (const std::string& dim : order) {
