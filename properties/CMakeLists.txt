@@ -52,6 +52,8 @@ attncheck_library(properties
     generators/draft.cpp
     generators/edges.cpp
     generators/fill.cpp
+    generators/preferences.cpp
+    generators/probe.cpp
     generators/recipe.cpp
     models/config.cpp
     models/known_models.cpp
@@ -60,6 +62,7 @@ attncheck_library(properties
     variants/packing.cpp
     variants/parts.cpp
     variants/softmax_diagnosis.cpp
+    variants/softmax_probes.cpp
     variants/softmax_shapes.cpp
     variants/softmax_sizes.cpp
     variants/suite.cpp
@@ -75,4 +78,5 @@ attncheck_test(properties
     gate/gate_test.cpp
     gate/gradients_test.cpp
     gate/schedule_test.cpp
+    variants/probes_test.cpp
   LIBRARIES attncheck_selftest attncheck_optimized)

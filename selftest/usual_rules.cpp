@@ -87,7 +87,6 @@ class RuleTrial {
       const Recipe recipe{.variant = batch.variant->name,
                           .dtype = batch.dtype,
                           .property = kAgreement,
-                          .probe = "random",
                           .size = i % 4 == 0 ? Size::medium : Size::small,
                           .seed = mix(options_.seed, i),
                           .gradients = batch.gradients};

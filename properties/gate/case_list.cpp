@@ -1,7 +1,5 @@
 #include "properties/gate/case_list.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 
 #include "properties/variants/parts.h"
@@ -9,24 +7,13 @@
 namespace attncheck {
 namespace {
 
-Names assignments_in(const Extra& extra) {
-  Names assignments = split(extra.preferred, ',');
-  for (std::string& assignment : assignments) {
-    assignment.erase(0, assignment.find_first_not_of(' '));
-  }
-  return assignments;
-}
-
 bool is_ruled_out(const Extra& extra, const Limits& limits, const Names& optional) {
-  const Names assignments = assignments_in(extra);
-  const auto name_in = [](const std::string& assignment) { return split(assignment, '=')[0]; };
-  const auto has_ruled_out_edge = [&](const std::string& assignment) {
-    const std::string name = name_in(assignment);
-    return contains(edge_names(), name) && contains(limits.without, name);
+  const auto is_ruled_out_edge = [&](const Preference& preference) {
+    return preference.edge && contains(limits.without, preference.name);
   };
-  const std::string first = name_in(assignments[0]);
+  const std::string_view first = extra.preferred.begin()->name;
   return (contains(optional, first) && !limits.accepts(first) && !limits.params.has(first)) ||
-         std::ranges::any_of(assignments, has_ruled_out_edge);
+         std::ranges::any_of(extra.preferred, is_ruled_out_edge);
 }
 
 // So that any first part has its share of both.
@@ -62,15 +49,12 @@ std::vector<Recipe> extras_for(const Schedule& schedule, const Limits& limits,
       const std::string usual = gradients ? kGradients : kAgreement;
       const std::string property = extra.property.empty() ? usual : extra.property;
       if (schedule.first_of(property) && !is_ruled_out(extra, limits, optional)) {
-        recipes.push_back(
-            {.variant = schedule.variant().name,
-             .property = property,
-             .probe = extra.probe,
-             .preferred = Params::from_assignments(assignments_in(extra)).json().dump(),
-             .graded = real && !extra.probe.ends_with("readout"),
-             .size = size,
-             .gradients = gradients,
-             .real = real});
+        recipes.push_back({.variant = schedule.variant().name,
+                           .property = property,
+                           .probe = extra.probe.preferring(extra.preferred),
+                           .size = size,
+                           .gradients = gradients,
+                           .real = real});
       }
     }
   };

@@ -109,7 +109,7 @@ class Explainer {
                     .variant = group_.variant,
                     .implementation = suspect_.name(),
                     .property = group_.property,
-                    .probe = original.recipe.probe,
+                    .probe = original.recipe.probe.name,
                     .dtype = name_of(original.recipe.dtype),
                     .count = std::ssize(sightings),
                     .first_case = first.number,
@@ -175,8 +175,8 @@ class Explainer {
   Counterexample example_of(const Generated& generated) const {
     return {.problem = generated.problem,
             .violated = group_.property,
-            .probe = generated.recipe.probe,
-            .graded = generated.recipe.graded,
+            .probe = generated.recipe.probe.name,
+            .graded = generated.recipe.probe.graded,
             .seed = generated.recipe.seed,
             .contract = suspect_.contract.name(),
             .limits = limits_,
@@ -192,7 +192,7 @@ class Explainer {
     }
     return Witness{.problem = generated.problem,
                    .outputs = execution.outputs,
-                   .grading = generated.recipe.graded ? Grading::random_inputs : Grading::off,
+                   .grading = generated.recipe.probe.graded ? Grading::random_inputs : Grading::off,
                    .copies = generated.copies};
   }
 

@@ -17,9 +17,9 @@ namespace {
 using testing::mentions;
 
 Generated long_case(const Limits& limits, int64_t queries, int64_t keys) {
-  Recipe recipe{.variant = "softmax", .property = "agreement", .probe = "random"};
+  Recipe recipe{.variant = "softmax", .property = "agreement"};
   recipe.size = Size::medium;
-  recipe.preferred = R"({"lengths differ": true, "cu_seqlens": false})";
+  recipe.probe.preferred = {{"lengths differ", true}, {"cu_seqlens", false}};
   recipe = generate_first_fit(recipe, limits).recipe;
   const Dims wanted = {{"B", 2}, {"Hq", 32}, {"Hkv", 8}, {"D", 2}, {"Lq", queries}, {"Lk", keys}};
   for (auto& [name, value] : recipe.choices) {

@@ -24,7 +24,7 @@ class Tally {
     ++summary_.oracles[subject.expectation.oracle()];
     summary_.budget_kinds[recipe.variant] = subject.expectation.budget_kind();
     auto& exercised = summary_.exercised[recipe.variant];
-    ++exercised["probe: " + recipe.probe];
+    ++exercised["probe: " + recipe.probe.name];
     for (const std::string& feature : features_of(subject.problem())) {
       ++exercised[feature.substr(0, feature.find('='))];
     }
@@ -217,12 +217,12 @@ class Gate {
     Subject subject(generated->problem, batch.limits, recipe.seed, generated->copies);
     // A second budget would double the cost of a big case.
     const bool find_tightest = !options_.stop_at_first_failure && !recipe.real;
-    const Agenda agenda{recipe.property, recipe.graded, options_.properties, find_tightest,
+    const Agenda agenda{recipe.property, recipe.probe.graded, options_.properties, find_tightest,
                         options_.cross_check};
     const std::vector<Examination> exams = examine(subject, active, agenda);
     const bool judged =
         std::ranges::any_of(exams, [](const Examination& exam) { return !exam.outputs.empty(); });
-    const Occasion occasion(number, subject.problem(), recipe.probe, edges_of(recipe));
+    const Occasion occasion(number, subject.problem(), recipe.probe.name, edges_of(recipe));
 
     const std::lock_guard lock(mutex_);
     ++summary_.cases;

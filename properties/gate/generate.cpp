@@ -31,8 +31,8 @@ void silence_empty_rows(const Problem& forward, const Tensor& grad_out) {
 void add_grad_out(Draft& draft, const Problem& forward) {
   const Shape shape = forward.output_specs[0].shape;
   // One-hot rows make grad.v a readout of the weights, as one-hot values do for `out`.
-  const bool readout = draft.probe().ends_with("readout");
-  const Fill fill = readout ? one_hot(shape.back()) : gaussian(suites::grad_out_size(draft));
+  const Fill fill =
+      draft.probe().readout ? one_hot(shape.back()) : gaussian(suites::grad_out_size(draft));
   const Tensor grad_out = draft.add(kGradOut, shape, draft.dtype(), fill);
   if (reference::frees_empty_rows(forward)) {
     silence_empty_rows(forward, grad_out);
@@ -62,7 +62,7 @@ Generated generate(const Recipe& recipe, const Limits& limits) {
     narrowed.dims = limits.dims.with_only(named->first, named->second);
   }
   const Params claimed = claim_of(find_variant(recipe.variant), recipe.property).value_or(Params());
-  Draft draft(recipe, narrowed, claimed.merged(limits.params), Params::parse(recipe.preferred));
+  Draft draft(recipe, narrowed, claimed.merged(limits.params));
   suite_for(recipe.variant).draw(draft);
   if (recipe.gradients) {
     add_grad_out(draft, validated(draft, limits));
@@ -105,8 +105,10 @@ Generated generate_first_fit(Recipe recipe, const Limits& limits) {
     }
     recipe.seed = mix(recipe.seed, attempt);
     // What the probe prefers may be just what the limits rule out.
-    recipe.preferred = attempt < kAttempts / 4 ? recipe.preferred : "{}";
-    recipe.real = recipe.real && attempt < kAttempts / 4;
+    if (attempt >= kAttempts / 4) {
+      recipe.probe.preferred = {};
+      recipe.real = false;
+    }
   }
 }
 

@@ -33,11 +33,8 @@ TEST(GradientOracle, MatchesCentralDifferencesAtFiftyDigits) {
   for (const std::string& variant : variant_names()) {
     int64_t not_zero = 0;
     for (uint64_t seed = 0; seed < 6; ++seed) {
-      const Recipe recipe{.variant = variant,
-                          .property = kGradients,
-                          .probe = "random",
-                          .seed = seed,
-                          .gradients = true};
+      const Recipe recipe{
+          .variant = variant, .property = kGradients, .seed = seed, .gradients = true};
       const Problem problem = generate_first_fit(recipe, {}).problem;
       for (const auto& [name, gradient] : reference::differentiate_digits50(problem)) {
         if (gradient.size() == 0) {

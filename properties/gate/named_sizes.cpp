@@ -1,7 +1,5 @@
 #include "properties/gate/named_sizes.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 
 #include "properties/gate/schedule.h"
@@ -116,16 +114,13 @@ std::vector<Recipe> recipes_for(const NamedSize& named, const Variant& variant, 
   const Suite& suite = suite_for(variant.name);
   const auto own = suite.probes_by_dim.find(named.dim);
   const Size longest = std::min(Size::large, suite.probes[0].largest);
-  const std::vector<Probe> usual = {{"random", longest, "{}", kGraded},
-                                    {"random", Size::small, "{}", kGraded}};
+  const std::vector<Probe> usual = {kRandom.up_to(longest), kRandom.up_to(Size::small)};
   std::vector<Recipe> recipes;
   for (const Probe& probe : own == suite.probes_by_dim.end() ? usual : own->second) {
     recipes.push_back(
         {.variant = variant.name,
          .property = gradients ? kGradients : kAgreement,
-         .probe = probe.name,
-         .preferred = probe.preferred,
-         .graded = probe.graded,
+         .probe = probe,
          .size = std::min(probe.largest, gradients ? suite.largest_with_gradients : Size::huge),
          .gradients = gradients,
          .named_size = std::pair(named.dim, named.size)});
@@ -138,13 +133,12 @@ Recipe least_recipe_for(const std::string& dim, int64_t size, const Variant& var
   Recipe recipe = recipes_for({dim, size}, variant, gradients)[0];
   recipe.size = Size::tiny;
   // One of everything, as far as the limits allow. Nothing is then empty, or needlessly large.
-  Params least = Params::parse(recipe.preferred);
+  Preferences& least = recipe.probe.preferred;
   for (const Dimension& other : variant.dims) {
     if (!other.is(DimTrait::derived) && (other.repeats() || other.is_length())) {
-      least = least.with_integer(other.name, other.repeats() ? 1 : 2);
+      least = least.with({{other.name, other.repeats() ? 1 : 2}});
     }
   }
-  recipe.preferred = least.json().dump();
   return recipe;
 }
 

@@ -40,7 +40,7 @@ void fail_erratic_outputs(const Plan& plan, GateSummary& summary) {
         {.variant = use.variant,
          .implementation = use.implementation,
          .property = kOutputsWritten,
-         .probe = "random",
+         .probe = kRandom.name,
          .dtype = dtype,
          .all_dtypes = {dtype},
          .count = 1,

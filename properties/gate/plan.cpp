@@ -71,7 +71,7 @@ void require_optional(const Variants& variants, const Names& ruled_out) {
   }
   Names known;
   for (const Variant* variant : variants) {
-    const Recipe recipe{.variant = variant->name, .property = kAgreement, .probe = "random"};
+    const Recipe recipe{.variant = variant->name, .property = kAgreement};
     std::ranges::copy_if(optional_arguments(generate_first_fit(recipe, {}).problem),
                          std::back_inserter(known),
                          [&](const std::string& name) { return !contains(known, name); });
@@ -136,10 +136,10 @@ std::vector<Topic> topics_of(const Supplement& supplement, const Names& optional
     }
   }
   for (const Recipe& extra : supplement.extras) {
-    topics.push_back({topic::kProbe, extra.probe});
-    for (const std::string& name : Params::parse(extra.preferred).names()) {
-      if (contains(edge_names(), name)) {
-        topics.push_back({topic::kEdge, name});
+    topics.push_back({topic::kProbe, extra.probe.name});
+    for (const Preference& preference : extra.probe.preferred) {
+      if (preference.edge) {
+        topics.push_back({topic::kEdge, name_of(*preference.edge)});
       }
     }
   }

@@ -30,11 +30,11 @@ Schedule::Schedule(const Variant& variant, const Names& named, const Params& fix
       wants_probes = true;
     } else if (forced ||
                claim_of(variant, property.name).value_or(Params()).conflicts(fixed).empty()) {
-      const auto preferred = suite.preferred_by_property.find(property.name);
-      const bool prefers = preferred != suite.preferred_by_property.end();
-      own.push_back({&property,
-                     {"random", property.largest, prefers ? preferred->second : "{}", kGraded,
-                      property.smallest}});
+      Probe probe = kRandom.from(property.smallest).up_to(property.largest);
+      if (suite.preferred_by_property.contains(property.name)) {
+        probe.preferred = suite.preferred_by_property.at(property.name);
+      }
+      own.push_back({&property, probe});
     }
   }
   // A backward pass has few properties, and would otherwise spend too few cases on each.
@@ -45,7 +45,7 @@ Schedule::Schedule(const Variant& variant, const Names& named, const Params& fix
   // Probes and properties alternate, so that even a few cases have both.
   const size_t probes = wants_probes ? suite.probes.size() : 0;
   for (size_t i = 0; i < std::max(probes, own.size()); ++i) {
-    if (i < probes && !(gradients && contains(suite.forward_probes, suite.probes[i].name))) {
+    if (i < probes && !(gradients && suite.probes[i].forward_only)) {
       scenarios_.push_back({&find_property(gradients ? kGradients : kAgreement), suite.probes[i]});
     }
     if (i < own.size()) {
@@ -87,9 +87,7 @@ Recipe Schedule::recipe(DType dtype, int64_t index) const {
       .variant = variant_.name,
       .dtype = dtype,
       .property = scenario.property->name,
-      .probe = scenario.probe.name,
-      .preferred = scenario.probe.preferred,
-      .graded = scenario.probe.graded,
+      .probe = scenario.probe,
       .size = std::max(size > scenario.probe.largest ? fallback : size, scenario.probe.smallest),
       .seed = seed_of(dtype, index),
       .gradients = gradients_};

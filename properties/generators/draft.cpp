@@ -5,8 +5,6 @@
 #include <rapidcheck/gen/Select.h>
 #include <rapidcheck/gen/Transform.h>
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -55,12 +53,11 @@ constexpr double kEmptyShare = 0.06;
 
 }  // namespace
 
-Draft::Draft(const Recipe& recipe, const Limits& limits, Params fixed, Params preferred)
+Draft::Draft(const Recipe& recipe, const Limits& limits, Params fixed)
     : recipe_(recipe),
       replayed_(recipe.choices.begin(), recipe.choices.end()),
       limits_(limits),
       fixed_(std::move(fixed)),
-      preferred_(std::move(preferred)),
       case_{.variant = recipe.variant} {
   recipe_.choices.clear();
 }
@@ -103,6 +100,18 @@ Draft::Originals Draft::originals(int64_t batch, int64_t key_heads) {
   return few;
 }
 
+const Preference* Draft::preference(std::string_view decision) const {
+  const Preference* found = probe().preferred.find(decision);
+  if (found != nullptr) {
+    read_.insert(found->name);
+  }
+  return found;
+}
+
+int64_t Draft::preferred_count(std::string_view decision) const {
+  return std::get<int64_t>(preference(decision)->value);
+}
+
 int64_t Draft::decide(const std::string& name, const std::function<int64_t()>& draw) {
   // A decision that first comes up while shrinking takes its simplest value.
   const int64_t value = replayed_.empty()          ? draw()
@@ -114,15 +123,15 @@ int64_t Draft::decide(const std::string& name, const std::function<int64_t()>& d
 
 bool Draft::chance(const std::string& name, double probability) {
   const auto draw = [&] {
-    return preferred_.has(name) ? preferred_.flag(name)
-                                : sample_chance(probability, seed_for(name));
+    return prefers(name) ? std::get<bool>(preference(name)->value)
+                         : sample_chance(probability, seed_for(name));
   };
   return decide(name, draw) != 0;
 }
 
 int64_t Draft::below(const std::string& name, int64_t count) {
   const auto draw = [&] {
-    return prefers(name) ? preferred_.integer(name) : sample_below(count, seed_for(name));
+    return prefers(name) ? preferred_count(name) : sample_below(count, seed_for(name));
   };
   return std::min(count - 1, decide(name, draw));
 }
@@ -150,9 +159,9 @@ Names Draft::options_for(const std::string& param, Names options) const {
   if (limits_.menus.contains(param)) {
     return limits_.menus.at(param);
   }
-  if (prefers(param) && preferred_.json().at(param).is_number() &&
-      !contains(options, preferred_.text(param))) {
-    options.push_back(preferred_.text(param));
+  if (prefers(param) && preference(param)->is_number() &&
+      !contains(options, preference(param)->text())) {
+    options.push_back(preference(param)->text());
   }
   return options;
 }
@@ -164,13 +173,13 @@ void Draft::choose(const std::string& param, const Names& usual, double probabil
   }
   const Names options = options_for(param, usual);
   const auto draw = [&]() -> int64_t {
-    if (preferred_.has(param)) {
-      const auto named = std::find(options.begin(), options.end(), preferred_.text(param));
+    if (prefers(param)) {
+      const auto named = std::find(options.begin(), options.end(), preference(param)->text());
       if (named != options.end()) {
         return named - options.begin();
       }
       // false asks for the first value, and anything else for another.
-      probability = preferred_.text(param) == "false" ? 0 : 1;
+      probability = preference(param)->text() == "false" ? 0 : 1;
     }
     if (options.size() == 1 || !sample_chance(probability, seed_for(param))) {
       return 0;
@@ -238,7 +247,7 @@ int64_t Draft::draw_dim(const std::string& name, int64_t usual) const {
 
 int64_t Draft::dim(const std::string& name, const Shape& usual, const Fits& fits) {
   const int64_t drawn =
-      prefers(name) ? preferred_.integer(name) : sample(rc::gen::elementOf(usual), seed_for(name));
+      prefers(name) ? preferred_count(name) : sample(rc::gen::elementOf(usual), seed_for(name));
   const int64_t size = settle(name, decide(name, [&] { return draw_dim(name, drawn); }), 1, fits);
   enlargements_[name] = std::max(1.0, static_cast<double>(size) / static_cast<double>(drawn));
   return recipe_.choices.back().second = size;
@@ -257,7 +266,7 @@ int64_t Draft::batch() {
 int64_t Draft::draw_length(const std::string& name, Size size, double most) const {
   if (prefers(name)) {
     // Powers of two stay as they are. Other lengths vary with the seed, by up to a sixteenth.
-    const int64_t length = preferred_.integer(name);
+    const int64_t length = preferred_count(name);
     const bool stays = std::has_single_bit(static_cast<uint64_t>(length));
     const int64_t more = stays ? 0 : sample_below(length / 16 + 1, seed_for(name));
     return static_cast<int64_t>(std::min(static_cast<double>(length + more), std::max(most, 1.0)));
@@ -322,7 +331,7 @@ void Draft::add_wide(const std::string& name, const Shape& shape, const Fill& fi
 void Draft::add_weight(const std::string& name, int64_t rows, int64_t columns, double gain) {
   const auto width = static_cast<double>(columns);
   add(name, {rows, columns},
-      is("constants") ? constant(0.7 * gain / width) : gaussian(gain / std::sqrt(width)));
+      is(kConstants) ? constant(0.7 * gain / width) : gaussian(gain / std::sqrt(width)));
 }
 
 void Draft::set(const std::string& param, int64_t value) {

@@ -2,7 +2,9 @@
 // RapidCheck generator and records it; a shrunk recipe replays it.
 #pragma once
 
+#include <any>
 #include <functional>
+#include <set>
 #include <string>
 
 #include "properties/generators/capacity.h"
@@ -16,20 +18,32 @@ class Draft {
  public:
   using Fits = std::function<bool(int64_t)>;
 
-  // `fixed` parameters always hold. `preferred` parameters and decisions hold until shrinking.
-  Draft(const Recipe& recipe, const Limits& limits, Params fixed, Params preferred);
+  // `fixed` parameters always hold. What the probe prefers holds until shrinking.
+  Draft(const Recipe& recipe, const Limits& limits, Params fixed);
 
   DType dtype() const { return recipe_.dtype; }
   Size size() const { return recipe_.size; }
   bool has_gradients() const { return recipe_.gradients; }
-  const std::string& probe() const { return recipe_.probe; }
-  bool is(std::string_view probe) const { return recipe_.probe == probe; }
+  const Probe& probe() const { return recipe_.probe; }
+  // Whether it is that probe, at any size and with any preferences.
+  bool is(const Probe& other) const { return probe().name == other.name; }
+  // Throws if the probe was written for another generator.
+  template <class Fills>
+  Fills fills() const {
+    return probe().fills.has_value() ? std::any_cast<Fills>(probe().fills) : Fills{};
+  }
+  // The sizes that the probe has for a head or a row, or else `usual`.
+  Shape channels_or(const Shape& usual) const {
+    return probe().channels.empty() ? usual : probe().channels;
+  }
 
   // How much work a case may be, relative to f32. The oracle is slower for f64 and for gradients.
   double effort() const;
 
   bool is_real() const { return recipe_.real; }
-  bool prefers(std::string_view decision) const { return preferred_.has(decision); }
+  bool prefers(std::string_view decision) const { return preference(decision) != nullptr; }
+  // Whether the generator has come upon this preference of the probe.
+  bool has_read(std::string_view decision) const { return read_.contains(decision); }
 
   // The room that length() gets: `usual` in an ordinary case, and `most` at real shapes. Where
   // --dim has enlarged the dimensions drawn so far, an ordinary case gets as much more, times
@@ -96,6 +110,8 @@ class Draft {
   const Case& drawn() const { return case_; }
 
  private:
+  const Preference* preference(std::string_view decision) const;
+  int64_t preferred_count(std::string_view decision) const;
   int64_t decide(const std::string& name, const std::function<int64_t()>& draw);
   Names options_for(const std::string& param, Names options) const;
   int64_t draw_dim(const std::string& name, int64_t usual) const;
@@ -107,7 +123,7 @@ class Draft {
   Dims replayed_;
   const Limits& limits_;
   Params fixed_;
-  Params preferred_;
+  mutable std::set<std::string_view> read_;
   Dims dims_;
   std::map<std::string, double> enlargements_;
   std::optional<Originals> copied_to_;

@@ -9,19 +9,15 @@
 
 #include "core/problem.h"
 #include "properties/generators/dim_rules.h"
+#include "properties/generators/probe.h"
 
 namespace attncheck {
-
-// How long the sequences are: up to 6, 70, 300, 1,100, 4,400, and past 32,768.
-enum class Size { tiny, small, medium, large, very_large, huge };
 
 struct Recipe {
   std::string variant;
   DType dtype = DType::f32;
   std::string property;
-  std::string probe;
-  std::string preferred = "{}";  // as in Probe
-  bool graded = false;
+  Probe probe = kRandom;
   Size size = Size::tiny;
   uint64_t seed = 0;
   bool gradients = false;

@@ -52,7 +52,8 @@ int64_t least_rank(const Draft& draft) {
 }
 
 Fill bias_for(const Draft& draft, const LatticeDraft& lattice, int64_t axis) {
-  if (draft.is("loud absent key") && lattice.valid && draft.params().word("gate") == "softmax") {
+  const auto fills = draft.fills<LayerFills>();
+  if (fills.loud_absent_key && lattice.valid && draft.params().word("gate") == "softmax") {
     // The place with the fewest present cells leads by more than f32's exp can span.
     Shape counts;
     for (int64_t place = 0; place < lattice.shape[axis]; ++place) {
@@ -64,7 +65,7 @@ Fill bias_for(const Draft& draft, const LatticeDraft& lattice, int64_t axis) {
   }
   // Under a signed gate, rows whose scores are all near or below 0 amplify rounding a hundredfold.
   // Their own probe has them; the others keep most scores positive, so that they stay informative.
-  const bool lifted = draft.params().word("gate") == "leaky_relu" && !draft.is("signed gate");
+  const bool lifted = draft.params().word("gate") == "leaky_relu" && !fills.signed_gate;
   return gaussian(1, lifted ? 2.5 : 0);
 }
 
@@ -149,22 +150,28 @@ Conventions axial_conventions(const Problem& problem) {
 }  // namespace
 
 Suite axial() {
+  using namespace prefer;
   std::vector<Probe> probes = layer_probes(Size::medium);
-  probes.push_back({"random", Size::small, R"({"valid": true, "per_line": "false"})", kGraded});
-  probes.push_back({"random", Size::small, R"({"time": "true", "mixer": true})", kGraded});
+  const Probe small = kRandom.up_to(Size::small);
+  probes.push_back(small.preferring({valid(true), per_line(false)}));
+  probes.push_back(small.preferring({time(true), mixer(true)}));
   for (const Size size : {Size::tiny, Size::small}) {
-    probes.push_back(
-        {"loud absent key", size, R"({"valid": true, "gate": false, "layers": false})"});
+    probes.push_back({.name = "loud absent key",
+                      .largest = size,
+                      .preferred = {valid(true), gate(false), layers(false)},
+                      .fills = LayerFills{.loud_absent_key = true}});
   }
-  probes.push_back({"signed gate", Size::tiny, R"({"gate": true, "layers": false})"});
+  probes.push_back({.name = "signed gate",
+                    .largest = Size::tiny,
+                    .preferred = {gate(true), layers(false)},
+                    .fills = LayerFills{.signed_gate = true}});
   return {.default_cases = 144,
           .draw = draw_axial,
           .probes = probes,
-          .preferred_by_property = {{"hidden-nan", R"({"valid": true})"},
-                                    {"unused-nan", R"({"valid": true})"}},
-          .real_shapes = {{"large lattices", "rank=2, A0=130, A1=2, C=5, layers=false, time=false"},
-                          {"large lattices", "rank=2, A0=3, A1=4, C=64, layers=false, time=false"},
-                          {"large lattices", "B=17, rank=2, A0=3, A1=2, layers=false, time=false"}},
+          .preferred_by_property = {{"hidden-nan", {valid(true)}}, {"unused-nan", {valid(true)}}},
+          .real_shapes = {{kLattices, {rank(2), A0(130), A1(2), C(5), layers(false), time(false)}},
+                          {kLattices, {rank(2), A0(3), A1(4), C(64), layers(false), time(false)}},
+                          {kLattices, {B(17), rank(2), A0(3), A1(2), layers(false), time(false)}}},
           .edges = with_each({Edge::zero_rows}),
           .conceal_more = conceal_absent,
           .checks = {{"masked-lattice", block_lattice_laws}},

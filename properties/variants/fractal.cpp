@@ -48,11 +48,11 @@ void add_fractal_weights(Draft& draft, const std::string& prefix, Heads heads, i
   const int64_t channels = heads.channels();
   const auto width = static_cast<double>(channels);
   // Far enough down that exp(x) − 1 + 1 has lost most bits, and not so far that f16 underflows.
-  const double query_level = !draft.is("tiny features")    ? 0
-                             : draft.dtype() == DType::f16 ? -7
-                                                           : -13;
+  const double query_level = !draft.fills<LayerFills>().tiny_features ? 0
+                             : draft.dtype() == DType::f16            ? -7
+                                                                      : -13;
   draft.add(prefix + "w_qkv", {3, channels, channels},
-            draft.is("constants") ? constant(0.7 / width) : gaussian(1 / std::sqrt(width)));
+            draft.is(kConstants) ? constant(0.7 / width) : gaussian(1 / std::sqrt(width)));
   draft.add(prefix + "b_qkv", {3, channels},
             [=](const Element& e) { return 0.3 * e.normal() + (e[0] == 0 ? query_level : 0); });
   draft.add_weight(prefix + "w_out", channels, channels);
@@ -64,16 +64,18 @@ void add_fractal_weights(Draft& draft, const std::string& prefix, Heads heads, i
 }
 
 Suite fractal() {
+  using namespace prefer;
   std::vector<Probe> probes = layer_probes(Size::very_large);
-  probes.push_back({"tiny features", Size::small, R"({"state_s": false, "state_z": false})"});
+  probes.push_back(kTinyFeatures.preferring({state_s(false), state_z(false)})
+                       .filling(LayerFills{.tiny_features = true}));
   return {.default_cases = 90,
           .draw = draw_fractal,
           .probes = probes,
-          .real_shapes = {{"prefill", "H=16, D=4, N=2, L=33"},
-                          {"decode", "B=17, H=4, D=4, N=3, L=1, state_s=true, state_z=true"},
-                          {"prefill", "H=1, D=64, N=2, L=17"},
-                          {"decode", "H=1, D=128, N=1, L=1, state_s=true, state_z=true"},
-                          {"many heads with long rows", "B=2, H=4, D=2, N=2, L=520"}},
+          .real_shapes = {{kPrefill, {H(16), D(4), N(2), L(33)}},
+                          {kDecode, {B(17), H(4), D(4), N(3), L(1), state_s(true), state_z(true)}},
+                          {kPrefill, {H(1), D(64), N(2), L(17)}},
+                          {kDecode, {H(1), D(128), N(1), L(1), state_s(true), state_z(true)}},
+                          {kManyAndLong, {B(2), H(4), D(2), N(2), L(520)}}},
           .edges = with_each({Edge::zero_rows}),
           .conventions = fractal_conventions};
 }

@@ -26,11 +26,116 @@ struct DeltaSizes {
   int64_t dv = 0;
 };
 
+Fill gaussian_keys(Draft& /*draft*/) {
+  return gaussian();
+}
+
+Fill aligned_keys(Draft& /*draft*/) {
+  return gaussian(0.25, 1);
+}
+
+Fill constant_keys(Draft& /*draft*/) {
+  return constant(0.7);
+}
+
+Fill repeated_keys(Draft& draft) {
+  const auto period = static_cast<int64_t>(draft.one_of("period", {1, 1, 2, 5}));
+  return [=, seed = draft.seed_for("repeated keys")](const Element& e) {
+    return signed_unit(mix(mix(seed, e[-2] % period), e[-1]));
+  };
+}
+
+enum class Decay { usual, strong, lasting };
+
+// An empty Fill stands for the generator's own.
+struct DeltaFills {
+  bool grouped = false;  // there are more query heads than key heads
+  Fill queries = gaussian();
+  Fill (*keys)(Draft&) = gaussian_keys;  // their directions
+  Fill values = {};
+  Fill log_decays = {};
+  Decay decay = Decay::usual;  // of the generator's own
+  Fill betas = {};
+  bool equal_betas = false;
+};
+
+std::vector<Probe> delta_probes() {
+  using namespace prefer;
+  const Preferences decays = {log_decay(true)};
+  const Preferences corrects = {beta(true)};
+  // What a strong decay leaves of a loud value stands out of the quiet one after it.
+  const Fill loud_and_quiet = [](const Element& e) {
+    return e.normal() * (e[-2] % 2 == 0 ? 32 : 0x1p-5);
+  };
+  // Small steps after a large one, which a running sum holds badly.
+  const Fill resets = [](const Element& e) { return e.below(24) == 0 ? -100 : -0.1 * e.uniform(); };
+  // A factor that 16 bits cannot tell from its neighbours.
+  const Fill faint = constant(-0.0012);
+  const Fill zero_or_one = [](const Element& e) { return static_cast<double>(e.below(2)); };
+  // Models that want negative eigenvalues double the sigmoid.
+  const Fill past_one = [](const Element& e) { return 1.9 * e.uniform(); };
+  const DeltaFills constants{.queries = constant(0.3),
+                             .keys = constant_keys,
+                             .values = constant(1.1),
+                             .log_decays = faint,
+                             .equal_betas = true};
+  return {
+      kRandom.up_to(Size::very_large),
+      kRandom.preferring(decays.with({beta(true), state_s(true), short_keys(true)})),
+      {.name = "decay per channel",
+       .preferred = decays.with({decay_per_channel(true)}),
+       .graded = true},
+      kReadout.preferring({state_s(false)}),
+      {.name = "strong decay",
+       .smallest = Size::small,
+       .preferred = decays.with({decay_per_channel(false)}),
+       .fills = DeltaFills{.decay = Decay::strong}},
+      {.name = "loud and quiet values",
+       .largest = Size::small,
+       .preferred = decays,
+       .fills = DeltaFills{.values = loud_and_quiet, .decay = Decay::strong}},
+      {.name = "resets",
+       .smallest = Size::small,
+       .preferred = decays,
+       .fills = DeltaFills{.log_decays = resets}},
+      {.name = "no decay",
+       .largest = Size::large,
+       .preferred = decays,
+       .graded = true,
+       .fills = DeltaFills{.log_decays = constant(0)}},
+      {.name = "faint decay",
+       .smallest = Size::medium,
+       .largest = Size::large,
+       .preferred = decays.with({beta(false)}),
+       .graded = true,
+       .fills = DeltaFills{.log_decays = faint}},
+      {.name = "beta at 0 and 1", .preferred = corrects, .fills = DeltaFills{.betas = zero_or_one}},
+      {.name = "beta past 1",
+       .preferred = corrects,
+       .graded = true,
+       .fills = DeltaFills{.betas = past_one}},
+      {.name = "repeated keys",
+       .smallest = Size::small,
+       .largest = Size::large,
+       .preferred = corrects,
+       .fills = DeltaFills{.keys = repeated_keys, .decay = Decay::lasting, .equal_betas = true}},
+      {.name = "aligned keys",
+       .smallest = Size::medium,
+       .preferred = corrects,
+       .fills = DeltaFills{.keys = aligned_keys, .decay = Decay::lasting}},
+      {.name = "grouped heads",
+       .largest = Size::small,
+       .graded = true,
+       .fills = DeltaFills{.grouped = true}},
+      kAwkwardHeads,
+      kPacked.preferring({cu_seqlens(true), state_s(true), an_empty_sequence(true)}),
+      kPacked.preferring({cu_seqlens(true), state_s(false)}),
+      kOffsetValues.filling(DeltaFills{.values = gaussian(1, 4)}),
+      kConstants.up_to(Size::very_large).filling(constants)};
+}
+
 // The budget's work grows with D², so the wide heads come in the short cases.
 Shape delta_head_sizes(const Draft& draft) {
-  if (draft.is("awkward heads")) {
-    return awkward_head_sizes();
-  }
   switch (draft.size()) {
     case Size::tiny:
       return {1, 2, 3, 4, 5, 8, 16, 64, 128};
@@ -45,14 +150,14 @@ Shape delta_head_sizes(const Draft& draft) {
 
 DeltaSizes draw_delta_sizes(Draft& draft, bool packed) {
   DeltaSizes n;
-  const Shape sizes = delta_head_sizes(draft);
+  const Shape sizes = draft.channels_or(delta_head_sizes(draft));
   n.d = draft.dim("D", sizes);
   n.dv = draw_value_size(draft, n.d, sizes, 0.4);
   const bool wide = std::max(n.d, n.dv) >= 32;
   const bool costly = wide || draft.size() >= Size::large;
   const bool needs_batch = packed || draft.recipe().property == "batch-invariance";
   n.b = wide && !needs_batch ? draft.dim("B", {1}) : draw_batch(draft, packed);
-  const bool grouped = draft.is("grouped heads");
+  const bool grouped = draft.fills<DeltaFills>().grouped;
   n.h = draw_key_heads(draft, "H", grouped ? Shape{2, 3} : costly ? Shape{1} : Shape{1, 2});
   const Shape readers = grouped ? Shape{2 * n.h, 3 * n.h} : Shape{n.h, n.h, n.h, 2 * n.h};
   n.hq = draft.dim("Hq", readers, [&](int64_t heads) { return heads % n.h == 0; });
@@ -94,17 +199,9 @@ double key_length(Draft& draft, const DeltaSizes& n) {
 }
 
 void add_delta_keys(Draft& draft, const DeltaSizes& n) {
-  Fill direction = draft.is("constants") ? constant(0.7) : gaussian();
-  if (draft.is("aligned keys")) {
-    direction = gaussian(0.25, 1);
-  } else if (draft.is("repeated keys")) {
-    const auto period = static_cast<int64_t>(draft.one_of("period", {1, 1, 2, 5}));
-    direction = [=, seed = draft.seed_for("repeated keys")](const Element& e) {
-      return signed_unit(mix(mix(seed, e[-2] % period), e[-1]));
-    };
-  }
+  const Fill direction = draft.fills<DeltaFills>().keys(draft);
   const Tensor k = draft.add("k", {n.b, n.h, n.length, n.d}, draft.dtype(), direction);
-  const bool uneven = draft.is("random") && draft.chance("short keys", 0.5);
+  const bool uneven = draft.is(kRandom) && draft.chance("short keys", 0.5);
   const uint64_t seed = draft.seed_for("key lengths");
   const double length = key_length(draft, n);
   k.copy_from(with_row_lengths(k, k.dtype(), [&](int64_t row) {
@@ -113,32 +210,21 @@ void add_delta_keys(Draft& draft, const DeltaSizes& n) {
 }
 
 Fill delta_values(Draft& draft, const DeltaSizes& n, double size) {
-  if (draft.is("readout")) {
+  if (draft.probe().readout) {
     return one_hot(n.dv);
   }
-  if (draft.is("loud and quiet values")) {
-    // What a strong decay leaves of a loud value stands out of the quiet one after it.
-    return [](const Element& e) { return e.normal() * (e[-2] % 2 == 0 ? 32 : 0x1p-5); };
-  }
-  if (draft.is("constants")) {
-    return constant(1.1);
-  }
-  return draft.is("offset values") ? gaussian(1, 4) : with_edges(draft, gaussian(), size);
+  const Fill own = draft.fills<DeltaFills>().values;
+  return own ? own : with_edges(draft, gaussian(), size);
 }
 
 Fill log_decays(Draft& draft, bool per_channel) {
-  if (draft.is("no decay") || draft.is("faint decay") || draft.is("constants")) {
-    // The faint one is a factor that 16 bits cannot tell from its neighbours.
-    return constant(draft.is("no decay") ? 0 : -0.0012);
-  }
-  if (draft.is("resets")) {
-    // Small steps after a large one, which a running sum holds badly.
-    return [](const Element& e) { return e.below(24) == 0 ? -100 : -0.1 * e.uniform(); };
+  const auto fills = draft.fills<DeltaFills>();
+  if (fills.log_decays) {
+    return fills.log_decays;
   }
   // At a mean of 3, exp of a chunk's sum leaves f32 in 30 tokens; at 20, in five.
-  const bool strong = draft.is("strong decay") || draft.is("loud and quiet values");
-  const bool lasting =
-      draft.is("repeated keys") || draft.is("aligned keys") || draft.prefers("lasting");
+  const bool strong = fills.decay == Decay::strong;
+  const bool lasting = fills.decay == Decay::lasting || draft.prefers("lasting");
   const double mean = strong    ? draft.one_of("decay", {20, 3})
                       : lasting ? 0.004
                                 : draft.one_of("decay", {0.05, 0.05, 0.5, 0.004});
@@ -149,14 +235,11 @@ Fill log_decays(Draft& draft, bool per_channel) {
 }
 
 Fill betas(Draft& draft, double key_length) {
-  if (draft.is("beta at 0 and 1")) {
-    return [](const Element& e) { return static_cast<double>(e.below(2)); };
+  const auto fills = draft.fills<DeltaFills>();
+  if (fills.betas) {
+    return fills.betas;
   }
-  if (draft.is("beta past 1")) {
-    // Models that want negative eigenvalues double the sigmoid.
-    return [](const Element& e) { return 1.9 * e.uniform(); };
-  }
-  if (draft.is("constants") || draft.is("repeated keys")) {
+  if (fills.equal_betas) {
     const double any = std::abs(signed_unit(draft.seed_for("any beta")));
     return constant(draft.one_of("beta level", {1, any, any, any / 16, 1 + 0.9 * any}));
   }
@@ -167,7 +250,7 @@ void draw_gated_delta(Draft& draft) {
   choose_scale(draft, {"null", "0.125", "1", "0.3"}, 0.35);
   const bool packed = draw_packing(draft);
   const DeltaSizes n = draw_delta_sizes(draft, packed);
-  draft.add("q", {n.b, n.hq, n.length, n.d}, draft.is("constants") ? constant(0.3) : gaussian());
+  draft.add("q", {n.b, n.hq, n.length, n.d}, draft.fills<DeltaFills>().queries);
   add_delta_keys(draft, n);
   // A state sums the values of up to a few hundred tokens.
   const double size = value_size(draft, 64);
@@ -234,63 +317,37 @@ std::optional<std::string> delta_hidden_by(const Problem& problem, const Shape& 
 }  // namespace
 
 Suite gated_delta() {
-  const std::string decays = R"({"log_decay": true})";
-  const std::string corrects = R"({"beta": true})";
+  using namespace prefer;
   // The initial states then still count after several chunks.
-  const std::string packed = "cu_seqlens=true, state_s=true, log_decay=true, lasting=true, ";
+  const Preferences packed = {cu_seqlens(true), state_s(true), log_decay(true), lasting(true)};
   Extras edges = with_each({Edge::huge_values, Edge::tiny_values, Edge::outlier_channels});
-  edges.insert(edges.begin(), {{kEdgeValues, "long-keys=true, beta=false"},
-                               {kEdgeValues, "beta=true, long-keys=true"},
-                               {kEdgeValues, "scale=true, negative-scale=true"}});
-  return {
-      .default_cases = 348,
-      .draw = draw_gated_delta,
-      .probes = {{"random", Size::very_large, "{}", kGraded},
-                 {"random", Size::medium,
-                  R"({"log_decay": true, "beta": true, "state_s": true, "short keys": true})",
-                  kGraded},
-                 {"decay per channel", Size::medium,
-                  R"({"log_decay": true, "decay per channel": true})", kGraded},
-                 {"readout", Size::large, R"({"state_s": false})"},
-                 {"strong decay", Size::medium,
-                  R"({"log_decay": true, "decay per channel": false})", false, Size::small},
-                 {"loud and quiet values", Size::small, decays},
-                 {"resets", Size::medium, decays, false, Size::small},
-                 {"no decay", Size::large, decays, kGraded},
-                 {"faint decay", Size::large, R"({"log_decay": true, "beta": false})", kGraded,
-                  Size::medium},
-                 {"beta at 0 and 1", Size::medium, corrects},
-                 {"beta past 1", Size::medium, corrects, kGraded},
-                 {"repeated keys", Size::large, corrects, false, Size::small},
-                 {"aligned keys", Size::medium, corrects, false, Size::medium},
-                 {"grouped heads", Size::small, "{}", kGraded},
-                 {"awkward heads", Size::tiny, "{}", kGraded},
-                 {"packed", Size::medium,
-                  R"({"cu_seqlens": true, "state_s": true, "an empty sequence": true})", kGraded},
-                 {"packed", Size::medium, R"({"cu_seqlens": true, "state_s": false})", kGraded},
-                 {"offset values", Size::large},
-                 {"constants", Size::very_large}},
-      .real_shapes = {{"prefill", "H=32, Hq=32, D=128, L=130, beta=true"},  // Qwen3-Next
-                      {"mixed batches", packed + "H=2, Hq=2, D=32, N=4, L=2100, beta=false"},
-                      {"decode", "B=17, H=8, Hq=8, D=64, L=1, state_s=true"},
-                      {"wide heads with long rows", "H=1, Hq=1, D=128, L=520"},
-                      {"many heads with long rows", "B=2, H=16, Hq=16, D=8, L=1030"},
-                      {"mixed batches", packed + "H=1, Hq=1, D=64, N=3, L=1100"},
-                      {"mixed batches", packed + "H=4, Hq=4, D=8, N=9, L=4100"},
-                      {"mixed batches", "cu_seqlens=true, H=8, Hq=8, D=16, N=65, L=520"},
-                      {"prefill", "H=4, Hq=4, D=256, Dv=512, L=17"},
-                      {"prefill", "H=4, Hq=64, D=16, L=130"},
-                      {"decode", "H=32, Hq=32, D=128, L=1, state_s=true"},
-                      {"decode", "B=257, H=2, Hq=2, D=16, L=2"},
-                      {"wide heads with long rows", "H=1, Hq=1, D=64, L=2100, lasting=true"},
-                      {"many heads with long rows", "H=4, Hq=4, D=4, L=33000"},
-                      {"prefill", "B=2, H=16, Hq=16, D=32, L=70", "strides"}},
-      .real_shapes_with_gradients = {{"prefill", "B=5, H=16, Hq=16, D=8, L=17"},
-                                     {"prefill", "H=1, Hq=1, D=4, L=260"}},
-      .edges = edges,
-      .probes_by_dim = {{"N", {{"packed", Size::large, R"({"cu_seqlens": true})", kGraded}}}},
-      .conventions = gated_delta_conventions,
-      .hidden_by = delta_hidden_by};
+  edges.insert(edges.begin(), {{kEdgeValues, {Edge::long_keys, beta(false)}},
+                               {kEdgeValues, {beta(true), Edge::long_keys}},
+                               {kEdgeValues, {scale(true), Edge::negative_scale}}});
+  return {.default_cases = 348,
+          .draw = draw_gated_delta,
+          .probes = delta_probes(),
+          .real_shapes = {{kPrefill, {H(32), Hq(32), D(128), L(130), beta(true)}},  // Qwen3-Next
+                          {kMixed, packed.with({H(2), Hq(2), D(32), N(4), L(2100), beta(false)})},
+                          {kDecode, {B(17), H(8), Hq(8), D(64), L(1), state_s(true)}},
+                          {kWideAndLong, {H(1), Hq(1), D(128), L(520)}},
+                          {kManyAndLong, {B(2), H(16), Hq(16), D(8), L(1030)}},
+                          {kMixed, packed.with({H(1), Hq(1), D(64), N(3), L(1100)})},
+                          {kMixed, packed.with({H(4), Hq(4), D(8), N(9), L(4100)})},
+                          {kMixed, {cu_seqlens(true), H(8), Hq(8), D(16), N(65), L(520)}},
+                          {kPrefill, {H(4), Hq(4), D(256), Dv(512), L(17)}},
+                          {kPrefill, {H(4), Hq(64), D(16), L(130)}},
+                          {kDecode, {H(32), Hq(32), D(128), L(1), state_s(true)}},
+                          {kDecode, {B(257), H(2), Hq(2), D(16), L(2)}},
+                          {kWideAndLong, {H(1), Hq(1), D(64), L(2100), lasting(true)}},
+                          {kManyAndLong, {H(4), Hq(4), D(4), L(33000)}},
+                          {kPrefill, {B(2), H(16), Hq(16), D(32), L(70)}, "strides"}},
+          .real_shapes_with_gradients = {{kPrefill, {B(5), H(16), Hq(16), D(8), L(17)}},
+                                         {kPrefill, {H(1), Hq(1), D(4), L(260)}}},
+          .edges = edges,
+          .probes_by_dim = {{"N", {kPacked.up_to(Size::large)}}},
+          .conventions = gated_delta_conventions,
+          .hidden_by = delta_hidden_by};
 }
 
 }  // namespace attncheck::suites

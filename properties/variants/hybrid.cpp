@@ -82,19 +82,20 @@ void add_hybrid_weights(Draft& draft, const std::string& prefix, Heads heads) {
 }
 
 Suite hybrid() {
+  using namespace prefer;
   std::vector<Probe> probes = layer_probes(Size::very_large);
-  probes.push_back({"empty rows", Size::small, R"({"mask": true, "empty rows": true})"});
+  probes.push_back(
+      {.name = "empty rows", .largest = Size::small, .preferred = {mask(true), empty_rows(true)}});
   return {.default_cases = 96,
           .draw = draw_hybrid,
           .probes = probes,
-          .preferred_by_property = {{"hidden-keys", R"({"mask": true})"},
-                                    {"unused-nan",
-                                     R"({"mask": true, "past_k": true, "left padding": true})"}},
-          .real_shapes = {{"prefill", "H=16, D=4, L=17, past_k=false"},
-                          {"decode", "H=1, D=128, L=1, P=520"},
-                          {"decode", "B=9, H=8, D=4, L=1, P=260"},
-                          {"prefill", "H=2, D=64, L=5, P=33"},
-                          {"many heads with long rows", "B=2, H=4, D=4, L=2, P=2100"}},
+          .preferred_by_property = {{"hidden-keys", {mask(true)}},
+                                    {"unused-nan", {mask(true), past_k(true), left_padding(true)}}},
+          .real_shapes = {{kPrefill, {H(16), D(4), L(17), past_k(false)}},
+                          {kDecode, {H(1), D(128), L(1), P(520)}},
+                          {kDecode, {B(9), H(8), D(4), L(1), P(260)}},
+                          {kPrefill, {H(2), D(64), L(5), P(33)}},
+                          {kManyAndLong, {B(2), H(4), D(4), L(2), P(2100)}}},
           .edges = with_each({Edge::zero_rows}),
           .conceal_unused = unused_past_keys,
           .conventions = hybrid_conventions};

@@ -36,36 +36,84 @@ Fill features_near(const Params& params, double size) {
   return gaussian(size < 1 ? 0.3 : size / 4, centre - params.real("offset"));
 }
 
-std::pair<Fill, Fill> queries_and_keys(Draft& draft, double terms) {
+// For the queries and the keys. A denominator is a sum of up to `terms` products.
+using FeatureFills = std::pair<Fill, Fill>;
+
+FeatureFills usual_features(Draft& draft, double /*terms*/) {
   const Params& params = draft.params();
-  const bool half = draft.dtype() == DType::f16;
-  if (draft.is("tiny features")) {
-    // Where exp(x) − 1 + 1 has lost most bits, yet the denominator is clear of the guard.
-    const Fill tiny =
-        features_near(params, half ? 0x1p-9 : draft.one_of("size", {0x1p-17, 0x1p-26}));
-    const Fill usual = features_near(params, 4);
-    return draft.chance("the keys are tiny", 0.5) ? std::pair(usual, tiny) : std::pair(tiny, usual);
-  }
-  if (draft.is("huge features")) {
-    // Past the range of exp. In f16 the other side is small, which keeps their products in range.
-    const Fill huge = features_near(params, half ? 100 : 1000);
-    const Fill other = half ? features_near(params, 0x1p-4) : huge;
-    return draft.chance("the keys are huge", 0.5) ? std::pair(other, huge) : std::pair(huge, other);
-  }
-  if (draft.is("near the guard")) {
-    // The denominator passes 1e-10 as the sequence goes on.
-    const double size = std::sqrt(1e-10 * draft.one_of("final denominator", {8, 2, 200}) / terms);
-    return {features_near(params, size), features_near(params, size)};
-  }
-  if (draft.is("constants")) {
-    return {constant(0.3), constant(0.7)};
-  }
-  const bool divides_signed =
-      params.word("feature_map") == "identity" && params.word("normalize") != "none";
-  if (divides_signed && !draft.is("signed features")) {
+  if (params.word("feature_map") == "identity" && params.word("normalize") != "none") {
     return {features_near(params, 1), features_near(params, 1)};
   }
   return {gaussian(), gaussian()};
+}
+
+FeatureFills signed_features(Draft& /*draft*/, double /*terms*/) {
+  return {gaussian(), gaussian()};
+}
+
+FeatureFills constant_features(Draft& /*draft*/, double /*terms*/) {
+  return {constant(0.3), constant(0.7)};
+}
+
+// Where exp(x) − 1 + 1 has lost most bits, yet the denominator is clear of the guard.
+FeatureFills tiny_features(Draft& draft, double /*terms*/) {
+  const bool half = draft.dtype() == DType::f16;
+  const Fill tiny =
+      features_near(draft.params(), half ? 0x1p-9 : draft.one_of("size", {0x1p-17, 0x1p-26}));
+  const Fill usual = features_near(draft.params(), 4);
+  return draft.chance("the keys are tiny", 0.5) ? std::pair(usual, tiny) : std::pair(tiny, usual);
+}
+
+// Past the range of exp. In f16 the other side is small, which keeps their products in range.
+FeatureFills huge_features(Draft& draft, double /*terms*/) {
+  const bool half = draft.dtype() == DType::f16;
+  const Fill huge = features_near(draft.params(), half ? 100 : 1000);
+  const Fill other = half ? features_near(draft.params(), 0x1p-4) : huge;
+  return draft.chance("the keys are huge", 0.5) ? std::pair(other, huge) : std::pair(huge, other);
+}
+
+// The denominator passes 1e-10 as the sequence goes on.
+FeatureFills features_near_the_guard(Draft& draft, double terms) {
+  const double size = std::sqrt(1e-10 * draft.one_of("final denominator", {8, 2, 200}) / terms);
+  return {features_near(draft.params(), size), features_near(draft.params(), size)};
+}
+
+struct LinearFills {
+  FeatureFills (*features)(Draft&, double terms) = usual_features;
+  Fill values = {};  // in place of Gaussian ones with the case's edges
+};
+
+std::vector<Probe> linear_probes() {
+  using namespace prefer;
+  const Preferences stateless = {state_s(false), state_z(false)};
+  const Probe near_the_guard{
+      .name = "near the guard",
+      .preferred = stateless.with({normalize(false), offset(false), scale(false)}),
+      .fills = LinearFills{.features = features_near_the_guard}};
+  // They cancel in the denominator, more with each channel.
+  const Probe with_signs{.name = "signed features",
+                         .largest = Size::tiny,
+                         .channels = {2, 4, 8},
+                         .fills = LinearFills{.features = signed_features}};
+  return {kRandom.up_to(Size::very_large),
+          kRandom.up_to(Size::small).preferring({state_s(true), state_z(true)}),
+          kReadout.preferring(stateless),
+          kEdgeReadout.from(Size::medium).up_to(Size::very_large).preferring(stateless),
+          kAwkwardHeads,
+          kTinyFeatures.preferring(stateless.with({feature_map(false)}))
+              .filling(LinearFills{.features = tiny_features}),
+          {.name = "huge features",
+           .largest = Size::small,
+           .fills = LinearFills{.features = huge_features}},
+          near_the_guard.up_to(Size::small),
+          with_signs.preferring({feature_map(true)}),
+          with_signs.preferring({feature_map(true), normalize(false)}),
+          near_the_guard.up_to(Size::tiny),
+          kRandom.up_to(Size::small).preferring({normalize("epsilon"), epsilon(true), scale(true)}),
+          kPacked.preferring({cu_seqlens(true), state_s(true)}),
+          kOffsetValues.up_to(Size::very_large).filling(LinearFills{.values = gaussian(1, 4)}),
+          kConstants.up_to(Size::very_large)
+              .filling(LinearFills{.features = constant_features, .values = constant(1.1)})};
 }
 
 void draw_linear(Draft& draft) {
@@ -74,11 +122,7 @@ void draw_linear(Draft& draft) {
   const bool packed = draw_packing(draft);
   const int64_t batch = draw_batch(draft, packed);
   const int64_t heads = draft.dim("H", is_long ? Shape{1} : Shape{1, 2, 3});
-  // Signed features cancel in the denominator, more with each channel.
-  Shape sizes = is_long || draft.is("signed features") ? Shape{2, 4, 8} : head_sizes(draft.size());
-  if (draft.is("awkward heads")) {
-    sizes = awkward_head_sizes();
-  }
+  const Shape sizes = draft.channels_or(is_long ? Shape{2, 4, 8} : head_sizes(draft.size()));
   const int64_t d = draft.dim("D", sizes);
   const double widest = 128 * 128 * std::min(1.0, 2 * draft.effort());
   const auto room = [&](int64_t size) {
@@ -96,19 +140,15 @@ void draw_linear(Draft& draft) {
   const int64_t length = draft.length(
       "L", draft.size(), std::max(draft.room(usual, most, draft.enlargement("D")), 80.0));
 
-  const auto [q, k] =
-      queries_and_keys(draft, static_cast<double>(d * std::max<int64_t>(length, 1)));
+  const auto fills = draft.fills<LinearFills>();
+  const auto [q, k] = fills.features(draft, static_cast<double>(d * std::max<int64_t>(length, 1)));
   draft.add("q", {b, h, length, d}, q);
   draft.add("k", {b, h, length, d}, k);
   // A state sums the values of a few hundred tokens.
   const double size = value_size(draft, 256);
-  Fill v = with_edges(draft, gaussian(), size);
-  if (draft.is("readout")) {
-    v = one_hot(dv);
-  } else if (draft.is("edge readout")) {
-    v = tilted_one_hot(dv, length, /*growing=*/true);
-  } else if (draft.is("offset values") || draft.is("constants")) {
-    v = draft.is("constants") ? constant(1.1) : gaussian(1, 4);
+  Fill v = fills.values ? fills.values : with_edges(draft, gaussian(), size);
+  if (draft.probe().readout) {
+    v = draft.probe().tilted ? tilted_one_hot(dv, length, /*growing=*/true) : one_hot(dv);
   }
   draft.add("v", {b, h, length, dv}, v);
   const int64_t states = packed ? add_offsets(draft, {{"cu_seqlens", {"L"}, length}}) : b;
@@ -142,53 +182,34 @@ std::optional<std::string> hidden_by(const Problem& problem, const Shape& row, i
 }  // namespace
 
 Suite linear() {
-  const std::string stateless = R"({"state_s": false, "state_z": false})";
-  const std::string guarded =
-      R"({"state_s": false, "state_z": false, "normalize": false, "offset": false, "scale": false})";
+  using namespace prefer;
   Extras edges = with_each({Edge::huge_values, Edge::tiny_values, Edge::outlier_channels});
-  edges.push_back({kEdgeValues, "scale=true, negative-scale=true"});
-  return {
-      .default_cases = 324,
-      .draw = draw_linear,
-      .probes = {{"random", Size::very_large, "{}", kGraded},
-                 {"random", Size::small, R"({"state_s": true, "state_z": true})", kGraded},
-                 {"readout", Size::large, stateless},
-                 {"edge readout", Size::very_large, stateless, false, Size::medium},
-                 {"awkward heads", Size::tiny, "{}", kGraded},
-                 {"tiny features", Size::small,
-                  R"({"feature_map": false, "state_s": false, "state_z": false})"},
-                 {"huge features", Size::small},
-                 {"near the guard", Size::small, guarded},
-                 {"signed features", Size::tiny, R"({"feature_map": true})"},
-                 {"signed features", Size::tiny, R"({"feature_map": true, "normalize": false})"},
-                 {"near the guard", Size::tiny, guarded},
-                 {"random", Size::small,
-                  R"({"normalize": "epsilon", "epsilon": true, "scale": true})", kGraded},
-                 {"packed", Size::medium, R"({"cu_seqlens": true, "state_s": true})", kGraded},
-                 {"offset values", Size::very_large},
-                 {"constants", Size::very_large}},
-      .largest_with_gradients = Size::very_large,
-      .real_shapes = {{"prefill", "H=32, D=64, L=260"},
-                      {"decode", "B=33, H=8, D=64, L=1, state_s=true, state_z=true"},
-                      {"wide heads with long rows", "H=1, D=128, L=1030"},
-                      {"many heads with long rows", "B=2, H=16, D=8, L=2100"},
-                      {"mixed batches", "cu_seqlens=true, H=4, D=32, N=9, L=2100, state_s=true"},
-                      {"prefill", "H=4, D=256, Dv=512, L=33"},
-                      {"prefill", "H=128, D=32, L=70"},
-                      {"decode", "H=32, D=128, L=1, state_s=true, state_z=true"},
-                      {"decode", "B=257, H=2, D=16, L=2"},
-                      {"wide heads with long rows", "H=2, D=64, L=2100"},
-                      {"many heads with long rows", "H=4, D=4, L=33000"},
-                      {"mixed batches", "cu_seqlens=true, H=8, D=16, N=65, L=520"},
-                      {"prefill", "B=2, H=16, D=32, L=130", "strides"}},
-      .real_shapes_with_gradients = {{"prefill", "H=32, D=64, L=70"},
-                                     {"wide heads with long rows", "H=1, D=64, L=520"},
-                                     {"many heads with long rows", "B=5, H=8, D=8, L=520"},
-                                     {"mixed batches", "cu_seqlens=true, H=4, D=16, N=9, L=1100"}},
-      .edges = edges,
-      .probes_by_dim = {{"N", {{"packed", Size::large, R"({"cu_seqlens": true})", kGraded}}}},
-      .conventions = linear_conventions,
-      .hidden_by = hidden_by};
+  edges.push_back({kEdgeValues, {scale(true), Edge::negative_scale}});
+  return {.default_cases = 324,
+          .draw = draw_linear,
+          .probes = linear_probes(),
+          .largest_with_gradients = Size::very_large,
+          .real_shapes = {{kPrefill, {H(32), D(64), L(260)}},
+                          {kDecode, {B(33), H(8), D(64), L(1), state_s(true), state_z(true)}},
+                          {kWideAndLong, {H(1), D(128), L(1030)}},
+                          {kManyAndLong, {B(2), H(16), D(8), L(2100)}},
+                          {kMixed, {cu_seqlens(true), H(4), D(32), N(9), L(2100), state_s(true)}},
+                          {kPrefill, {H(4), D(256), Dv(512), L(33)}},
+                          {kPrefill, {H(128), D(32), L(70)}},
+                          {kDecode, {H(32), D(128), L(1), state_s(true), state_z(true)}},
+                          {kDecode, {B(257), H(2), D(16), L(2)}},
+                          {kWideAndLong, {H(2), D(64), L(2100)}},
+                          {kManyAndLong, {H(4), D(4), L(33000)}},
+                          {kMixed, {cu_seqlens(true), H(8), D(16), N(65), L(520)}},
+                          {kPrefill, {B(2), H(16), D(32), L(130)}, "strides"}},
+          .real_shapes_with_gradients = {{kPrefill, {H(32), D(64), L(70)}},
+                                         {kWideAndLong, {H(1), D(64), L(520)}},
+                                         {kManyAndLong, {B(5), H(8), D(8), L(520)}},
+                                         {kMixed, {cu_seqlens(true), H(4), D(16), N(9), L(1100)}}},
+          .edges = edges,
+          .probes_by_dim = {{"N", {kPacked.up_to(Size::large)}}},
+          .conventions = linear_conventions,
+          .hidden_by = hidden_by};
 }
 
 }  // namespace attncheck::suites

@@ -54,10 +54,6 @@ Shape head_sizes(Size size) {
   }
 }
 
-Shape awkward_head_sizes() {
-  return {9, 20, 36, 48, 65, 72, 88, 100, 112, 120, 129, 136, 160, 192, 200, 255};
-}
-
 int64_t draw_key_heads(Draft& draft, const std::string& name, const Shape& usual) {
   const Shape named = draft.dim_rules().landmarks("Hq");
   return draft.dim(name, usual, [&](int64_t heads) {
@@ -86,7 +82,7 @@ double most_tokens(const Draft& draft, double elements_per_token) {
 Extras with_each(const std::vector<Edge>& edges) {
   Extras extras;
   for (const Edge edge : edges) {
-    extras.push_back({kEdgeValues, name_of(edge) + "=true"});
+    extras.push_back({kEdgeValues, {edge}});
   }
   return extras;
 }
@@ -133,26 +129,23 @@ void add_mask(Draft& draft, const Shape& full) {
 }
 
 std::vector<Probe> layer_probes(Size largest) {
-  return {{"random", largest, "{}", kGraded},
-          {"random", Size::small, "{}", kGraded},
-          {"small inputs", Size::small, "{}", kGraded},
-          {"large inputs", Size::small},
-          {"offset inputs", Size::small},
-          {"constants", Size::medium}};
+  return {kRandom.up_to(largest),
+          kRandom.up_to(Size::small),
+          // The mean square is then about the norms' epsilon.
+          {.name = "small inputs",
+           .largest = Size::small,
+           .graded = true,
+           .fills = LayerFills{.x = gaussian(0x1p-9)}},
+          {.name = "large inputs", .largest = Size::small, .fills = LayerFills{.x = gaussian(2.5)}},
+          {.name = "offset inputs",
+           .largest = Size::small,
+           .fills = LayerFills{.x = gaussian(0.5, 1.5)}},
+          kConstants.filling(LayerFills{.x = constant(0.7)})};
 }
 
 Fill layer_input(Draft& draft) {
-  if (draft.is("small inputs")) {
-    // The mean square is then about the norms' epsilon.
-    return gaussian(0x1p-9);
-  }
-  if (draft.is("large inputs")) {
-    return gaussian(2.5);
-  }
-  if (draft.is("offset inputs")) {
-    return gaussian(0.5, 1.5);
-  }
-  return draft.is("constants") ? constant(0.7) : with_edges(draft, gaussian(), value_size(draft));
+  const Fill own = draft.fills<LayerFills>().x;
+  return own ? own : with_edges(draft, gaussian(), value_size(draft));
 }
 
 Heads draw_heads(Draft& draft, bool even_size, const std::string& param) {

@@ -1,15 +1,13 @@
 // Pieces of generators that several variants share.
 #pragma once
 
+#include "properties/variants/probes.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck::suites {
 
 // Head sizes: odd ones, those of real models, and only narrow ones for long sequences.
 Shape head_sizes(Size size);
-
-// Sizes that leave a tail after whole vectors or tiles, and the large ones that models use.
-Shape awkward_head_sizes();
 
 // Key heads, of which --dim allows Hq to be a multiple.
 int64_t draw_key_heads(Draft& draft, const std::string& name, const Shape& usual);
@@ -21,8 +19,6 @@ int64_t draw_value_size(Draft& draft, int64_t d, const Shape& usual, double prob
 // The length at which a real shape's output, of so many elements for each token, is large enough.
 double most_tokens(const Draft& draft, double elements_per_token);
 
-// The probe of every case that has an edge.
-inline constexpr const char* kEdgeValues = "edge values";
 Extras with_each(const std::vector<Edge>& edges);
 
 // One-hot values that grow or fade along the sequence, so that the newest or the oldest key that a
@@ -34,6 +30,15 @@ Shape broadcast_shape(Draft& draft, const std::string& name, Shape full);
 
 // A mask over scores: random, padding, or with whole rows empty.
 void add_mask(Draft& draft, const Shape& full);
+
+// How a probe fills the tensors of a layer. Layers nest, so they have one type between them.
+struct LayerFills {
+  Fill x = {};                   // in place of Gaussian values with the case's edges
+  double gate_gain = 1;          // of SwiGLU
+  bool tiny_features = false;    // of the fractal layer's queries
+  bool loud_absent_key = false;  // in the axial block's bias
+  bool signed_gate = false;      // that bias is not lifted above 0
+};
 
 // The probes that every layer has, and the `x` for them.
 std::vector<Probe> layer_probes(Size largest);

@@ -10,16 +10,13 @@ void draw_rmsnorm(Draft& draft) {
   const int64_t b = draft.batch();
   const Shape widths =
       draft.size() == Size::medium ? Shape{512, 1025, 4096} : head_sizes(draft.size());
-  const int64_t channels =
-      draft.dim("C", draft.is("awkward widths") ? awkward_head_sizes() : widths);
+  const int64_t channels = draft.dim("C", draft.channels_or(widths));
   const auto width = static_cast<double>(channels);
   // The ensemble runs a dozen times.
   const double most = most_tokens(draft, 12 * width * static_cast<double>(std::max<int64_t>(b, 1)));
   const int64_t rows =
       draft.length("L", draft.size(), draft.room(kNormalizedElements / width, most));
-  // Squares of these overflow f16, so the sum has to be formed in f32.
-  const Fill x = draft.is("huge inputs") ? gaussian(300) : layer_input(draft);
-  draft.add("x", {b, rows, channels}, x);
+  draft.add("x", {b, rows, channels}, layer_input(draft));
   add_norm_weight(draft, "weight", channels);
 }
 
@@ -34,20 +31,26 @@ Conventions rmsnorm_conventions(const Problem& problem) {
 }  // namespace
 
 Suite rmsnorm() {
+  using namespace prefer;
   std::vector<Probe> probes = layer_probes(Size::very_large);
-  probes.push_back({"huge inputs", Size::small});
-  probes.push_back({"awkward widths", Size::small, "{}", kGraded});
+  // Squares of these overflow f16, so the sum has to be formed in f32.
+  probes.push_back(
+      {.name = "huge inputs", .largest = Size::small, .fills = LayerFills{.x = gaussian(300)}});
+  probes.push_back({.name = "awkward widths",
+                    .largest = Size::small,
+                    .channels = kAwkwardHeads.channels,
+                    .graded = true});
   return {
       .default_cases = 144,
       .draw = draw_rmsnorm,
       .probes = probes,
-      .real_shapes = {{"prefill", "C=7168, L=9"},
-                      {"decode", "B=65, C=896, L=1"},
-                      {"prefill", "C=16384, L=3"},
-                      {"prefill", "C=8, L=8200"},
-                      {"decode", "B=5, C=2880, L=1"},
-                      {"decode", "C=8192, L=1, outlier-channels=true"}},
-      .real_shapes_with_gradients = {{"prefill", "C=4096, L=3"}, {"prefill", "B=5, C=8, L=260"}},
+      .real_shapes = {{kPrefill, {C(7168), L(9)}},
+                      {kDecode, {B(65), C(896), L(1)}},
+                      {kPrefill, {C(16384), L(3)}},
+                      {kPrefill, {C(8), L(8200)}},
+                      {kDecode, {B(5), C(2880), L(1)}},
+                      {kDecode, {C(8192), L(1), Edge::outlier_channels}}},
+      .real_shapes_with_gradients = {{kPrefill, {C(4096), L(3)}}, {kPrefill, {B(5), C(8), L(260)}}},
       .edges = with_each(
           {Edge::huge_values, Edge::tiny_values, Edge::outlier_channels, Edge::zero_rows}),
       .conventions = rmsnorm_conventions};

@@ -7,11 +7,17 @@ namespace {
 
 constexpr double kRotatedElements = 4e4;
 
+struct RopeFills {
+  Fill x = {};  // in place of Gaussian values with the case's edges
+  bool long_positions = false;
+};
+
 void draw_rope(Draft& draft) {
+  const auto fills = draft.fills<RopeFills>();
   draft.flag("interleaved", 0.4);
   draft.choose("base", {"10000", "500000", "100", "1000000"}, 0.4);
   const bool farthest = draft.has(Edge::far_positions);
-  const bool far = draft.is("long positions") || draft.is_real();
+  const bool far = fills.long_positions || draft.is_real();
   const Names offsets = farthest ? Names{"262144", "1048575"}
                         : far    ? Names{"0", "2048", "4097", "32768", "131071"}
                                  : Names{"0", "1", "7", "100"};
@@ -30,9 +36,8 @@ void draw_rope(Draft& draft) {
   const int64_t length =
       draft.length("L", draft.size(), draft.room(kRotatedElements / width, most));
   // A rotated pair is up to √2 times as large.
-  draft.add(
-      "x", {b, h, length, d},
-      draft.is("constants") ? constant(1) : with_edges(draft, gaussian(), value_size(draft, 2)));
+  draft.add("x", {b, h, length, d},
+            fills.x ? fills.x : with_edges(draft, gaussian(), value_size(draft, 2)));
   if (draft.uses("positions", 0.4)) {
     const int64_t span = farthest ? 1 << 20 : far ? 131072 : 2 * length + 8;
     draft.add("positions", {b, length}, DType::i64,
@@ -53,22 +58,25 @@ Conventions rope_conventions(const Problem& problem) {
 }  // namespace
 
 Suite rope() {
+  using namespace prefer;
   Extras edges = with_each({Edge::far_positions, Edge::huge_values, Edge::tiny_values});
-  edges.push_back({kEdgeValues, "positions=true, far-positions=true"});
+  edges.push_back({kEdgeValues, {positions(true), Edge::far_positions}});
   return {.default_cases = 144,
           .draw = draw_rope,
-          .probes = {{"random", Size::very_large, "{}", kGraded},
-                     {"long positions", Size::small},
-                     {"constants", Size::very_large}},
-          .real_shapes = {{"prefill", "H=32, D=128, L=70, base=500000, rotary_dim=false"},
-                          {"decode", "B=65, H=8, D=128, L=1, positions=true"},
-                          {"wide heads with long rows", "H=1, D=64, L=4100"},
-                          {"prefill", "H=16, D=256, L=17, rotary_dim=64, base=10000000"},
-                          {"prefill", "B=2, H=128, D=64, L=9"},
-                          {"decode", "B=3, H=71, D=96, L=1"},
-                          {"many heads with long rows", "B=2, H=12, D=8, L=1030"},
-                          {"many heads with long rows", "H=1, D=2, L=131072, rotary_dim=false"}},
-          .real_shapes_with_gradients = {{"prefill", "B=2, H=32, D=64, L=5"}},
+          .probes = {kRandom.up_to(Size::very_large),
+                     {.name = "long positions",
+                      .largest = Size::small,
+                      .fills = RopeFills{.long_positions = true}},
+                     kConstants.up_to(Size::very_large).filling(RopeFills{.x = constant(1)})},
+          .real_shapes = {{kPrefill, {H(32), D(128), L(70), base(500000), rotary_dim(false)}},
+                          {kDecode, {B(65), H(8), D(128), L(1), positions(true)}},
+                          {kWideAndLong, {H(1), D(64), L(4100)}},
+                          {kPrefill, {H(16), D(256), L(17), rotary_dim(64), base(10000000)}},
+                          {kPrefill, {B(2), H(128), D(64), L(9)}},
+                          {kDecode, {B(3), H(71), D(96), L(1)}},
+                          {kManyAndLong, {B(2), H(12), D(8), L(1030)}},
+                          {kManyAndLong, {H(1), D(2), L(131072), rotary_dim(false)}}},
+          .real_shapes_with_gradients = {{kPrefill, {B(2), H(32), D(64), L(5)}}},
           .edges = edges,
           .checks = {{"rotation", rotation}},
           .conventions = rope_conventions};

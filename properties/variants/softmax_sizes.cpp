@@ -5,9 +5,12 @@
 
 #include "properties/variants/packing.h"
 #include "properties/variants/parts.h"
+#include "properties/variants/softmax_probes.h"
 
 namespace attncheck::suites {
 namespace {
+
+using enum SoftmaxFills::Lengths;
 
 // Query-key pairs in a case, at head size 16: a few milliseconds, and for the one probe that makes
 // both lengths long, a few tenths of a second.
@@ -19,6 +22,10 @@ constexpr double kPairsWhenSquare = 18e6;
 constexpr double kMostWork = 1e10;
 constexpr double kMostOracleWork = kMostWork / 3;
 
+bool has_lengths(const Draft& draft, SoftmaxFills::Lengths lengths) {
+  return draft.fills<SoftmaxFills>().lengths == lengths;
+}
+
 // A gradient that is summed in 16 bits stands out only after hundreds of tiles, and over enough
 // rows for the grade.
 SoftmaxSizes draw_long_sums(Draft& draft, bool packed) {
@@ -27,7 +34,7 @@ SoftmaxSizes draw_long_sums(Draft& draft, bool packed) {
   n.hq = draft.dim("Hq", {n.hkv}, [&](int64_t heads) { return heads % n.hkv == 0; });
   n.d = draft.dim("D", {8});
   n.dv = draft.same_length("Dv", n.d);
-  const bool tall = draft.is("sums over queries");
+  const bool tall = has_lengths(draft, sums_over_queries);
   const int64_t few = (tall ? n.lk : n.lq) = draft.dim(tall ? "Lk" : "Lq", {32});
   // --dim may ask for more than 32 rows of 8 channels. Past 16 times that, the sums get shorter.
   const double room = 32.0 * 8 / static_cast<double>(std::max<int64_t>(1, n.b * n.hq * few * n.d));
@@ -38,13 +45,13 @@ SoftmaxSizes draw_long_sums(Draft& draft, bool packed) {
 
 SoftmaxSizes draw_heads_and_widths(Draft& draft, bool packed) {
   const bool is_long = draft.size() >= Size::large;
-  const bool readout = draft.probe().ends_with("readout");
+  const bool readout = draft.probe().readout;
   SoftmaxSizes n{draw_batch(draft, packed)};
   n.hkv = draw_key_heads(draft, "Hkv", is_long ? Shape{1} : Shape{1, 1, 2, 2, 3});
   n.hq =
       draft.dim("Hq", is_long ? Shape{n.hkv} : Shape{n.hkv, n.hkv, 2 * n.hkv, 2 * n.hkv, 3 * n.hkv},
                 [&](int64_t heads) { return heads % n.hkv == 0; });
-  const Shape sizes = draft.is("awkward heads") ? awkward_head_sizes() : head_sizes(draft.size());
+  const Shape sizes = draft.channels_or(head_sizes(draft.size()));
   n.d = draft.dim("D", readout && is_long ? Shape{4, 8} : sizes);
   // A wide one-hot v leaves fewer keys to each channel.
   const Shape value_sizes = readout && draft.size() > Size::tiny ? Shape{24, 32} : sizes;
@@ -68,9 +75,9 @@ SoftmaxRoom room_for(Draft& draft, const SoftmaxSizes& n) {
   const double oracle_heads =
       group * static_cast<double>(std::max<int64_t>(1, few.batch * few.heads));
   // Faults at the edges need rows of 512 keys, also where there are gradients.
-  const double effort = draft.effort() * (draft.has_gradients() && is_tilted(draft) ? 3 : 1);
+  const double effort = draft.effort() * (draft.has_gradients() && draft.probe().tilted ? 3 : 1);
   const double pairs =
-      draft.is("long square") ? kPairsWhenSquare * draft.effort() : kPairs * effort;
+      has_lengths(draft, long_square) ? kPairsWhenSquare * draft.effort() : kPairs * effort;
   // An exponential costs about as much as 32 multiply-adds.
   const double most = std::min(kMostWork / heads, kMostOracleWork / oracle_heads) / (channels + 32);
   const DimRules& rules = draft.dim_rules();
@@ -88,7 +95,7 @@ SoftmaxRoom room_for(Draft& draft, const SoftmaxSizes& n) {
 
 void draw_lengths(Draft& draft, SoftmaxSizes& n) {
   const SoftmaxRoom room = room_for(draft, n);
-  if (draft.is("one query")) {
+  if (has_lengths(draft, one_query)) {
     n.lq = draft.dim("Lq", {1});
     n.lk = draft.length("Lk", draft.size(), std::min(room.pairs / n.lq, room.keys));
     return;
@@ -116,12 +123,10 @@ void draw_lengths(Draft& draft, SoftmaxSizes& n) {
 
 }  // namespace
 
-bool is_tilted(const Draft& draft) {
-  return draft.is("edge readout") || draft.is("long window readout") || draft.is("long square");
-}
-
 SoftmaxSizes draw_softmax_sizes(Draft& draft, bool packed) {
-  const bool long_sums = draft.probe().starts_with("sums over") && byte_size(draft.dtype()) == 2;
+  const bool long_sums =
+      (has_lengths(draft, sums_over_keys) || has_lengths(draft, sums_over_queries)) &&
+      byte_size(draft.dtype()) == 2;
   SoftmaxSizes n = long_sums ? draw_long_sums(draft, packed) : draw_heads_and_widths(draft, packed);
   if (!long_sums) {
     draw_lengths(draft, n);

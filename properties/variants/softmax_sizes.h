@@ -18,9 +18,6 @@ struct SoftmaxSizes {
 // The batch and the heads are those of the originals, which the tensors are made with.
 SoftmaxSizes draw_softmax_sizes(Draft& draft, bool packed);
 
-// These probes look at the edges of long rows, with equal weights and tilted values.
-bool is_tilted(const Draft& draft);
-
 Extras softmax_real_shapes();
 Extras softmax_real_shapes_with_gradients();
 // Rows that are longer than a window which --param or --model fixes.

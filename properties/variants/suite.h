@@ -11,28 +11,17 @@
 
 namespace attncheck {
 
-// A kind of input.
-struct Probe {
-  std::string name;
-  Size largest = Size::medium;
-  // JSON: values that it prefers for parameters, and true or false for other decisions.
-  std::string preferred = "{}";
-  bool graded = false;  // its values are random enough for the grade
-  Size smallest = Size::tiny;
-};
-
-inline constexpr bool kGraded = true;
-
 // One case beside the rounds of probes.
 struct Extra {
-  std::string probe;
-  // What it prefers, as in "Hq=32, Lk=8192, causal=true". It is left out if that is an optional
-  // tensor or parameter which the kernel lacks, and which stands first.
-  std::string preferred;
+  Probe probe;
+  // In place of the probe's own. The case is left out if the first of them is an optional tensor or
+  // a parameter which the kernel lacks.
+  Preferences preferred;
   std::string property = {};  // if not agreement
 };
 
 using Extras = std::vector<Extra>;
+using ProbesByDim = std::map<std::string, std::vector<Probe>>;
 
 // Another reading of a case, which a kernel may have followed.
 struct Convention {
@@ -49,11 +38,10 @@ struct Suite {
   int64_t default_cases;  // per storage type
   void (*draw)(Draft&);
   std::vector<Probe> probes;
-  std::map<std::string, std::string> preferred_by_property = {};
+  std::map<std::string, Preferences> preferred_by_property = {};
 
   // The tape and the ensemble take long over anything larger.
   Size largest_with_gradients = Size::small;
-  Names forward_probes = {};  // those on which any backward pass would give only rounding error
   std::vector<Probe> backward_probes = {};  // only with gradients, and of any size
 
   // At the shapes that models use, the most telling first.
@@ -63,7 +51,7 @@ struct Suite {
   // With an edge each. They run at several sizes, and with gradients too.
   Extras edges = {};
   // By dimension, the probes for a size that --dim names, where the first one does not reach it.
-  std::map<std::string, std::vector<Probe>> probes_by_dim = {};
+  ProbesByDim probes_by_dim = {};
 
   std::vector<Concealment> (*conceal_more)(const Subject&) = nullptr;  // in place of hidden keys
   std::map<std::string, Prepare> checks = {};  // in place of the general ones

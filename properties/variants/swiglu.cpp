@@ -29,25 +29,27 @@ Conventions swiglu_conventions(const Problem& problem) {
 int64_t add_swiglu_weights(Draft& draft, const std::string& prefix, int64_t channels) {
   const int64_t hidden =
       draft.dim("F", draft.size() == Size::tiny ? Shape{1, 3, 8} : Shape{5, 16, 20, 33, 65});
-  // Gates past 88 overflow a sigmoid that is written exp(x)/(1 + exp(x)).
   draft.add_weight(prefix + "gate_proj.weight", hidden, channels,
-                   draft.is("saturated gates") ? 64 : 1);
+                   draft.fills<LayerFills>().gate_gain);
   draft.add_weight(prefix + "up_proj.weight", hidden, channels);
   draft.add_weight(prefix + "down_proj.weight", channels, hidden);
   return hidden;
 }
 
 Suite swiglu() {
+  using namespace prefer;
   std::vector<Probe> probes = layer_probes(Size::large);
-  probes.push_back({"saturated gates", Size::small});
+  // Gates past 88 overflow a sigmoid that is written exp(x)/(1 + exp(x)).
+  probes.push_back(
+      {.name = "saturated gates", .largest = Size::small, .fills = LayerFills{.gate_gain = 64}});
   return {.default_cases = 132,
           .draw = draw_swiglu,
           .probes = probes,
-          .real_shapes = {{"decode", "C=4096, F=17, L=1"},
-                          {"decode", "C=8, F=14336, L=1"},
-                          {"prefill", "C=128, F=344, L=5"},
-                          {"decode", "B=65, C=32, F=65, L=1"},
-                          {"prefill", "C=4, F=5, L=4100"}},
+          .real_shapes = {{kDecode, {C(4096), F(17), L(1)}},
+                          {kDecode, {C(8), F(14336), L(1)}},
+                          {kPrefill, {C(128), F(344), L(5)}},
+                          {kDecode, {B(65), C(32), F(65), L(1)}},
+                          {kPrefill, {C(4), F(5), L(4100)}}},
           .edges = with_each({Edge::outlier_channels, Edge::zero_rows}),
           .conventions = swiglu_conventions};
 }

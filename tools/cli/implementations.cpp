@@ -23,7 +23,7 @@ constexpr double kLongestTimeout = 604'800;
 std::vector<Problem> examples_of(const Names& variants) {
   std::vector<Problem> examples;
   for (const std::string& variant : variants) {
-    const Recipe recipe{.variant = variant, .property = kAgreement, .probe = "random"};
+    const Recipe recipe{.variant = variant, .property = kAgreement};
     examples.push_back(generate_first_fit(recipe, {}).problem);
   }
   return examples;

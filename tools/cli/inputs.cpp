@@ -28,7 +28,7 @@ Case gather_case(const Options& options) {
 
 // A schema stops at the first tensor that is missing, so ask the generator for a whole case.
 Names needed_tensors(const Case& gathered) {
-  const Recipe recipe{.variant = gathered.variant, .property = kAgreement, .probe = "random"};
+  const Recipe recipe{.variant = gathered.variant, .property = kAgreement};
   const Limits limits{.params = gathered.params, .arguments = Names()};
   Names needed;
   for (const TensorSpec& spec : generate_first_fit(recipe, limits).problem.input_specs) {
