@@ -15,6 +15,8 @@ attncheck_library(reference
     table.cpp
     budgets/error_model.cpp
     budgets/linear_gradients.cpp
+    budgets/softmax_gradient_panel.cpp
+    budgets/softmax_gradient_row.cpp
     budgets/softmax_gradients.cpp
     budgets/softmax_model.cpp
     fast/panel.cpp

@@ -5,29 +5,23 @@
 // input, and then they share one covariance, fed at each token by the noisiest of them.
 #include <algorithm>
 #include <cmath>
-#include <map>
-#include <numeric>
+#include <vector>
 
 #include "core/parallel.h"
 #include "reference/budgets/budgets.h"
+#include "reference/budgets/delta_matrices.h"
+#include "reference/budgets/delta_noise.h"
 #include "reference/budgets/error_model.h"
 #include "reference/head_groups.h"
 #include "reference/table.h"
 
 namespace attncheck::reference {
+namespace delta {
 namespace {
 
-using Numbers = std::vector<double>;
-
 // Sums of bounded errors have thinner tails than a Gaussian, which passes 8σ once in 10^15.
-constexpr double kDeltaSigmas = 8;
+constexpr double kSigmas = 8;
 
-// A chunk ends at each token with probability 1/64, which stands for chunks of 16 to 128 tokens.
-constexpr double kMeanChunk = 64;
-// Also the longest run of log-decays that a kernel may sum before it takes differences.
-constexpr int64_t kLongestChunk = 128;
-// What a sum over the longest chunk keeps of itself at each token.
-constexpr double kKeptInChunk = 1 - 1.0 / kLongestChunk;
 // What a kernel may put in place of a log-decay of -inf. Its exp is 0 in f32.
 constexpr double kStandInForInfinity = 200;
 
@@ -35,168 +29,9 @@ constexpr double kStandInForInfinity = 200;
 // itself. They act on different terms of its size, about two on each.
 constexpr double kRoundingsPerUpdate = 2;
 
-// A truncation loses a third of a unit on average, and about six operands lie in a row between a
-// value and an output.
-constexpr double kUnitsOfLean = 2;
-
-// Σ x·y
-double inner(const Numbers& x, const Numbers& y) {
-  return std::inner_product(x.begin(), x.end(), y.begin(), 0.0);
-}
-
-// A symmetric [D, D] matrix of second moments over the channels of the state.
-class Moments {
+class Head {
  public:
-  explicit Moments(int64_t d) : d_(d), cells_(d * d), image_(d) {}
-
-  double diagonal(int64_t c) const { return cells_[c * d_ + c]; }
-  void add_to_diagonal(int64_t c, double variance) { cells_[c * d_ + c] += variance; }
-
-  // xᵀ·M·x
-  double along(const Numbers& x) {
-    std::ranges::fill(image_, 0);
-    for (int64_t c = 0; c < d_; ++c) {
-      add_multiple(x[c], &cells_[c * d_], image_.data());
-    }
-    return std::max(inner(x, image_), 0.0);
-  }
-
-  // M ← diag(factors)·M·diag(factors)
-  void decay(const Numbers& factors) {
-    for (int64_t c = 0; c < d_; ++c) {
-      double* row = &cells_[c * d_];
-      const double own = factors[c];
-      for (int64_t other = 0; other < d_; ++other) {
-        row[other] *= own * factors[other];
-      }
-    }
-  }
-
-  // M ← M + variance·k·kᵀ
-  void add(const Numbers& k, double variance) {
-    for (int64_t c = 0; c < d_; ++c) {
-      add_multiple(variance * k[c], k.data(), &cells_[c * d_]);
-    }
-  }
-
-  // M ← (I − β·k·kᵀ)·M·(I − β·k·kᵀ) + variance·k·kᵀ. Returns kᵀ·M·k from before.
-  double correct_and_add(const Numbers& k, double beta, double variance) {
-    const double seen = along(k);
-    const double half = (square(beta) * seen + variance) / 2;
-    for (int64_t c = 0; c < d_; ++c) {
-      image_[c] = half * k[c] - beta * image_[c];
-    }
-    for (int64_t c = 0; c < d_; ++c) {
-      double* row = &cells_[c * d_];
-      const double own_k = k[c];
-      const double own_image = image_[c];
-      for (int64_t other = 0; other < d_; ++other) {
-        row[other] += own_k * image_[other] + own_image * k[other];
-      }
-    }
-    return seen;
-  }
-
-  // Takes `share` out of M, and adds it to `to` if there is one.
-  void release(double share, Moments* to) {
-    for (size_t i = 0; to != nullptr && i < cells_.size(); ++i) {
-      to->cells_[i] += share * cells_[i];
-    }
-    for (double& cell : cells_) {
-      cell *= 1 - share;
-    }
-  }
-
- private:
-  void add_multiple(double factor, const double* from, double* to) const {
-    for (int64_t i = 0; i < d_; ++i) {
-      to[i] += factor * from[i];
-    }
-  }
-
-  int64_t d_;
-  Numbers cells_;
-  Numbers image_;
-};
-
-// A [D, Dv] matrix that the recurrence acts on.
-class Columns {
- public:
-  Columns(int64_t d, int64_t dv) : cells(d * dv), sums(dv), squares(dv), dv_(dv) {}
-
-  double* row(int64_t c) { return &cells[c * dv_]; }
-
-  // Sets `sums` to x·S, and `squares` to the sum of the squares of its terms.
-  void read(const Numbers& x) {
-    std::ranges::fill(sums, 0);
-    std::ranges::fill(squares, 0);
-    for (int64_t c = 0; c < std::ssize(x); ++c) {
-      const double* from = row(c);
-      const double factor = x[c];
-      for (int64_t e = 0; e < dv_; ++e) {
-        const double term = factor * from[e];
-        sums[e] += term;
-        squares[e] += term * term;
-      }
-    }
-  }
-
-  // What errors relative to each term of the last reading are relative to, squared.
-  double typical(int64_t e) const { return std::max(square(sums[e]), squares[e]); }
-
-  void add_outer(const Numbers& k, const Numbers& u) {
-    for (int64_t c = 0; c < std::ssize(k); ++c) {
-      double* to = row(c);
-      const double factor = k[c];
-      for (int64_t e = 0; e < dv_; ++e) {
-        to[e] += factor * u[e];
-      }
-    }
-  }
-
-  Numbers cells;
-  Numbers sums;
-  Numbers squares;
-
- private:
-  int64_t dv_;
-};
-
-// Variances of relative errors, by where they arise.
-struct DeltaNoise {
-  DeltaNoise(const Problem& problem, const ErrorModel& model) {
-    const double terms =
-        static_cast<double>(problem.dim("D")) + std::min<double>(problem.dim("L"), kMeanChunk);
-    const double step = rounding_variance(model.unit(Role::intermediate));
-    const double plain = summation_variance(terms + kFew, model.u) + step;
-    operand_unit = model.format(Role::operand).unit;
-    operand = rounding_variance(model.unit(Role::operand)) + plain;
-    summand = rounding_variance(model.unit(Role::summand)) + plain;
-    query = rounding_variance(model.unit(Role::query));
-    lean = model.format(Role::operand).truncates ? square(kUnitsOfLean * model.unit(Role::operand))
-                                                 : 0;
-    per_step = model.a + model.unit(Role::state) + model.unit(Role::intermediate);
-  }
-
-  double operand;
-  double summand;
-  double query;
-  double lean;          // of a whole result, from operands that are truncated
-  double operand_unit;  // not a variance
-  double per_step;      // not a variance: the largest relative error of the state in one step
-};
-
-// How many earlier tokens had a token's key and beta. They round as it does, in the entries of a
-// chunk's inverse and in the state, so their errors add up in step.
-struct Repeats {
-  double recent = 0;  // within about a chunk
-  double ever = 0;
-  int64_t last = 0;  // the token that was counted last
-};
-
-class DeltaHead {
- public:
-  DeltaHead(const Problem& problem, const ErrorModel& model, int64_t b, int64_t h)
+  Head(const Problem& problem, const ErrorModel& model, int64_t b, int64_t h)
       : problem_(problem), model_(model), noise_(problem, model), b_(b), h_(h) {
     for (int64_t reader = readers_.begin; reader < readers_.end; ++reader) {
       queries_.push_back(finite_values("q", reader));
@@ -307,20 +142,6 @@ class DeltaHead {
     return largest;
   }
 
-  const Repeats& count_repeats(int64_t t) {
-    Numbers token = key_;
-    token.push_back(beta_[t]);
-    const auto [entry, is_new] = seen_.try_emplace(std::move(token));
-    Repeats& repeats = entry->second;
-    if (!is_new) {
-      const double kept = std::pow(kKeptInChunk, t - repeats.last);
-      repeats.recent = std::min((repeats.recent + 1) * kept, kMeanChunk);
-      repeats.ever += 1;
-    }
-    repeats.last = t;
-    return repeats;
-  }
-
   // The inverse also weighs the state, so each chunk passes on a share of the error before it.
   void note_feedback(double beta) {
     const double strength = std::abs(beta) * inner(key_, key_);
@@ -343,7 +164,7 @@ class DeltaHead {
       // The inverse's entries weigh the chunk's earlier values, and those of β·k·kᵀ its updates.
       energy_.release(1 / kMeanChunk, nullptr);
       const double earlier = square(beta) * energy_.correct_and_add(key_, beta, size);
-      repeats_ = count_repeats(t);
+      repeats_ = counter_.count(t, key_, beta);
       note_feedback(beta);
       const double echo = square(beta) * open_.along(key_) / kRoundingsPerUpdate;
       fresh = noise_.operand * (kRoundingsPerUpdate * size + (1 + repeats_.recent) * earlier);
@@ -375,7 +196,7 @@ class DeltaHead {
     // The mean column's share of the noisiest one's. The floor allows for uneven sequences.
     const double mean_share =
         largest_sizes_ > 0 ? std::max(mean_sizes_ / largest_sizes_, 0.125) : 1;
-    const double budget = kDeltaSigmas * unit * std::sqrt(shared + own) + floor;
+    const double budget = kSigmas * unit * std::sqrt(shared + own) + floor;
     to.budget[position] = largest_feedback_ < 1 ? budget / (1 - largest_feedback_) : kUnjudged;
     to.sigma[position] = square(unit) * (mean_share * shared + own) + square(floor / 16);
   }
@@ -440,7 +261,7 @@ class DeltaHead {
 
   const Problem& problem_;
   const ErrorModel& model_;
-  DeltaNoise noise_;
+  Noise noise_;
   int64_t b_;
   int64_t h_;
   int64_t length_ = problem_.dim("L");
@@ -458,10 +279,10 @@ class DeltaHead {
   Numbers units_ = Numbers(dv_);  // what each column is divided by
 
   Columns state_{d_, dv_};
-  Columns drift_{d_, dv_};           // the state's error if every step errs to the same side
-  Columns written_{d_, dv_};         // the part of the state that the longest chunk wrote
-  std::map<Numbers, Repeats> seen_;  // by key and beta
-  Repeats repeats_;                  // of the last token
+  Columns drift_{d_, dv_};    // the state's error if every step errs to the same side
+  Columns written_{d_, dv_};  // the part of the state that the longest chunk wrote
+  RepeatCounter counter_;
+  Repeats repeats_;  // of the last token
   // A chunkwise kernel leaves an error open, that is uncorrected, until its chunk ends.
   Moments open_{d_};
   Moments settled_{d_};
@@ -480,13 +301,14 @@ class DeltaHead {
   double largest_key_ = 0;    // in norm
 };
 
-double gated_delta_work(const Problem& problem) {
+double work(const Problem& problem) {
   const double gates = problem.find("log_decay") ? count_of(problem, "log_decay") : 0;
   const double passes = count_of(problem, "q") + 4 * count_of(problem, "k");
   return passes * size_of(problem, "Dv") + gates * kFunctionWork;
 }
 
 }  // namespace
+}  // namespace delta
 
 ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision) {
   const ErrorModel model(problem, precision);
@@ -501,7 +323,7 @@ ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision
   }
   std::vector<RangeWatch> ranges(heads);
   parallel_for(heads, [&](int64_t i) {
-    DeltaHead head(problem, model, i / problem.dim("H"), i % problem.dim("H"));
+    delta::Head head(problem, model, i / problem.dim("H"), i % problem.dim("H"));
     head.run(allowances);
     ranges[i] = head.range;
   });
@@ -514,7 +336,7 @@ ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision
 }
 
 Entry gated_delta_entry() {
-  return {gated_delta_work, gated_delta_budget, "propagated variance"};
+  return {delta::work, gated_delta_budget, "propagated variance"};
 }
 
 }  // namespace attncheck::reference

@@ -1,0 +1,260 @@
+#include "reference/budgets/softmax_gradient_panel.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+
+namespace attncheck::reference {
+namespace {
+
+// Factors of a product, and how wrong a kernel's own can be.
+struct Factors {
+  explicit Factors(size_t count) : values(count), sizes(count), errors(count), variances(count) {}
+
+  Grid values;
+  Grid sizes;
+  Grid errors;
+  Grid variances;
+};
+
+// One gradient's elements from some place on.
+struct GradientSums {
+  double* values = nullptr;
+  double* magnitudes = nullptr;
+  double* budgets = nullptr;
+  double* variances = nullptr;
+
+  GradientSums(ClosedForm& form, const char* input, int64_t first) {
+    const std::string name = gradient_of(input);
+    if (form.values.contains(name)) {
+      Allowance& allowance = form.allowances.outputs.at(name);
+      values = reinterpret_cast<double*>(form.values.at(name).data()) + first;
+      magnitudes = allowance.magnitude.data() + first;
+      budgets = allowance.budget.data() + first;
+      variances = allowance.sigma.data() + first;
+    }
+  }
+
+  void add(int64_t at, double value, double error) const {
+    if (values != nullptr) {
+      values[at] += value;
+      magnitudes[at] += std::abs(value);
+      budgets[at] += error;
+    }
+  }
+};
+
+class GradientPanel {
+ public:
+  GradientPanel(const GradientModel& shared, const KeyHead& head, ClosedForm& form, int64_t b,
+                int64_t h, int64_t first)
+      : g_(shared),
+        head_(head),
+        form_(form),
+        rows_(shared.problem, head.keys, b, h, first),
+        width_(fast::panel_width_for(rows_.count)),
+        first_key_(rows_.first_visible(0)),
+        keys_(std::max<int64_t>(rows_.end_visible(rows_.count - 1) - first_key_, 0)),
+        q_(moments_of(rows_.of(shared.problem.input("q")), wild_q_, shared.scale)),
+        products_{width_, first_key_,
+                  moments_of(rows_.of(shared.problem.input(kGradOut)), wild_q_)},
+        b_(b),
+        h_(h),
+        first_(first) {}
+
+  bool run(RangeWatch& range) {
+    products_.raw = against(head_.k, q_);
+    products_.dp = against(head_.v, products_.grad_out);
+    for (int64_t i = 0; i < rows_.count; ++i) {
+      weigh(i);
+    }
+    products_.out = over_keys(head_.v, head_.v.values, p_.values);
+    for (int64_t i = 0; i < rows_.count; ++i) {
+      differentiate_row(i, range);
+    }
+    const int64_t key_heads = g_.problem.dim("Hkv");
+    const int64_t key_head = b_ * key_heads + h_ / (g_.problem.dim("Hq") / key_heads);
+    const int64_t key_row = key_head * g_.problem.dim("Lk") + first_key_;
+    add_over_queries(dt_, q_, {form_, "k", key_row * q_.columns});
+    add_over_queries(p_, products_.grad_out, {form_, "v", key_row * products_.grad_out.columns});
+    write_grad_q();
+    return !read_wild_;
+  }
+
+ private:
+  // The products of rows, of their sizes and of their squares.
+  fast::Moments against(const fast::Moments& keys, const fast::Moments& queries) const {
+    const auto product = [&](const Grid& left, const Grid& right) {
+      Grid panel(keys.columns * width_);
+      for (int64_t i = 0; i < std::ssize(right); ++i) {
+        panel[i % keys.columns * width_ + i / keys.columns] = right[i];
+      }
+      Grid result(keys_ * width_);
+      fast::multiply_panel(keys.rows(left, first_key_, keys_), panel.data(), width_, result.data(),
+                           fast::Into::overwrite);
+      return result;
+    };
+    return {width_, product(keys.values, queries.values), product(keys.sizes, queries.sizes),
+            product(keys.squares, queries.squares)};
+  }
+
+  Grid over_keys(const fast::Moments& keys, const Grid& which, const Grid& factors) const {
+    Grid result(keys.columns * width_);
+    fast::multiply_panel(keys.rows(which, first_key_, keys_).transposed(), factors.data(), width_,
+                         result.data(), fast::Into::add);
+    return result;
+  }
+
+  bool reads_wild(int64_t i) const {
+    const auto seen = [&](const WildValue& wild) { return rows_.sees(i, wild.key); };
+    return rows_.has_wild_options || std::ranges::any_of(head_.wild_k, seen) ||
+           std::ranges::any_of(head_.wild_v, seen) ||
+           std::ranges::count(wild_q_, i, &WildValue::key) > 0;
+  }
+
+  void weigh(int64_t i) {
+    const GradientRow& row = weighed_.emplace_back(g_, head_, rows_, products_, i);
+    for (const Pair& pair : row.pairs()) {
+      const int64_t at = products_.place(pair.key, i);
+      p_.values[at] = p_.sizes[at] = pair.weight;
+      read_wild_ = read_wild_ || std::isnan(pair.score);
+    }
+    read_wild_ = read_wild_ || (!row.pairs().empty() && reads_wild(i));
+  }
+
+  void differentiate_row(int64_t i, RangeWatch& range) {
+    GradientRow& row = weighed_[i];
+    if (row.pairs().empty()) {
+      return;
+    }
+    double delta = 0;
+    for (const Pair& pair : row.pairs()) {
+      delta += pair.weight * products_.dp.values[products_.place(pair.key, i)];
+    }
+    Spread lse = row.lse_spread();
+    // Past this, recomputed weights can have any size, and overflow.
+    lse.error = lse.error <= 1 ? lse.error : kUnjudged;
+    const Spread& of_delta = deltas_[i] = row.delta_spread(delta, lse);
+    const Format& operand = g_.model.format(Role::operand);
+    const int64_t group = g_.problem.dim("Hq") / g_.problem.dim("Hkv");
+    const auto queries = static_cast<double>(g_.problem.dim("Lq") * group);
+    const double over_queries = summation_variance(queries, g_.model.u);
+    const double over_keys =
+        summation_variance(static_cast<double>(row.pairs().size()), g_.model.u);
+    const GradientSums bias(form_, "bias", 0);
+    const GradientSums slopes(form_, "alibi_slopes", h_);
+    for (const Pair& pair : row.pairs()) {
+      const int64_t at = products_.place(pair.key, i);
+      const double p = pair.weight;
+      const double gap = products_.dp.values[at] - delta;
+      const double ds = p * gap;
+      const double cap_slope = g_.softcap > 0 ? 1 - square(pair.capped / g_.softcap) : 1;
+      const double relative = pair.score_variance + lse.variance + rounding_variance(g_.operand);
+      p_.errors[at] = pair.weight_error;
+      p_.variances[at] = p * p * (relative + over_queries) + square(usual_underflow(operand, p));
+
+      const double dt = cap_slope * ds;
+      const double slope_error = row.cap_slope_error(pair);
+      const double rounding_error =
+          pair.weight_error * (std::abs(gap) + pair.dp_error + of_delta.error) + p * pair.dp_error +
+          g_.operand * std::abs(ds);
+      const double reach = rounding_error + p * of_delta.error + slope_error * std::abs(ds);
+      const double own_error =
+          rounding_error +
+          g_.unscaled * underflow_error(operand, std::abs(dt) / g_.unscaled, reach / g_.unscaled);
+      const double ds_error = own_error + p * of_delta.error;
+      const double variance =
+          dt * dt * (relative + rounding_variance(g_.operand)) +
+          square(cap_slope * p) * pair.dp_variance + rounding_variance(slope_error * ds) +
+          square(g_.unscaled * usual_underflow(operand, std::abs(dt) / g_.unscaled)) +
+          (g_.model.format(Role::intermediate).flushes ? square(usual_underflow(operand, p) * gap)
+                                                       : 0);
+      dt_.values[at] = dt;
+      dt_.sizes[at] = std::abs(dt);
+      by_delta_[at] = cap_slope * p;
+      errors_beside_delta_[at] = own_error + slope_error * (std::abs(ds) + ds_error);
+      variances_beside_delta_[at] = variance + dt * dt * over_keys;
+      dt_.errors[at] = errors_beside_delta_[at] + by_delta_[at] * of_delta.error;
+      dt_.variances[at] =
+          variance + dt * dt * over_queries + square(by_delta_[at]) * of_delta.variance;
+      bias.add(rows_.place_in_bias(i, pair.key), ds, ds_error);
+      slopes.add(0, -ds * rows_.distance(i, pair.key), ds_error * rows_.distance(i, pair.key));
+      range.note(Role::operand, std::abs(ds) * std::max(1.0, std::abs(g_.scale)));
+      range.note(Role::intermediate, std::max(std::abs(products_.dp.values[at]), std::abs(gap)));
+    }
+    if (rows_.sink != -INFINITY) {
+      const double p = row.sink_weight();
+      const double growth = row.weight_growth(p, rows_.sink, row.sink_error() + lse.error) +
+                            g_.operand * p + operand.tiny;
+      GradientSums(form_, "sinks", h_)
+          .add(0, -p * delta, growth * std::abs(delta) + (p + growth) * of_delta.error);
+    }
+  }
+
+  void add_over_queries(const Factors& factors, const fast::Moments& rows,
+                        const GradientSums& sums) const {
+    Grid product(keys_ * rows.columns);
+    const auto add = [&](const Grid& left, Grid right, double* to) {
+      right.resize(width_ * rows.columns);
+      fast::multiply(keys_, width_, rows.columns, left.data(), right.data(), product.data());
+      std::transform(product.begin(), product.end(), to, to, std::plus());
+    };
+    add(factors.values, rows.values, sums.values);
+    add(factors.sizes, rows.sizes, sums.magnitudes);
+    add(factors.errors, rows.sizes, sums.budgets);
+    add(factors.variances, rows.squares, sums.variances);
+  }
+
+  // δ has one error for the whole row, so it meets the keys with their signs.
+  void write_grad_q() const {
+    const fast::Moments& k = head_.k;
+    const Grid values = over_keys(k, k.values, dt_.values);
+    const Grid sizes = over_keys(k, k.sizes, dt_.sizes);
+    const Grid errors = over_keys(k, k.sizes, errors_beside_delta_);
+    const Grid variances = over_keys(k, k.squares, variances_beside_delta_);
+    const Grid mean_key = over_keys(k, k.values, by_delta_);
+    const int64_t first_row = (b_ * g_.problem.dim("Hq") + h_) * g_.problem.dim("Lq") + first_;
+    const GradientSums sums(form_, "q", first_row * k.columns);
+    const double size = std::abs(g_.scale);
+    for (int64_t to = 0; to < rows_.count * k.columns; ++to) {
+      const Spread& delta = deltas_[to / k.columns];
+      const int64_t at = to % k.columns * width_ + to / k.columns;
+      sums.values[to] = g_.scale * values[at];
+      sums.magnitudes[to] = size * sizes[at];
+      sums.budgets[to] = size * (errors[at] + delta.error * std::abs(mean_key[at]));
+      sums.variances[to] = size * size * (variances[at] + delta.variance * square(mean_key[at]));
+    }
+  }
+
+  const GradientModel& g_;
+  const KeyHead& head_;
+  ClosedForm& form_;
+  QueryRows rows_;
+  int64_t width_;
+  int64_t first_key_;
+  int64_t keys_;
+  std::vector<WildValue> wild_q_;  // in `q` or `grad_out`
+  fast::Moments q_;                // scaled
+  PanelProducts products_;
+  int64_t b_;
+  int64_t h_;
+  int64_t first_;
+  bool read_wild_ = false;
+  std::vector<GradientRow> weighed_;
+  std::array<Spread, fast::kPanelWidth> deltas_;
+  Factors p_{static_cast<size_t>(keys_ * width_)};
+  Factors dt_{p_.values.size()};
+  Grid by_delta_ = Grid(p_.values.size());
+  Grid errors_beside_delta_ = Grid(p_.values.size());
+  Grid variances_beside_delta_ = Grid(p_.values.size());
+};
+
+}  // namespace
+
+bool add_panel(const GradientModel& shared, const KeyHead& head, PanelPlace place, ClosedForm& form,
+               RangeWatch& range) {
+  return GradientPanel(shared, head, form, place.b, place.h, place.first).run(range);
+}
+
+}  // namespace attncheck::reference

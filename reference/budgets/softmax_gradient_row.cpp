@@ -1,0 +1,138 @@
+#include "reference/budgets/softmax_gradient_row.h"
+
+namespace attncheck::reference {
+
+GradientRow::GradientRow(const GradientModel& shared, const KeyHead& head, const QueryRows& rows,
+                         const PanelProducts& panel, int64_t i)
+    : g_(shared), head_(head), rows_(rows), panel_(panel), i_(i) {
+  for (int64_t j = rows_.first_visible(i); j < rows_.end_visible(i); ++j) {
+    if (rows_.sees(i, j)) {
+      const double raw = panel_.raw.values[panel_.place(j, i)];
+      const double capped = g_.softcap > 0 ? g_.softcap * std::tanh(raw / g_.softcap) : raw;
+      pairs_.push_back({j, raw, capped, capped + rows_.offset(i, j)});
+      top_ = std::max(top_, pairs_.back().score);
+    }
+  }
+  if (pairs_.empty()) {
+    return;
+  }
+  double total = std::exp(rows_.sink - top_);
+  for (Pair& pair : pairs_) {
+    total += pair.weight = std::exp(pair.score - top_);
+  }
+  for (Pair& pair : pairs_) {
+    pair.weight /= total;
+  }
+  log_total_ = std::log(total);
+}
+
+// The model is the one that ScoreErrors states.
+void GradientRow::set_score_error(Pair& pair) const {
+  const fast::ScoreErrors& e = g_.scores;
+  const double r = std::abs(pair.raw);
+  const double s = std::abs(pair.score);
+  const double gap = std::abs(pair.score - top_);
+  const double squares = panel_.raw.squares[panel_.place(pair.key, i_)];
+  const double raw_error = e.per_size * panel_.raw.sizes[panel_.place(pair.key, i_)] +
+                           e.per_key_size * head_.key_sizes[pair.key] + 3 * e.stored * r;
+  const double nearest = std::max(r - raw_error, 0.0);
+  const double slope = g_.softcap > 0 ? std::min(4 * std::exp(-2 * nearest / g_.softcap), 1.0) : 1;
+  const double raw_variance = e.per_square * squares + e.per_peak * std::max(squares, r * r) +
+                              2 * e.stored_variance * r * r;
+  pair.score_error = slope * raw_error + e.exp + e.plain * (r + s + std::abs(top_) + rows_.base) +
+                     e.stored * (s + std::abs(pair.score - pair.capped) + gap) +
+                     e.tanh * std::abs(pair.capped);
+  // A score too large to square has no weight, or leaves its row unjudged.
+  pair.score_variance =
+      is_wild(s)
+          ? 0
+          : square(slope) * raw_variance + e.exp_variance +
+                e.plain_variance * (r * r + s * s + square(top_) + square(rows_.base)) +
+                e.stored_variance * (s * s + gap * gap) + e.tanh_variance * square(pair.capped);
+}
+
+double GradientRow::weight_growth(double weight, double score, double error) const {
+  return error < 1 ? weight * error * (1 + error) : std::exp(score - top_ - log_total_ + error);
+}
+
+// The weight, if the forward pass may have flushed it.
+double GradientRow::flushed_in_forward(const Pair& pair) const {
+  const Format& operand = g_.model.format(Role::operand);
+  const bool is_faint = operand.flushes && std::exp(pair.score - top_) < operand.tiny;
+  return is_faint ? pair.weight : 0;
+}
+
+Spread GradientRow::lse_spread() {
+  const ErrorModel& model = g_.model;
+  const auto keys = static_cast<double>(pairs_.size());
+  const double sizes = 1 + std::abs(top_) + std::abs(top_ + log_total_);
+  const double terms = model.unit(Role::summand) + 2 * g_.step;
+  const Format& summand = model.format(Role::summand);
+  double growth = 0;
+  double sigma = 0;
+  double underflow = 0;
+  for (Pair& pair : pairs_) {
+    set_score_error(pair);
+    growth += weight_growth(pair.weight, pair.score, pair.score_error);
+    sigma += pair.weight * std::sqrt(pair.score_variance);
+    underflow += summand.flushes ? flushed_in_forward(pair) : summand.tiny;
+  }
+  growth += rows_.sink == -INFINITY ? 0 : weight_growth(sink_weight(), rows_.sink, sink_error());
+  const double rest = -std::expm1(-log_total_) + growth;
+  const Spread merges = merging_spread(model, top_ + log_total_, keys, rest);
+  return {std::log1p(growth) + terms + kFew * model.a * sizes + keys * model.a + underflow +
+              merges.error,
+          square(sigma) + merges.variance + (summand.flushes ? square(underflow) : 0) +
+              rounding_variance(terms) + rounding_variance(model.a * sizes) +
+              summation_variance(keys, model.u)};
+}
+
+Spread GradientRow::delta_spread(double delta, const Spread& lse) {
+  const ErrorModel& model = g_.model;
+  const auto channels = static_cast<double>(panel_.grad_out.columns);
+  const auto keys = static_cast<double>(pairs_.size());
+  const Format& operand = model.format(Role::operand);
+  const double in_values = model.unit(Role::values);
+  const double per_size = model.a * (channels + 2) + g_.narrowing;
+  const double per_square =
+      summation_variance(channels + 2, model.u) + rounding_variance(g_.narrowing);
+  Spread spread;
+  double flushed = 0;
+  for (Pair& pair : pairs_) {
+    const int64_t at = panel_.place(pair.key, i_);
+    const double dp = panel_.dp.values[at];
+    const double growth = weight_growth(pair.weight, pair.score, pair.score_error + lse.error);
+    pair.weight_error = growth + g_.operand * (pair.weight + growth) +
+                        underflow_error(operand, pair.weight, growth);
+    pair.dp_error = per_size * panel_.dp.sizes[at] + g_.step * std::abs(dp);
+    pair.dp_variance =
+        per_square * std::max(panel_.dp.squares[at], dp * dp) + rounding_variance(g_.step * dp);
+    spread.error +=
+        pair.weight_error * (std::abs(dp) + pair.dp_error) +
+        pair.weight * (pair.dp_error + (model.a + in_values) * (keys + kFew) * panel_.dp.sizes[at]);
+    flushed += operand.flushes ? usual_underflow(operand, pair.weight) * std::abs(dp) : 0;
+    const double relative = pair.score_variance + rounding_variance(g_.operand);
+    spread.variance += square(pair.weight) *
+                       (relative * dp * dp + pair.dp_variance +
+                        summation_variance(keys, model.u + in_values) * panel_.dp.squares[at]);
+  }
+  for (int64_t c = 0; c < panel_.grad_out.columns; ++c) {
+    const double gradient = panel_.grad_out.sizes[i_ * panel_.grad_out.columns + c];
+    const double term = gradient * std::abs(panel_.out[c * panel_.width + i_]);
+    const double underflow = gradient * one_underflow(g_.output);
+    spread.error += (g_.output.unit + g_.step) * term + underflow;
+    spread.variance += rounding_variance((g_.output.unit + g_.step) * term) + square(underflow) +
+                       per_square * square(term);
+  }
+  spread.variance +=
+      square(flushed) + square(delta) * (lse.variance + rounding_variance(g_.operand) +
+                                         summation_variance(keys, in_values));
+  return spread;
+}
+
+double GradientRow::cap_slope_error(const Pair& pair) const {
+  const double own = g_.model.unit(Role::tanh) + g_.step + kFew * g_.model.a;
+  return g_.softcap > 0 ? 2 * own + pair.score_error / g_.softcap : 0;
+}
+
+}  // namespace attncheck::reference

@@ -1,0 +1,95 @@
+// One query in softmax's backward pass: its weights, and how wrong a kernel's weights, lse and δ
+// can be. softmax_gradients.cpp has the notation.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "reference/budgets/softmax_model.h"
+
+namespace attncheck::reference {
+
+// A row for each key or channel, and a column for each query of a panel.
+using Grid = std::vector<double>;
+
+// What all heads share.
+struct GradientModel {
+  GradientModel(const Problem& judged, const Precision& precision)
+      : problem(judged), model(judged, precision), scores(score_errors(judged, model)) {}
+
+  const Problem& problem;
+  ErrorModel model;
+  fast::ScoreErrors scores;
+  Format output = model.output();
+  double scale = problem.params.real("scale");
+  double softcap = problem.params.real("softcap");
+  double step = model.unit(Role::intermediate);
+  // p and dt are operands, and an eager kernel stores a few steps on the way to each.
+  double operand = model.unit(Role::operand) + 2 * step;
+  double narrowing = model.narrowing("v") + model.narrowing(kGradOut);
+  // dt may be scaled before it is rounded.
+  double unscaled = scale == 0 ? 1 : std::max(1.0, 1 / std::abs(scale));
+};
+
+// One query against one key that it sees.
+struct Pair {
+  int64_t key;
+  double raw;
+  double capped;
+  double score;
+  double weight = 0;
+  double score_error = 0;
+  double score_variance = 0;
+  double weight_error = 0;
+  double dp_error = 0;
+  double dp_variance = 0;
+};
+
+// The matrix products of a panel of queries with the keys that any of them can see.
+struct PanelProducts {
+  int64_t width;
+  int64_t first_key;
+  fast::Moments grad_out;
+  fast::Moments raw = {};  // scale·q·k
+  fast::Moments dp = {};
+  Grid out = {};  // filled in once the rows have their weights
+
+  int64_t place(int64_t key, int64_t query) const { return (key - first_key) * width + query; }
+};
+
+class GradientRow {
+ public:
+  // Works out the weights of the panel's query `i`.
+  GradientRow(const GradientModel& shared, const KeyHead& head, const QueryRows& rows,
+              const PanelProducts& panel, int64_t i);
+
+  const std::vector<Pair>& pairs() const { return pairs_; }
+
+  // These two also fill in the errors of the pairs, and have to come in this order.
+  Spread lse_spread();
+  // It covers both ways to δ: the sum over the keys, and the sum over the channels of `out`.
+  Spread delta_spread(double delta, const Spread& lse);
+
+  // p·(exp(error) − 1), also where p underflows and the error is large.
+  double weight_growth(double weight, double score, double error) const;
+  // Of 1 − tanh², which cancels where tanh saturates.
+  double cap_slope_error(const Pair& pair) const;
+  double sink_weight() const { return std::exp(rows_.sink - top_ - log_total_); }
+  double sink_error() const { return rows_.sink_error(g_.model, top_); }
+
+ private:
+  void set_score_error(Pair& pair) const;
+  double flushed_in_forward(const Pair& pair) const;
+
+  const GradientModel& g_;
+  const KeyHead& head_;
+  const QueryRows& rows_;
+  const PanelProducts& panel_;
+  int64_t i_;
+  std::vector<Pair> pairs_;
+  double top_ = rows_.sink;
+  double log_total_ = 0;
+};
+
+}  // namespace attncheck::reference
