@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include <array>
-#include <boost/context/detail/fcontext.hpp>
+#include <boost/context/fiber.hpp>
 #include <boost/context/protected_fixedsize_stack.hpp>
 #include <cstring>
 #include <memory>
@@ -16,8 +16,7 @@ constinit thread_local Running running = {};
 
 namespace {
 
-// The layer under boost::context::fiber. It can drop a faulty block's threads without unwinding.
-namespace fibers = boost::context::detail;
+using boost::context::fiber;
 
 constexpr int kCopyBytes = 16;
 
@@ -31,11 +30,23 @@ class Stack {
   Stack& operator=(const Stack&) = delete;
   ~Stack() { allocator_.deallocate(memory_); }
 
+  // As an allocator for a fiber, which borrows the memory.
+  struct Loan {
+    boost::context::stack_context memory;
+
+    boost::context::stack_context allocate() const { return memory; }
+    void deallocate(boost::context::stack_context& /*returned*/) const {}
+  };
+
   // The tops are staggered, or a warp's 32 frames would compete for the same cache sets.
-  fibers::fcontext_t start(int thread, void (*entry)(fibers::transfer_t)) {
-    const int stagger = thread % kLanes * 128;
-    return fibers::make_fcontext(static_cast<char*>(memory_.sp) - stagger, kStackBytes - stagger,
-                                 entry);
+  Loan lend_to(int thread) const {
+    // Boost rounds a stack's top down to a multiple of this.
+    constexpr int kStep = 256;
+    const int stagger = thread % kLanes * kStep;
+    Loan loan{memory_};
+    loan.memory.sp = static_cast<char*>(memory_.sp) - stagger;
+    loan.memory.size -= stagger;
+    return loan;
   }
 
  private:
@@ -49,8 +60,8 @@ struct PendingCopy {
 };
 
 struct Thread {
-  fibers::fcontext_t context = nullptr;  // null until it first has to wait
   std::unique_ptr<Stack> stack;
+  fiber context;  // empty except while it waits
   std::vector<PendingCopy> copies;
 };
 
@@ -90,7 +101,7 @@ class Scheduler {
 
   [[noreturn]] void stop(const Fault& fault) {
     fault_ = fault;
-    fibers::jump_fcontext(caller_, nullptr);
+    switch_to(std::move(caller_), threads_[running.thread].context);
     __builtin_unreachable();
   }
 
@@ -124,13 +135,19 @@ class Scheduler {
   std::vector<PendingCopy>& copies() { return threads_[running.thread].copies; }
 
  private:
-  static void enter(fibers::transfer_t from);
+  // Returns the fiber that is to go on.
+  fiber run_threads();
 
-  // Whoever is resumed files the context that was left.
-  static void file(fibers::transfer_t from) {
-    if (from.data != nullptr) {
-      *static_cast<fibers::fcontext_t*>(from.data) = from.fctx;
+  // Whoever is resumed files the fiber that was left. One that has ended is empty.
+  void file(fiber&& left) {
+    if (left) {
+      *leaving_ = std::move(left);
     }
+  }
+
+  void switch_to(fiber&& next, fiber& leaving) {
+    leaving_ = &leaving;
+    file(std::move(next).resume());
   }
 
   void release_block() {
@@ -158,14 +175,22 @@ class Scheduler {
     return threads_[running.thread];
   }
 
-  void resume(Thread& thread, fibers::fcontext_t* leaving) {
-    if (thread.context == nullptr) {
-      if (!thread.stack) {
-        thread.stack = std::make_unique<Stack>();
-      }
-      thread.context = thread.stack->start(running.thread, enter);
+  void resume(Thread& thread, fiber& leaving) {
+    if (!thread.context) {
+      start(thread);
     }
-    file(fibers::jump_fcontext(thread.context, static_cast<void*>(leaving)));
+    switch_to(std::move(thread.context), leaving);
+  }
+
+  void start(Thread& thread) {
+    if (!thread.stack) {
+      thread.stack = std::make_unique<Stack>();
+    }
+    const auto enter = [this](fiber&& left) {
+      file(std::move(left));
+      return run_threads();
+    };
+    thread.context = fiber(std::allocator_arg, thread.stack->lend_to(running.thread), enter);
   }
 
   void count_switch() {
@@ -180,7 +205,7 @@ class Scheduler {
     Thread& self = threads_[running.thread];
     Thread& next = pick_next();
     if (&next != &self) {
-      resume(next, &self.context);
+      resume(next, self.context);
     }
   }
 
@@ -190,7 +215,8 @@ class Scheduler {
   BlockShape shape_{};
   const std::function<void()>* body_ = nullptr;
   int64_t work_limit_ = 0;
-  fibers::fcontext_t caller_ = nullptr;
+  fiber caller_;
+  fiber* leaving_ = nullptr;
   Fault fault_{};
   ReadyList ready_;
   int finished_ = 0;
@@ -206,21 +232,19 @@ constinit thread_local Scheduler* scheduler = nullptr;
 
 // A thread that ends hands its stack to the next one if that has not started, so a kernel whose
 // threads never wait runs as a plain loop.
-void Scheduler::enter(fibers::transfer_t from) {
-  file(from);
-  Scheduler& self = *scheduler;
+fiber Scheduler::run_threads() {
   while (true) {
-    (*self.body_)();
-    if (!self.copies().empty()) {
+    (*body_)();
+    if (!copies().empty()) {
       fault("it ended without waiting for its asynchronous copies");
     }
-    self.count_switch();
-    if (++self.finished_ == self.shape_.threads) {
-      self.stop({});
+    count_switch();
+    if (++finished_ == shape_.threads) {
+      return std::move(caller_);
     }
-    Thread& next = self.pick_next();
-    if (next.context != nullptr) {
-      self.resume(next, nullptr);
+    Thread& next = pick_next();
+    if (next.context) {
+      return std::move(next.context);
     }
   }
 }
@@ -233,8 +257,8 @@ int64_t Scheduler::run(const BlockShape& shape, const std::function<void()>& bod
   finished_ = 0;
   at_barrier_ = 0;
   votes_ = false;
+  fault_ = {};
   for (int thread = 0; thread < shape.threads; ++thread) {
-    threads_[thread].context = nullptr;
     threads_[thread].copies.clear();
     warps_[thread / kLanes].arrived = 0;
   }
@@ -242,7 +266,11 @@ int64_t Scheduler::run(const BlockShape& shape, const std::function<void()>& bod
   running = {.shared = shared_.data(), .shared_bytes = shape.shared_bytes};
   ready_.clear();
   release_block();
-  resume(pick_next(), &caller_);
+  resume(pick_next(), caller_);
+  // This unwinds the threads of a block that was stopped.
+  for (int thread = 0; thread < shape.threads; ++thread) {
+    threads_[thread].context = {};
+  }
   if (fault_.what != nullptr) {
     throw KernelFault(fmt::format(
         "thread {}: {}", fault_.thread,
