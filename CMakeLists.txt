@@ -28,3 +28,6 @@ add_subdirectory(golden)
 add_subdirectory(tools)
 
 include(cmake/Install.cmake)
+if(ATTNCHECK_TESTS)
+  include(cmake/Sanitized.cmake)
+endif()

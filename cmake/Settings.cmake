@@ -20,9 +20,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # In a united build it takes each source file for a header.
   list(APPEND attncheck_cxx_options -Wno-subobject-linkage)
 endif()
+set(attncheck_sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 if(ATTNCHECK_SANITIZE)
-  list(APPEND attncheck_cxx_options -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_link_options(-fsanitize=address,undefined)
+  list(APPEND attncheck_cxx_options ${attncheck_sanitizers})
+  add_link_options(${attncheck_sanitizers})
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${attncheck_cxx_options}>")
 

@@ -26,4 +26,5 @@ attncheck_library(core
   PRIVATE OpenMP::OpenMP_CXX Libzip::Libzip)
 attncheck_variant_sources(core core/schemas/variants.inc schemas/NAME.cpp REQUIRED)
 
-attncheck_test(core SOURCES case_test.cpp problem_test.cpp tensor_test.cpp LIBRARIES attncheck_core)
+attncheck_test(core SOURCES case_test.cpp problem_test.cpp schema_test.cpp tensor_test.cpp
+  LIBRARIES attncheck_core)

@@ -15,7 +15,7 @@ attncheck_library(cli SOURCES
   cli/list.cpp
   cli/loose_files.cpp
   cli/loose_names.cpp
-    cli/loose_params.cpp
+  cli/loose_params.cpp
   cli/report.cpp
   cli/session.cpp
   PUBLIC attncheck_adapters attncheck_bench attncheck_golden attncheck_optimized attncheck_selftest)

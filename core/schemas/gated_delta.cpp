@@ -30,6 +30,7 @@ Variant gated_delta() {
           .params = {scale_param("null")},
           .dims = {{"B", Counts::batch_items, {independent}},
                    {"N", Counts::sequences},
+                   {"N+1", Counts::sequences, {derived}},
                    {"Hq", Counts::query_heads, {independent}},
                    {"H", Counts::heads, {independent}},
                    {"L", Counts::tokens, {causal}},

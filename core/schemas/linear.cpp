@@ -37,6 +37,7 @@ Variant linear() {
                      {"epsilon", Kind::non_negative, fmt::format("{}", kDefaultEpsilon)}},
           .dims = {{"B", Counts::batch_items, {independent}},
                    {"N", Counts::sequences},
+                   {"N+1", Counts::sequences, {derived}},
                    {"H", Counts::heads, {independent}},
                    {"L", Counts::tokens, {causal}},
                    {"D", Counts::channels},

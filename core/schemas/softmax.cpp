@@ -120,6 +120,7 @@ Variant softmax() {
                  {"empty_rows", Kind::word, R"("zero")", {"zero", "any"}, /*only_judges=*/true}},
       .dims = {{"B", Counts::batch_items, {independent}},
                {"N", Counts::sequences},
+               {"N+1", Counts::sequences, {derived}},
                {"Hq", Counts::query_heads, {independent}},
                {"Hkv", Counts::heads, {independent}},
                {"Lq", Counts::tokens},
