@@ -20,6 +20,7 @@ attncheck_library(core
     tensor.cpp
     tensor_files.cpp
     variant.cpp
+    presentations/presentation.cpp
     schemas/common.cpp
     schemas/packing.cpp
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json

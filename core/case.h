@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <string>
 
 #include "core/params.h"
@@ -12,6 +13,8 @@ namespace attncheck {
 
 inline constexpr int kCaseFormat = 1;
 
+struct Example;
+
 struct Case {
   std::string variant;
   Params params;
@@ -20,6 +23,8 @@ struct Case {
   TensorMap budgets;   // stored as budget.OUTPUT
   Params annotations;  // further keys of the `attncheck` metadata entry, such as `replay`
   Metadata metadata;   // other metadata entries, kept as they are
+  // Of a case that is derived from a presented one. No file holds it.
+  std::shared_ptr<const Example> example = {};
 };
 
 bool holds_case(const TensorFile& file);

@@ -41,6 +41,8 @@ struct Traits {
   Names differentiates;
   Names replay_options;         // that `replay` needs beside its name
   std::string replay_function;  // its name in Python, if no command line can load it
+  // The first tensor of each spelling of a presentation that it takes. It gets no other.
+  Names asks_for = {};
 };
 
 class Implementation {

@@ -5,6 +5,7 @@
 
 #include "core/binder.h"
 #include "core/error.h"
+#include "core/presentations/presentation.h"
 
 namespace attncheck {
 namespace {
@@ -32,6 +33,32 @@ Tensor rounded_input(const TensorSpec& spec, const Tensor& tensor, DType dtype) 
            tensor.at(*index), name_of(dtype));
   }
   return tensor.cast(dtype);
+}
+
+Problem bind_plain(const Variant& variant, const Case& unchecked) {
+  Binder binder(variant, unchecked);
+  variant.declare(binder);
+  Problem problem = binder.finish();
+  std::ranges::copy(presentation_tensors(variant), std::back_inserter(problem.absent));
+  problem.example = unchecked.example;
+  return problem;
+}
+
+Problem bind_any_form(const Variant& variant, const Case& unchecked) {
+  for (const std::string& name : presentation_tensors(variant)) {
+    if (!unchecked.inputs.contains(name)) {
+      continue;
+    }
+    const auto [presentation, spelling] = chosen_by(variant, name);
+    if (presentation == nullptr) {
+      refuse("tensor '{}' needs {}", name, join(presentation_markers(variant), " or "));
+    }
+    Problem plain = bind_plain(variant, presentation->read(unchecked));
+    plain.example = std::make_shared<Example>(
+        Example{presentation, spelling, presentation->describe(unchecked, plain), plain.inputs});
+    return plain;
+  }
+  return bind_plain(variant, unchecked);
 }
 
 }  // namespace
@@ -85,7 +112,7 @@ Problem Problem::forward() const {
 }
 
 Case Problem::to_case() const {
-  return {.variant = variant->name, .params = given, .inputs = inputs};
+  return {.variant = variant->name, .params = given, .inputs = inputs, .example = example};
 }
 
 TensorMap Problem::allocate_outputs() const {
@@ -109,9 +136,7 @@ std::string Problem::describe_dims() const {
 Problem validate(const Case& unchecked) {
   const Variant& variant = find_variant(unchecked.variant);
   try {
-    Binder binder(variant, unchecked);
-    variant.declare(binder);
-    return binder.finish();
+    return bind_any_form(variant, unchecked);
   } catch (const InputError& error) {
     refuse("{}: {}", variant.name, error.what());
   }

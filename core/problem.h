@@ -63,6 +63,9 @@ struct Problem {
   std::map<std::string, int64_t, std::less<>> dims;
   // Set only for the oracle, when it judges part of a case. Kernels always get whole cases.
   std::map<std::string, Origin, std::less<>> origins;
+  // See core/presentations/presentation.h.
+  std::shared_ptr<const Example> example = {};
+  bool is_presented = false;
 
   const Tensor& input(std::string_view name) const;
   // Null for an optional tensor that the case lacks.
@@ -85,7 +88,8 @@ struct Problem {
   std::string describe_dims() const;
 };
 
-// Throws InputError, naming the tensor or parameter, what was expected and what was found.
+// Throws InputError, naming the tensor or parameter, what was expected and what was found. A
+// presented case is read back to its plain problem.
 Problem validate(const Case& unchecked);
 
 // What --dtype asks for: a storage type, and types for tensors by name.

@@ -12,6 +12,7 @@
 namespace attncheck {
 
 class Binder;
+class Presentation;
 
 // A property that a variant has whenever its parameters have these values.
 struct Claim {
@@ -31,6 +32,7 @@ struct Variant {
   void (*declare)(Binder&);
   // Beyond the properties that every variant has.
   std::vector<Claim> claims = {};
+  std::vector<const Presentation*> presentations = {};
 
   bool has_param(std::string_view param) const;
 

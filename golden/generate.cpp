@@ -5,7 +5,9 @@
 #include <sstream>
 
 #include "core/error.h"
+#include "core/hash.h"
 #include "core/parallel.h"
+#include "core/presentations/presentation.h"
 #include "golden/answers.h"
 #include "golden/designs/sketch.h"
 
@@ -50,9 +52,11 @@ void make_vector(Job& job, const GenerateOptions& options) {
   Sketch sketch(*job.family, *job.design, job.dtype, options.seed, selection.dims,
                 selection.params_for(find_variant(job.family->variant)));
   job.family->draw(sketch);
-  const Problem problem = sketch.finish();
+  const Problem problem = selection.with_needs(sketch.finish(), mix(options.seed, job.id()));
   require_affordable(problem);
   Case vector = with_answers(problem, options.contract);
+  const Problem& stored = as_read(problem);
+  vector.inputs = stored.inputs;
   // The seed is text, because JavaScript would round a number past 2^53.
   vector.annotations = Params()
                            .with_word("id", job.id())
@@ -61,8 +65,8 @@ void make_vector(Job& job, const GenerateOptions& options) {
                            .with_word("contract", options.contract.name())
                            .with_word("seed", std::to_string(options.seed));
   for (const std::string& dim : problem.variant->dim_names()) {
-    if (problem.dims.contains(dim)) {
-      vector.annotations = vector.annotations.with_integer("dims." + dim, problem.dim(dim));
+    if (stored.dims.contains(dim)) {
+      vector.annotations = vector.annotations.with_integer("dims." + dim, stored.dim(dim));
     }
   }
   std::ostringstream stream;

@@ -1,11 +1,24 @@
 #include "golden/selection.h"
 
 #include "core/error.h"
+#include "properties/presentations/presentation_suite.h"
 
 namespace attncheck::golden {
 
 bool Selection::has_variant(const std::string& variant) const {
   return variants.empty() || contains(variants, variant);
+}
+
+Problem Selection::with_needs(const Problem& problem, uint64_t seed) const {
+  Problem presented = presented_as_needed(problem, always, dims, seed);
+  const Limits limits{.needed = always};
+  if (const auto objection = limits.objection(presented)) {
+    refuse("{}", *objection);
+  }
+  if (presented.example && !dims.allows_all(as_read(presented).dims)) {
+    refuse("{} is outside --dim", as_read(presented).describe_dims());
+  }
+  return presented;
 }
 
 Params Selection::params_for(const Variant& variant) const {

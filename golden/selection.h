@@ -14,11 +14,15 @@ struct Selection {
   std::vector<DType> dtypes;
   DimRules dims;
   Params params;
+  Names always = {};
 
   // Refuses a variant, a dimension or a parameter that is unknown, or has a value that it cannot.
   void require_valid() const;
 
   bool has_variant(const std::string& variant) const;
+
+  // The problem with all that --always names, if need be in a presentation. Refuses any other.
+  Problem with_needs(const Problem& problem, uint64_t seed) const;
 
   // The fixed parameters that this variant has.
   Params params_for(const Variant& variant) const;

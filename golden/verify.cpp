@@ -4,7 +4,9 @@
 #include <mutex>
 
 #include "core/error.h"
+#include "core/hash.h"
 #include "core/parallel.h"
+#include "core/presentations/presentation.h"
 #include "golden/stored_vector.h"
 #include "properties/checks/properties.h"
 #include "properties/comparison.h"
@@ -38,6 +40,14 @@ struct Attempt {
 
 Attempt declined(const std::string& reason) {
   return {.mark = {Outcome::skipped, reason}, .declared = true};
+}
+
+// Gives the vector the presentation that --always names. False if it lacks something else.
+bool meet_needs(StoredVector& vector, const Selection& selection) try {
+  vector.problem = selection.with_needs(vector.problem, mix(0, vector.entry.id));
+  return true;
+} catch (const InputError&) {
+  return false;
 }
 
 // The types and sizes that were named. A suite need not reach the ends of a range.
@@ -119,7 +129,7 @@ class Verifier {
       ids.push_back(entry.id);
       try {
         StoredVector vector = load_vector(folder, entry);
-        if (is_selected(vector, options_)) {
+        if (is_selected(vector, options_) && meet_needs(vector, options_.selection)) {
           vectors_.push_back(std::move(vector));
         }
       } catch (const InputError& error) {
@@ -205,8 +215,10 @@ class Verifier {
     gate.oracles["50 digits"] = gate.cases;
     coverage_.finish(gate);
     const Selection& selection = options_.selection;
-    gate.limits =
-        limits_in({.dtypes = selection.dtypes, .dims = selection.dims, .params = selection.params});
+    gate.limits = limits_in({.dtypes = selection.dtypes,
+                             .dims = selection.dims,
+                             .params = selection.params,
+                             .always = selection.always});
   }
 
   void record_coverage(size_t i, size_t who) {
@@ -217,7 +229,7 @@ class Verifier {
       coverage_.expect({.variant = problem.variant->name,
                         .implementation = names_[who],
                         .gradients = problem.has_gradients(),
-                        .topics = named_topics(options_.selection, problem)});
+                        .topics = named_topics(options_.selection, as_read(problem))});
     }
     const auto number = static_cast<int64_t>(i);
     coverage_.add({number, problem},

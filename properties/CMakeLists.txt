@@ -58,6 +58,7 @@ attncheck_library(properties
     models/config.cpp
     models/known_models.cpp
     models/model.cpp
+    presentations/presentation_suite.cpp
     variants/magnitudes.cpp
     variants/packing.cpp
     variants/parts.cpp

@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "core/error.h"
+#include "core/presentations/presentation.h"
 #include "judge/score.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
@@ -72,7 +73,7 @@ class Comparer {
     }
     comparison_.variant = problem_.variant->name;
     comparison_.dtype = name_of(problem_.storage);
-    comparison_.dims = problem_.describe_dims();
+    comparison_.dims = as_read(problem_).describe_dims();
     comparison_.params = problem_.params.json().dump();
     comparison_.part = part_.describe();
     comparison_.oracle = judged_.empty() ? "not needed" : expectation_->oracle();
@@ -91,7 +92,7 @@ class Comparer {
     if (!key && implementation != nullptr && part_.describe().empty()) {
       key = read_out_weights(problem_, *implementation, saved.contract);
     }
-    return diagnosis.lines(key);
+    return diagnosis.lines(key ? key : locate_worst_row(witness, saved.contract));
   }
 
   // With zeros in the rows that are not judged.

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "core/hash.h"
+#include "core/presentations/presentation.h"
 #include "properties/checks/sparse.h"
 
 namespace attncheck {
@@ -195,13 +196,12 @@ class CallBuffers {
 
 Execution execute(const Implementation& implementation, const Problem& problem,
                   const Views& views) {
-  std::optional<CallBuffers> buffers;
   try {
-    buffers.emplace(implementation, problem, views);
+    const Problem presented = as_presented_to(implementation.traits(), problem);
+    return CallBuffers(implementation, presented, views).run(presented, std::nullopt);
   } catch (const Unsupported& refusal) {
     return {{RunResult::Status::unsupported, refusal.what()}};
   }
-  return buffers->run(problem, std::nullopt);
 }
 
 Series::Series(const Implementation& implementation) : implementation_(implementation) {
@@ -212,7 +212,14 @@ Series::Series(const Implementation& implementation) : implementation_(implement
   }
 }
 
-Execution Series::execute(const Problem& problem, Turn turn) {
+Execution Series::execute(const Problem& plain, Turn turn) {
+  const Problem problem = as_presented_to(implementation_.traits(), plain);
+  // Other contents may give a presentation other shapes, which then need memory of their own.
+  Layouts::key_type layout(turn.place, {});
+  for (const auto& [name, tensor] : problem.inputs) {
+    layout.second.push_back(tensor.shape());
+  }
+  turn.place = layouts_.try_emplace(layout, static_cast<int>(layouts_.size())).first->second;
   std::shared_ptr<CallBuffers>& buffers = places_[turn.place];
   if (buffers) {
     buffers->mark_outputs();

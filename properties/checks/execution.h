@@ -41,6 +41,7 @@ struct Views {
   std::optional<Spread> spread = {};
 };
 
+// The implementation gets the problem in the presentation that it asks for.
 Execution execute(const Implementation& implementation, const Problem& problem,
                   const Views& views = {});
 
@@ -79,13 +80,17 @@ class Series {
  public:
   explicit Series(const Implementation& implementation);
 
-  Execution execute(const Problem& problem, Turn turn);
+  Execution execute(const Problem& plain, Turn turn);
 
  private:
+  // From a turn's place and its inputs' shapes to the place that it gets.
+  using Layouts = std::map<std::pair<int, std::vector<Shape>>, int>;
+
   const Implementation& implementation_;
   int64_t number_;
   std::unique_lock<std::recursive_mutex> reservation_;
   std::map<int, std::shared_ptr<CallBuffers>> places_;
+  Layouts layouts_;
 };
 
 }  // namespace attncheck

@@ -43,7 +43,8 @@ void check_offsets(Trial& trial, const TensorSpec& spec, int axis,
 Check large_offsets(Subject& /*subject*/) {
   return [](Trial& trial) {
     std::set<std::string> left_out;
-    for (const TensorSpec& spec : trial.problem().input_specs) {
+    const Problem presented = trial.presented();
+    for (const TensorSpec& spec : presented.input_specs) {
       for (int axis = 0; axis < std::ssize(spec.shape); ++axis) {
         if (spec.shape[axis] > 1 && element_count(spec.shape) > 0) {
           check_offsets(trial, spec, axis, left_out);

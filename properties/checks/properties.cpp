@@ -9,6 +9,7 @@
 #include "properties/checks/scale_sign.h"
 #include "properties/checks/state_carry.h"
 #include "properties/checks/visible_nan.h"
+#include "properties/presentations/presentation_suite.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
@@ -138,7 +139,7 @@ const Property& find_property(std::string_view name) {
 Check prepare_check(const Property& property, Subject& subject) {
   const auto own = subject.suite.checks.find(property.name);
   const Prepare prepare = own == subject.suite.checks.end() ? property.prepare : own->second;
-  return prepare != nullptr ? prepare(subject) : Check();
+  return with_variations(prepare != nullptr ? prepare(subject) : Check(), subject, property.name);
 }
 
 }  // namespace attncheck

@@ -32,8 +32,9 @@ struct Property {
   bool is_promise = false;    // breaking it is only a finding, unless it is required
   Size smallest = Size::tiny;
   Pass pass = Pass::forward;
-  std::string claimed_as = {};  // the name in a schema's claims, if it is another
-  int64_t large_cases = 0;      // if above 0, it runs only under --large, on this many cases
+  std::string claimed_as = {};    // the name in a schema's claims, if it is another
+  int64_t large_cases = 0;        // if above 0, it runs only under --large, on this many cases
+  std::string needs_tensor = {};  // if set, it is about the presentation that this one chooses
 
   bool applies_to(const Variant& variant) const;
   bool runs_with(bool gradients) const {

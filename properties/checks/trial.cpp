@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/hash.h"
+#include "core/presentations/presentation.h"
 #include "judge/score.h"
 #include "properties/variants/suite.h"
 
@@ -46,6 +47,21 @@ const reference::Allowance& Trial::allowance(Expectation& derived,
   return derived.allowances(contract_).outputs.at(output);
 }
 
+Problem Trial::presented() const {
+  return as_presented_to(implementation_.traits(), problem());
+}
+
+Problem Trial::in_form_of_subject(Problem derived) const {
+  derived.example = derived.example ? derived.example : problem().example;
+  return derived;
+}
+
+std::optional<TensorMap> Trial::run_hostile(const Problem& problem, const std::string& when) try {
+  return run(problem, when);
+} catch (const BadRerun& fault) {
+  throw Violation(fault.what());
+}
+
 bool Trial::is_inside_limits(const Problem& problem, const std::string& when) {
   const auto objection = subject_.limits.objection(problem);
   if (objection) {
@@ -59,7 +75,7 @@ std::optional<TensorMap> Trial::run(const Problem& problem, const std::string& w
   if (!is_inside_limits(problem, when)) {
     return std::nullopt;
   }
-  return accept(problem, execute(implementation_, problem, views), when);
+  return accept(problem, execute(implementation_, in_form_of_subject(problem), views), when);
 }
 
 std::optional<TensorMap> Trial::run(Series& series, const Problem& problem, const Turn& turn,
@@ -67,7 +83,7 @@ std::optional<TensorMap> Trial::run(Series& series, const Problem& problem, cons
   if (!is_inside_limits(problem, when)) {
     return std::nullopt;
   }
-  return accept(problem, series.execute(problem, turn), when);
+  return accept(problem, series.execute(in_form_of_subject(problem), turn), when);
 }
 
 std::optional<TensorMap> Trial::accept(const Problem& problem, Execution execution,

@@ -80,7 +80,13 @@ class Trial {
   std::optional<TensorMap> run(const Problem& problem, const std::string& when,
                                const Views& views = {});
 
-  // The same for calls between which the kernel gets no other.
+  // The same for inputs on which only a promise says what happens, so that a crash just breaks it.
+  std::optional<TensorMap> run_hostile(const Problem& problem, const std::string& when);
+
+  // The subject as the implementation gets it.
+  Problem presented() const;
+
+  // As run(), for calls between which the kernel gets no other.
   Series begin_series() const { return Series(implementation_); }
   std::optional<TensorMap> run(Series& series, const Problem& problem, const Turn& turn,
                                const std::string& when);
@@ -108,6 +114,7 @@ class Trial {
   void leave_out(std::string reason) { left_out_.push_back(std::move(reason)); }
 
  private:
+  Problem in_form_of_subject(Problem derived) const;
   bool is_inside_limits(const Problem& problem, const std::string& when);
   std::optional<TensorMap> accept(const Problem& problem, Execution execution,
                                   const std::string& when);

@@ -47,4 +47,7 @@ Problem with_marked_keys(const Problem& problem, int64_t first);
 // from it, explains it.
 std::optional<std::string> infer_wrong_key(const Witness& witness, const Contract& contract);
 
+// Where the presentation of a saved result's case keeps the keys of its worst row.
+std::optional<std::string> locate_worst_row(const Witness& witness, const Contract& contract);
+
 }  // namespace attncheck

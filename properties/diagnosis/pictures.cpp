@@ -7,6 +7,7 @@
 #include "judge/score.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
+#include "properties/presentations/presentation_suite.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
@@ -214,6 +215,9 @@ std::vector<Picture> picture_result(const Problem& whole, Expectation& judged,
     runnable.implementation = judged.problem().origins.empty() ? source.implementation : nullptr;
     const auto patterns = attention_patterns(whole, contract, runnable, score->worst_index);
     pictures.insert(pictures.begin(), patterns.begin(), patterns.end());
+    if (const PresentationSuite* presentation = presentation_suite_of(whole)) {
+      pictures.insert(pictures.begin(), presentation->picture(whole, score->worst_index));
+    }
   }
   return pictures;
 }

@@ -6,6 +6,7 @@
 
 #include "core/layout.h"
 #include "properties/diagnosis/hypotheses.h"
+#include "properties/presentations/presentation_suite.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
@@ -85,6 +86,16 @@ std::vector<Hypothesis> other_readings(const Evidence& evidence) {
   std::vector<Hypothesis> all = shifted_lse_readings(evidence);
   if (worst_row_sees_no_key(evidence)) {
     all.push_back(nonzero_empty_rows(evidence));
+  }
+  const PresentationSuite* presentation = presentation_suite_of(problem);
+  for (const Misreading& one :
+       presentation ? presentation->misreadings(problem) : std::vector<Misreading>()) {
+    // The gate shows another case than its witnesses.
+    const bool is_shown = witness.grading == Grading::given_inputs;
+    all.push_back(
+        {one.description,
+         "the output matches " + one.description + (is_shown ? ": " + one.first_place : ""),
+         one.presented, witness.outputs});
   }
   const auto conventions = suite_for(problem.variant->name).conventions;
   for (const Convention& convention : conventions ? conventions(problem) : Conventions()) {

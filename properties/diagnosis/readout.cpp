@@ -7,6 +7,7 @@
 #include "judge/score.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
+#include "properties/presentations/presentation_suite.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
@@ -29,6 +30,38 @@ struct WrongWeight {
   auto rank() const { return std::tuple(hidden_by.has_value(), got == 0, share); }
 };
 
+// Where a presentation keeps that key, as the end of a line.
+std::string place_of(const Problem& problem, const Shape& row, std::optional<int64_t> key) {
+  const PresentationSuite* suite = presentation_suite_of(problem);
+  return suite == nullptr ? "" : "; " + suite->describe_place(problem, row, key);
+}
+
+std::optional<Shape> worst_row(const Judgement& judgement) {
+  const bool has_one = !judgement.scores.empty() && judgement.scores.front().over_budget > 0;
+  return has_one ? std::optional(judgement.scores.front().worst_index) : std::nullopt;
+}
+
+// What is left to say of a presented problem where no key is to blame.
+std::optional<std::string> place_alone(const Problem& problem, const std::optional<Shape>& row) {
+  if (!problem.example || !row) {
+    return std::nullopt;
+  }
+  return fmt::format("the worst element is out{}{}", to_string(*row),
+                     place_of(problem, *row, std::nullopt));
+}
+
+std::optional<Shape> worst_presented_row(const Problem& problem,
+                                         const Implementation& implementation,
+                                         const Contract& contract) {
+  const Execution execution = problem.example ? execute(implementation, problem) : Execution();
+  if (!execution.done() || execution.outputs.empty()) {
+    return std::nullopt;
+  }
+  Expectation expectation(problem, /*digits50_work=*/0);
+  return worst_row(
+      judge(expectation, execution.outputs, contract, {Grading::off, /*find_tightest=*/false}));
+}
+
 std::string describe(const WrongWeight& wrong, const Problem& problem) {
   const Shape& shape = problem.output_specs[0].shape;
   const std::string where =
@@ -36,8 +69,10 @@ std::string describe(const WrongWeight& wrong, const Problem& problem) {
                               : "";
   const std::string start = fmt::format("query {}{} gives weight {:.3g} to key {}", wrong.row[2],
                                         where, wrong.got, wrong.key);
-  return wrong.hidden_by ? fmt::format("{}, which {} hides", start, *wrong.hidden_by)
-                         : fmt::format("{}, which should get {:.3g}", start, wrong.expected);
+  const std::string place = place_of(problem, wrong.row, wrong.key);
+  return wrong.hidden_by
+             ? fmt::format("{}, which {} hides{}", start, *wrong.hidden_by, place)
+             : fmt::format("{}, which should get {:.3g}{}", start, wrong.expected, place);
 }
 
 std::optional<WrongWeight> worst_weight(const Problem& problem,
@@ -151,8 +186,18 @@ Problem with_marked_keys(const Problem& problem, int64_t first) {
 std::optional<std::string> read_out_weights(const Problem& problem,
                                             const Implementation& implementation,
                                             const Contract& contract, const Limits& limits) {
+  // One-hot values would say nothing of what is read from outside the plain problem.
+  const auto row = worst_presented_row(problem, implementation, contract);
+  const PresentationSuite* suite = presentation_suite_of(problem);
+  if (auto stray =
+          row ? suite->find_stray_read(problem, *row, implementation, contract) : std::nullopt) {
+    return stray;
+  }
   if (const auto worst = worst_weight(problem, implementation, contract, limits)) {
     return describe(*worst, problem);
+  }
+  if (row) {
+    return place_alone(problem, row);
   }
   const auto worst = worst_backward_weight(problem, implementation, contract);
   return worst ? std::optional("in the backward pass, " + describe(*worst, problem)) : std::nullopt;
@@ -232,8 +277,14 @@ std::optional<std::string> infer_wrong_key(const Witness& witness, const Contrac
     return describe({row, key, weight, 0, 0, hidden_by}, problem);
   }
   return fmt::format(
-      "query {} (batch item {}, head {}) gives too {} weight to key {}, and is otherwise right",
-      row[2], row[0], row[1], weight < 0 ? "little" : "much", key);
+      "query {} (batch item {}, head {}) gives too {} weight to key {}, and is otherwise right{}",
+      row[2], row[0], row[1], weight < 0 ? "little" : "much", key, place_of(problem, row, key));
+}
+
+std::optional<std::string> locate_worst_row(const Witness& witness, const Contract& contract) {
+  return witness.problem.example
+             ? place_alone(witness.problem, worst_row(Hearing(witness).under(contract)))
+             : std::nullopt;
 }
 
 }  // namespace attncheck

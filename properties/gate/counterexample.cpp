@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/presentations/presentation.h"
 #include "reference/table.h"
 
 namespace attncheck {
@@ -33,15 +34,18 @@ std::vector<Examination> rerun(const Counterexample& example,
 
 std::filesystem::path save_counterexample(const std::filesystem::path& folder,
                                           const Counterexample& example) {
-  Case stored = example.problem.to_case();
-  const nlohmann::json replay = {{"property", example.violated},
-                                 {"probe", example.probe},
-                                 {"graded", example.graded},
-                                 {"seed", std::to_string(example.seed)},
-                                 {"dims", example.limits.dims.items()},
-                                 {"fixed", example.limits.params.json()},
-                                 {"layout", example.layout},
-                                 {"device", example.device}};
+  Case stored = as_read(example.problem).to_case();
+  nlohmann::json replay = {{"property", example.violated},
+                           {"probe", example.probe},
+                           {"graded", example.graded},
+                           {"seed", std::to_string(example.seed)},
+                           {"dims", example.limits.dims.items()},
+                           {"fixed", example.limits.params.json()},
+                           {"layout", example.layout},
+                           {"device", example.device}};
+  if (!example.limits.needed.empty()) {
+    replay["always"] = example.limits.needed;
+  }
   stored.annotations = Params()
                            .with_word("dtype", name_of(example.problem.storage))
                            .with_word("contract", example.contract)
@@ -77,6 +81,7 @@ Counterexample load_counterexample(const std::filesystem::path& file) {
     example.graded = replay.at("graded").get<bool>();
     example.seed = std::stoull(replay.at("seed").get<std::string>());
     example.limits = {DimRules::parse(replay.at("dims").get<Names>()), Params(replay.at("fixed"))};
+    example.limits.needed = replay.value("always", Names());
     example.layout = replay.at("layout").get<Names>();
     example.device = replay.at("device").get<std::string>();
   } catch (const std::exception& error) {
@@ -92,8 +97,8 @@ Counterexample load_counterexample(const std::filesystem::path& file) {
 }
 
 std::string describe_case(const Problem& problem) {
-  const Names features = features_of(problem);
-  return problem.describe_dims() + (features.empty() ? "" : " " + join(features, " "));
+  const Names features = features_of(as_read(problem));
+  return as_read(problem).describe_dims() + (features.empty() ? "" : " " + join(features, " "));
 }
 
 }  // namespace attncheck

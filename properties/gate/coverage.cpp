@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/presentations/presentation.h"
 #include "properties/models/model.h"
 #include "properties/variants/suite.h"
 #include "reports/coverage.h"
@@ -41,7 +42,7 @@ void note_features(const Problem& problem, Coverage& coverage) {
   const auto find_idle = suite_for(coverage.variant).idle_features;
   const Names idle = find_idle != nullptr ? find_idle(problem) : Names();
   const Names optional = optional_arguments(problem);
-  for (const std::string& feature : features_of(problem)) {
+  for (const std::string& feature : features_of(as_read(problem))) {
     const std::string name = feature.substr(0, feature.find('='));
     if (contains(optional, name)) {
       coverage.topics.push_back({contains(idle, name) ? topic::kIdle : topic::kFeature, name});
@@ -74,7 +75,7 @@ Occasion::Occasion(int64_t case_number, const Problem& problem, const std::strin
     : number(case_number),
       coverage{.variant = problem.variant->name, .gradients = problem.has_gradients()},
       is_empty(element_count(problem.output_specs[0].shape) == 0) {
-  for (const auto& [dim, size] : problem.dims) {
+  for (const auto& [dim, size] : as_read(problem).dims) {
     if (!is_empty || size == 0) {
       coverage.topics.push_back({topic::kSize, fmt::format("{}={}", dim, size)});
     }
@@ -91,7 +92,7 @@ Occasion::Occasion(int64_t case_number, const Problem& problem, const std::strin
     coverage.topics.push_back({topic::kEdge, edge});
   }
   note_features(problem, coverage);
-  note_sizes(problem, coverage);
+  note_sizes(as_read(problem), coverage);
 }
 
 void CoverageRecorder::expect(const Coverage& topics) {

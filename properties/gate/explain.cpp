@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "core/parallel.h"
+#include "core/presentations/presentation.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
 #include "properties/diagnosis/pictures.h"
@@ -114,7 +115,7 @@ class Explainer {
                     .count = std::ssize(sightings),
                     .first_case = first.number,
                     .message = first.message,
-                    .smallest = describe_case(original.problem),
+                    .smallest = describe_case(example_of(original).problem),
                     .symptom = group_.symptom};
     if (const Names edges = edges_of(original.recipe); !edges.empty()) {
       failure.probe += " (" + join(edges) + ")";
@@ -152,9 +153,9 @@ class Explainer {
                                                                            (end_ - Clock::now()));
     const Generated smallest = shrink(original, limits_, fails, [&] { return keep_going(); });
     deadline_ = end_;
-    failure.smallest = describe_case(smallest.problem);
-    if (smallest.problem.dims != original.problem.dims) {
-      failure.original = original.problem.describe_dims();
+    failure.smallest = describe_case(example_of(smallest).problem);
+    if (as_read(smallest.problem).dims != as_read(original.problem).dims) {
+      failure.original = as_read(example_of(original).problem).describe_dims();
     }
     if (is_wrong_answer(group_) && keep_going()) {
       add_diagnosis(smallest, all, failure);
@@ -173,7 +174,7 @@ class Explainer {
   bool keep_going() const { return kernel_->has_time() && !interrupted(); }
 
   Counterexample example_of(const Generated& generated) const {
-    return {.problem = generated.problem,
+    return {.problem = as_known_to(kernel_->traits(), generated.problem),
             .violated = group_.property,
             .probe = generated.recipe.probe.name,
             .graded = generated.recipe.probe.graded,
@@ -190,7 +191,7 @@ class Explainer {
     if (!execution.done() || execution.outputs.empty()) {
       return std::nullopt;
     }
-    return Witness{.problem = generated.problem,
+    return Witness{.problem = example_of(generated).problem,
                    .outputs = execution.outputs,
                    .grading = generated.recipe.probe.graded ? Grading::random_inputs : Grading::off,
                    .copies = generated.copies};
@@ -220,17 +221,18 @@ class Explainer {
   }
 
   void add_diagnosis(const Generated& smallest, const Sightings& all, Failure& failure) {
+    const Problem problem = example_of(smallest).problem;
     // Reading the weights out and drawing them take one run for each few keys.
     const auto third = (end_ - Clock::now()) / 3;
     deadline_ = Clock::now() + third;
-    const auto weight = read_out_weights(smallest.problem, *kernel_, suspect_.contract, limits_);
+    const auto weight = read_out_weights(problem, *kernel_, suspect_.contract, limits_);
     deadline_ = end_;
     const Testimony testimony = gather_testimony(smallest, all);
     const Diagnosis diagnosis =
         diagnose(testimony.witnesses, suspect_.contract, end_ - third / 2, testimony.others);
     failure.diagnosis = diagnosis.lines(weight);
     failure.advised_contract = diagnosis.advised_contract;
-    failure.pictures = picture_failure(smallest.problem, *kernel_, suspect_.contract, limits_);
+    failure.pictures = picture_failure(problem, *kernel_, suspect_.contract, limits_);
   }
 
   void save(const Counterexample& example, Failure& failure) const {

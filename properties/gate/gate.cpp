@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "core/presentations/presentation.h"
 #include "properties/gate/coverage.h"
 #include "properties/gate/explain.h"
 #include "properties/gate/optional_outputs.h"
@@ -25,7 +26,7 @@ class Tally {
     summary_.budget_kinds[recipe.variant] = subject.expectation.budget_kind();
     auto& exercised = summary_.exercised[recipe.variant];
     ++exercised["probe: " + recipe.probe.name];
-    for (const std::string& feature : features_of(subject.problem())) {
+    for (const std::string& feature : features_of(as_read(subject.problem()))) {
       ++exercised[feature.substr(0, feature.find('='))];
     }
     for (const std::string& dim : subject.problem().variant->dim_names()) {
@@ -222,7 +223,6 @@ class Gate {
     const std::vector<Examination> exams = examine(subject, active, agenda);
     const bool judged =
         std::ranges::any_of(exams, [](const Examination& exam) { return !exam.outputs.empty(); });
-    const Occasion occasion(number, subject.problem(), recipe.probe.name, edges_of(recipe));
 
     const std::lock_guard lock(mutex_);
     ++summary_.cases;
@@ -230,6 +230,8 @@ class Gate {
       tally_.add_case(subject, recipe);
     }
     for (size_t i = 0; i < active.size(); ++i) {
+      const Problem known = as_known_to(active[i]->implementation->traits(), subject.problem());
+      const Occasion occasion(number, known, recipe.probe.name, edges_of(recipe));
       tally_.add(number, batch, active[i] - candidates_.data(), *active[i], exams[i],
                  occasion.is_empty);
       record_coverage(occasion, *active[i], exams[i]);
@@ -289,6 +291,9 @@ Names limits_in(const GateOptions& options) {
   }
   for (const std::string& name : options.without) {
     add("without", name);
+  }
+  for (const std::string& name : options.always) {
+    add("always", name);
   }
   return words;
 }

@@ -18,6 +18,7 @@ struct GateOptions {
   DimRules dims;
   Params params;
   Names without;  // optional tensors, parameters and edges that no case has
+  Names always;   // optional tensors and parameters that every case has
   std::optional<Model> model;
   Names layout;  // recorded with counterexamples
   uint64_t seed = 0;

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "properties/gate/schedule.h"
+#include "properties/presentations/presentation_suite.h"
 #include "properties/variants/magnitudes.h"
 #include "reference/empty_rows.h"
 
@@ -67,7 +68,8 @@ Generated generate(const Recipe& recipe, const Limits& limits) {
   if (recipe.gradients) {
     add_grad_out(draft, validated(draft, limits));
   }
-  Generated generated{draft.recipe(), validated(draft, limits)};
+  const Presenter present = draw_presentation(draft);
+  Generated generated{{}, validated(draft, limits)};
   if (const auto& whole = draft.copied_to()) {
     generated.copies = std::make_shared<reference::Copies>(generated.problem, whole->batch,
                                                            whole->heads, recipe.seed);
@@ -76,10 +78,18 @@ Generated generate(const Recipe& recipe, const Limits& limits) {
   if (generated.copies) {
     generated.problem = validate(generated.copies->whole_case());
   }
+  if (present) {
+    // Read back as a file is, so that a replay sees just what the gate saw.
+    generated.problem = validate(present(generated.problem));
+  }
+  generated.recipe = draft.recipe();
   if (const auto objection = limits.objection(generated.problem)) {
     refuse("{}: {}", recipe.variant, *objection);
   }
-  const Dims& dims = generated.problem.dims;
+  const Dims& dims = as_read(generated.problem).dims;
+  if (!limits.dims.allows_all(dims)) {
+    refuse("{}: {} is outside --dim", recipe.variant, as_read(generated.problem).describe_dims());
+  }
   if (named && (!dims.contains(named->first) || dims.at(named->first) != named->second)) {
     refuse("{}: no case that fits the other limits has it", recipe.variant);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "properties/gate/schedule.h"
+#include "properties/presentations/presentation_suite.h"
 
 namespace attncheck {
 namespace {
@@ -16,7 +17,9 @@ class SizeFinder {
       : variant_(variant), limits_(limits), gradients_(gradients) {}
 
   void add(const DimRules::Bound& bound, bool required) {
-    if (!contains(variant_.dim_names(), bound.dim)) {
+    const bool is_idle =
+        limits_.offered.empty() && contains(presentation_dims(variant_), bound.dim);
+    if (!contains(variant_.dim_names(), bound.dim) || is_idle) {
       return;
     }
     const Attempt end = nearest_possible(bound);
@@ -106,6 +109,13 @@ std::vector<NamedSize> named_sizes(const Variant& variant, const Limits& limits,
   }
   if (limits.context) {
     finder.add({limits.context->first, limits.context->second, -1, 1}, /*required=*/false);
+  }
+  for (const std::string& marker : limits.offered) {
+    for (const auto& [dim, size] : suite_for(*chosen_by(variant, marker).first).landmarks) {
+      if (limits.dims.allows(dim, size, {})) {
+        finder.add({dim, size, -1, 1}, /*required=*/false);
+      }
+    }
   }
   return finder.found();
 }

@@ -6,12 +6,41 @@
 
 #include "core/error.h"
 #include "properties/gate/coverage.h"
+#include "properties/presentations/presentation_suite.h"
 #include "reports/coverage.h"
 
 namespace attncheck {
 namespace {
 
 using Variants = std::vector<const Variant*>;
+
+Names optional_arguments_of(const Variant& variant) {
+  const Recipe recipe{.variant = variant.name, .property = kAgreement};
+  return optional_arguments(generate_first_fit(recipe, {}).problem);
+}
+
+// Leaves the variants that have all that --always names.
+void keep_those_with(const GateOptions& options, Variants& variants) {
+  for (const std::string& name : options.always) {
+    if (contains(options.without, name)) {
+      refuse("--always and --without both name {}", name);
+    }
+    Names known;
+    const auto lacks_it = [&](const Variant* variant) {
+      const Names own = optional_arguments_of(*variant);
+      std::ranges::copy_if(own, std::back_inserter(known),
+                           [&](const std::string& other) { return !contains(known, other); });
+      return !contains(own, name);
+    };
+    const bool lost_one = std::erase_if(variants, lacks_it) > 0;
+    if (!contains(known, name)) {
+      refuse_unknown("name in --always", name, known);
+    }
+    if (lost_one && !options.variants.empty()) {
+      refuse("--always {}: not every --variant has it", name);
+    }
+  }
+}
 
 Variants selected_variants(const std::vector<Candidate>& candidates, const GateOptions& options) {
   for (const std::string& name : options.variants) {
@@ -32,6 +61,7 @@ Variants selected_variants(const std::vector<Candidate>& candidates, const GateO
     refuse("--model {} has {}, and the kernel has none of these", options.model->name,
            join(options.model->variants()));
   }
+  keep_those_with(options, variants);
   return variants;
 }
 
@@ -71,9 +101,7 @@ void require_optional(const Variants& variants, const Names& ruled_out) {
   }
   Names known;
   for (const Variant* variant : variants) {
-    const Recipe recipe{.variant = variant->name, .property = kAgreement};
-    std::ranges::copy_if(optional_arguments(generate_first_fit(recipe, {}).problem),
-                         std::back_inserter(known),
+    std::ranges::copy_if(optional_arguments_of(*variant), std::back_inserter(known),
                          [&](const std::string& name) { return !contains(known, name); });
   }
   known.insert(known.end(), edge_names().begin(), edge_names().end());
@@ -108,6 +136,31 @@ std::optional<Names> common_arguments(const std::vector<Candidate>& candidates) 
   return all;
 }
 
+// With what --always names, and the presentations that it or the candidates ask for.
+Limits with_needs(const Variant& variant, const std::vector<Candidate>& candidates,
+                  const Names& always, Limits limits) {
+  Names asked;
+  for (const Candidate& candidate : candidates) {
+    const Traits& traits = candidate.implementation->traits();
+    for (const std::string& name : always) {
+      if (traits.arguments && !contains(*traits.arguments, name) && !limits.params.has(name)) {
+        refuse("--always {}: {} does not take it", name, traits.name);
+      }
+    }
+    std::ranges::copy(traits.asks_for, std::back_inserter(asked));
+  }
+  for (const std::string& name : always) {
+    limits.always.push_back(name);
+    limits.needed.push_back(name);
+  }
+  Names markers = presentation_markers(variant);
+  std::erase_if(markers, [&](const std::string& name) { return !contains(always, name); });
+  if (markers.size() > 1) {
+    refuse("--always: no case has both {}", join(markers, " and "));
+  }
+  return offering(variant, markers.empty() ? asked : markers, limits);
+}
+
 bool has_type(const GateOptions& options, DType dtype) {
   return options.dtypes.empty() || std::ranges::count(options.dtypes, dtype) > 0;
 }
@@ -122,8 +175,12 @@ Supplement for_type(Supplement supplement, DType dtype, const GateOptions& optio
 }
 
 // What the summary mentions if it was never judged.
-std::vector<Topic> topics_of(const Supplement& supplement, const Names& optional,
+std::vector<Topic> topics_of(const Supplement& supplement, const Variant& variant, Names optional,
                              const Limits& limits) {
+  std::erase_if(optional, [&](const std::string& name) {
+    return contains(presentation_tensors(variant), name) ? !contains(limits.offered, name)
+                                                         : contains(limits.only_presented, name);
+  });
   std::vector<Topic> topics;
   for (const NamedSize& named : supplement.sizes) {
     topics.push_back({topic::kSize, fmt::format("{}={}", named.dim, named.size), named.required,
@@ -164,12 +221,17 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
     Limits limits{options.dims, params_for(*variant, options.params), common_arguments(candidates),
                   options.large, options.without};
     limits = options.model ? narrowed_to(*options.model, *variant, limits) : limits;
-    add_batches(*variant, limits, options, /*gradients=*/false);
+    const Limits forward = with_needs(*variant, candidates, options.always, limits);
+    add_batches(*variant, forward, options, /*gradients=*/false);
     const auto differentiates = [&](const Candidate& candidate) {
       return contains(candidate.implementation->traits().differentiates, variant->name);
     };
-    if (std::ranges::any_of(candidates, differentiates)) {
-      add_batches(*variant, limits, options, /*gradients=*/true);
+    const auto is_needed = [&](const std::string& name) { return contains(options.always, name); };
+    // No presentation has a backward pass.
+    if (std::ranges::any_of(candidates, differentiates) &&
+        std::ranges::none_of(forward.offered, is_needed)) {
+      add_batches(*variant, with_needs(*variant, {}, options.always, limits), options,
+                  /*gradients=*/true);
     }
   }
 }
@@ -177,7 +239,7 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
 void Plan::add_batches(const Variant& variant, const Limits& limits, const GateOptions& options,
                        bool gradients) {
   const auto schedule_of = [&](const Names& named) {
-    return Schedule(variant, named, limits.params, options.seed, gradients);
+    return Schedule(variant, named, limits.params, options.seed, gradients, limits.offered);
   };
   // The properties of --large have batches of their own.
   Names usual = options.properties;
@@ -214,7 +276,7 @@ void Plan::add_usual_batches(const Schedule& schedule, const Limits& limits,
       options.cases ? std::optional(schedule.share_of(*options.cases)) : std::nullopt;
   for (const DType dtype : kFloatTypes) {
     if (has_type(options, dtype)) {
-      std::vector<Topic> topics = topics_of(supplement, optional, limits);
+      std::vector<Topic> topics = topics_of(supplement, schedule.variant(), optional, limits);
       topics.push_back({topic::kType, name_of(dtype), /*named=*/!options.dtypes.empty()});
       add_batch(CaseList(schedule, dtype, for_type(supplement, dtype, options), cases), schedule,
                 dtype, limits, topics);

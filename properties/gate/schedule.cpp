@@ -13,7 +13,7 @@ constexpr Size kSizes[] = {Size::small,  Size::tiny,  Size::medium, Size::small,
 }  // namespace
 
 Schedule::Schedule(const Variant& variant, const Names& named, const Params& fixed, uint64_t seed,
-                   bool gradients)
+                   bool gradients, const Names& offered)
     : variant_(variant),
       seed_(mix(seed, gradients ? gradient_of(variant.name) : variant.name)),
       gradients_(gradients) {
@@ -22,7 +22,8 @@ Schedule::Schedule(const Variant& variant, const Names& named, const Params& fix
   bool wants_probes = false;
   for (const Property& property : all_properties()) {
     const bool forced = contains(named, property.name);
-    if (((!named.empty() || property.large_cases > 0) && !forced) ||
+    const bool has_form = property.needs_tensor.empty() || contains(offered, property.needs_tensor);
+    if (!has_form || ((!named.empty() || property.large_cases > 0) && !forced) ||
         !property.applies_to(variant) || !property.runs_with(gradients)) {
       continue;
     }

@@ -13,9 +13,9 @@ namespace attncheck {
 class Schedule {
  public:
   // `named` are the properties that were asked for by name, if any. They run even where the fixed
-  // parameters break the variant's claim.
+  // parameters break the variant's claim. `offered` is as in Limits.
   Schedule(const Variant& variant, const Names& named, const Params& fixed, uint64_t seed,
-           bool gradients = false);
+           bool gradients = false, const Names& offered = {});
 
   bool empty() const { return scenarios_.empty(); }
   int64_t default_cases(DType dtype) const;

@@ -101,7 +101,7 @@ bool DimRules::allows_case(const Problem& problem) const {
   const auto is_allowed = [&](const reference::Sequence& sequence) {
     return allows_all(sequence.problem.dims);
   };
-  return rules_.empty() || !reference::is_packed(problem) ||
+  return rules_.empty() || problem.is_presented || !reference::is_packed(problem) ||
          std::ranges::all_of(reference::sequences_of(problem), is_allowed);
 }
 

@@ -173,7 +173,9 @@ void Draft::choose(const std::string& param, const Names& usual, double probabil
   }
   const Names options = options_for(param, usual);
   const auto draw = [&]() -> int64_t {
-    if (prefers(param)) {
+    if (contains(limits_.needed, param)) {
+      probability = 1;
+    } else if (prefers(param)) {
       const auto named = std::find(options.begin(), options.end(), preference(param)->text());
       if (named != options.end()) {
         return named - options.begin();

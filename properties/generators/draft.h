@@ -96,6 +96,7 @@ class Draft {
   // Tries to repeat another length, and keeps following it while shrinking.
   int64_t same_length(const std::string& name, int64_t other);
   bool allows(const std::string& dim, int64_t size) const;
+  const Limits& limits() const { return limits_; }
   const DimRules& dim_rules() const { return limits_.dims; }
 
   void add(const std::string& name, const Shape& shape, const Fill& fill);

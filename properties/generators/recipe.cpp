@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/presentations/presentation.h"
 #include "properties/generators/edges.h"
 
 namespace attncheck {
@@ -23,6 +24,16 @@ Names changed_params(const Problem& problem) {
   return names;
 }
 
+// A derived problem gets its subject's presentation when it is run, and with it those tensors.
+bool has_argument(const Problem& problem, const std::string& name, const Limits& limits) {
+  const auto states_it = [&](const std::string& marker) {
+    return contains(limits.needed, marker) &&
+           contains(chosen_by(*problem.variant, marker).second, name);
+  };
+  return problem.inputs.contains(name) || as_read(problem).inputs.contains(name) ||
+         contains(changed_params(problem), name) || std::ranges::any_of(limits.offered, states_it);
+}
+
 }  // namespace
 
 bool Limits::accepts(std::string_view argument) const {
@@ -36,6 +47,11 @@ std::optional<std::string> Limits::objection(const Problem& problem) const {
   }
   if (const Names differing = params.conflicts(problem.given); !differing.empty()) {
     return "it needs another value of the fixed parameter " + differing[0];
+  }
+  for (const std::string& name : needed) {
+    if (!has_argument(problem, name, *this)) {
+      return "it lacks " + name + ", which --always names";
+    }
   }
   if (!arguments && without.empty()) {
     return std::nullopt;

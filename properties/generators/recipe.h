@@ -42,6 +42,9 @@ struct Limits {
   Names always = {};
   // Also from --model: a dimension, and the most tokens that it or any other length has.
   std::optional<std::pair<std::string, int64_t>> context = {};
+  Names needed = {};   // from --always: every case has these, also one that a property derives
+  Names offered = {};  // the presentations that a case may have, by a spelling's first tensor
+  Names only_presented = {};  // arguments that no kernel takes, but a presentation replaces
 
   bool accepts(std::string_view argument) const;
 

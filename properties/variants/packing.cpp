@@ -46,7 +46,7 @@ bool draw_packing(Draft& draft) {
   // Other probes are about long rows or about masks, unless they or a rule for N ask for packing.
   const double usual = draft.is(kRandom) ? 0.1 : 0;
   const double share = draft.dim_rules().limits("N") && !draft.prefers("B") ? 0.5 : usual;
-  return property == "packing" || draft.chance("cu_seqlens", share);
+  return property == "packing" || draft.uses("cu_seqlens", share);
 }
 
 int64_t draw_batch(Draft& draft, bool packed) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/presentations/presentation.h"
 #include "properties/generators/dim_rules.h"
 
 namespace attncheck::adapters {
@@ -21,6 +22,17 @@ std::optional<std::string> unknown_argument(const Names& named, const Problem& p
       return fmt::format(
           "it takes '{}', which {} does not have{}. The names are: {}", name, problem.variant->name,
           nearest ? fmt::format(" (the nearest name is '{}')", *nearest) : "", join(known));
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> partial_spelling(const Names& arguments, const Variant& variant) {
+  for (const std::string& marker : presentation_markers(variant)) {
+    for (const std::string& name : chosen_by(variant, marker).second) {
+      if (contains(arguments, marker) && !contains(arguments, name)) {
+        return fmt::format("it takes '{}', but not '{}', which goes with that", marker, name);
+      }
     }
   }
   return std::nullopt;
@@ -114,6 +126,9 @@ std::optional<std::string> Declaration::misfit(const Problem& example) const {
   }
   if (auto unknown = unknown_argument(needs, example)) {
     return unknown;
+  }
+  if (auto partial = partial_spelling(*arguments, *example.variant)) {
+    return partial;
   }
   for (const TensorSpec& spec : example.input_specs) {
     const bool is_weight = spec.role == TensorRole::weight;

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "core/error.h"
+#include "core/presentations/presentation.h"
 #include "properties/checks/sparse.h"
 #include "reports/json.h"
 
@@ -109,7 +110,8 @@ Traits traits_of(const std::string& name, const Declaration& own, const KernelOp
       .contract = own.precision.empty() ? Contract::fused() : Contract::parse(own.precision),
       .device = own.device,
       .arguments = own.arguments,
-      .replay_function = replay_function};
+      .replay_function = replay_function,
+      .asks_for = own.arguments.value_or(options.asks_for)};
   if (options.gradients && own.arguments && !own.autograd && !own.gives_gradients()) {
     refuse("--gradients: {} gives none. {}", name,
            own.by_signature ? "NumPy has no autograd, so take grad_out and return grad.NAME"
@@ -155,6 +157,16 @@ std::string empty_case_hint(const Problem& problem) {
     }
   }
   return rules.empty() ? "" : "\n    This case has empty inputs. If it takes none, say so:" + rules;
+}
+
+std::string plain_case_hint(const Problem& problem, const Traits& traits) {
+  for (const std::string& marker : presentation_markers(*problem.variant)) {
+    if (!problem.is_presented && traits.arguments && contains(*traits.arguments, marker)) {
+      return fmt::format("\n    This case has no {0}. If it needs one, say so: --always {0}",
+                         marker);
+    }
+  }
+  return "";
 }
 
 std::optional<std::string> wrong_output(const TensorSpec& spec, const Tensor& got,
@@ -248,7 +260,7 @@ RunResult UserKernel::run_turn(const Problem& problem, const TensorMap& outputs,
   }
   RunResult result = call(problem, inputs, views, turn);
   if (result.status == RunResult::Status::failed) {
-    result.message += empty_case_hint(problem);
+    result.message += empty_case_hint(problem) + plain_case_hint(problem, traits());
   }
   return result;
 }

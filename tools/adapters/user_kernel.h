@@ -24,6 +24,8 @@ struct KernelOptions {
   Names layout;
   Params params;
   Names dims;
+  // The presentations for a kernel that lists no arguments, as in Traits::asks_for.
+  Names asks_for;
   // A case of each variant that is wanted. The kernel gets those that it fits, and is refused if it
   // fits none. Without examples it may be handed any variant.
   std::vector<Problem> examples;

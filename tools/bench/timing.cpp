@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "core/parallel.h"
+#include "core/presentations/presentation.h"
 #include "optimized/simd/tiles/tiles.h"
 
 namespace attncheck {
@@ -37,11 +38,12 @@ double Timing::spread() const {
 
 RunResult time_runs(const Implementation& implementation, const Problem& problem, int64_t repeats,
                     Timing& timing) {
+  const Problem presented = as_presented_to(implementation.traits(), problem);
   const TensorMap outputs = problem.allocate_outputs();
   std::vector<double> seconds;
   for (int64_t run = 0; run <= repeats; ++run) {
     RunResult result;
-    const double wall = seconds_for([&] { result = implementation.run(problem, outputs); });
+    const double wall = seconds_for([&] { result = implementation.run(presented, outputs); });
     if (result.status != RunResult::Status::done) {
       return result;
     }

@@ -1,5 +1,6 @@
 // Judges each implementation on a case, and times those that pass.
 #include "core/error.h"
+#include "core/presentations/presentation.h"
 #include "optimized/builtins.h"
 #include "tools/bench/operations.h"
 #include "tools/bench/table.h"
@@ -118,7 +119,7 @@ class Bench {
         judgement = {skipped ? Outcome::skipped : Outcome::fail, ending.message};
       }
     }
-    table_.rows.push_back({workload, name_of(problem.storage), problem.describe_dims(),
+    table_.rows.push_back({workload, name_of(problem.storage), as_read(problem).describe_dims(),
                            implementation.name(), name_of(judgement.outcome),
                            implementation.traits().device == "cpu", operation_count(problem),
                            timing});

@@ -32,9 +32,8 @@ GateOptions gate_options(const Options& options, Session& session) {
   for (const std::string& name : options.properties) {
     gate.large = gate.large || find_property(name).large_cases > 0;
   }
-  for (const std::string& names : options.without) {
-    std::ranges::copy(split(names, ','), std::back_inserter(gate.without));
-  }
+  gate.without = listed_in(options.without);
+  gate.always = listed_in(options.always);
   if (!options.model.empty()) {
     gate.model = find_model(options.model);
   }

@@ -3,6 +3,7 @@
 
 #include "core/atomic_file.h"
 #include "core/error.h"
+#include "core/presentations/presentation.h"
 #include "core/tensor_files.h"
 #include "tools/cli/cases.h"
 #include "tools/cli/commands.h"
@@ -64,7 +65,8 @@ Execution run_problem(const Options& options, std::vector<Problem> problems) {
       0) {
     // The gate has watched ours, so they need no guarded copies of the inputs.
     execution.outputs = problem.allocate_outputs();
-    execution.result = implementation->run(problem, execution.outputs);
+    execution.result =
+        implementation->run(as_presented_to(implementation->traits(), problem), execution.outputs);
     for (const std::string& name : execution.result.omitted) {
       execution.outputs.erase(name);
     }

@@ -18,7 +18,8 @@ namespace {
 golden::Selection golden_selection(const Options& options) {
   golden::Selection selection{.variants = options.variants,
                               .dims = DimRules::parse(options.dims),
-                              .params = Params::from_assignments(options.params)};
+                              .params = Params::from_assignments(options.params),
+                              .always = listed_in(options.always)};
   for (const std::string& name : options.dtypes) {
     selection.dtypes.push_back(parse_float_type(name));
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/presentations/presentation.h"
 #include "core/tensor_files.h"
 #include "optimized/builtins.h"
 #include "properties/checks/properties.h"
@@ -63,6 +64,12 @@ ImplementationPtr open_users_kernel(const std::string& name, const Options& opti
                                  .interrupted = options.cancelled};
   if (options.command == "check") {
     kernel.examples = examples_of(options.variants.empty() ? variant_names() : options.variants);
+    kernel.asks_for = listed_in(options.always);
+  } else {
+    // Handing it a case in a presentation is asking for that.
+    for (const Variant& variant : all_variants()) {
+      std::ranges::copy(presentation_markers(variant), std::back_inserter(kernel.asks_for));
+    }
   }
   if (!options.caller.empty() && name == options.implementations.at(0)) {
     kernel.caller = options.caller.front();

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/layout.h"
 #include "properties/gate/schedule.h"
+#include "properties/presentations/presentation_suite.h"
 #include "tools/cli/layout_advice.h"
 #include "tools/cli/loose_files.h"
 #include "tools/cli/loose_params.h"
@@ -128,6 +129,14 @@ std::vector<Problem> problems_of(const Options& options, Case gathered) {
   }
   if (problems.empty()) {
     problems.push_back(request.by_name.empty() ? problem : with_types(problem, request));
+  }
+  const Limits limits{.dims = DimRules::parse(options.dims), .needed = listed_in(options.always)};
+  limits.dims.require_known(problem.variant->dim_names());
+  for (Problem& one : problems) {
+    one = presented_as_needed(one, limits.needed, limits.dims, /*seed=*/0);
+    if (const auto objection = limits.objection(one)) {
+      refuse("the case does not fit the options: {}", *objection);
+    }
   }
   return problems;
 }

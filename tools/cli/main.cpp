@@ -76,6 +76,8 @@ void add_option(CLI::App& app, Options& o, const std::string& name) {
        [&] {
          list(o.without, "NAME", "Rule out an optional tensor or parameter, or edge values");
        }},
+      {"--always",
+       [&] { list(o.always, "NAME", "An optional tensor or parameter that the kernel needs"); }},
       {"--model",
        [&] {
          text(o.model, "NAME", "One model's shapes: from `attncheck list`, or a config.json");
@@ -207,10 +209,10 @@ class Grammar {
 
   void add_gate_commands() {
     add("check", "The gate: generated cases and properties. Writes attncheck-report.json",
-        check_command,
-        {"--impl", "--variant", "--property", "--dtype", "--precision", "--param", "--dim",
-         "--without", "--model", "--require", "--layout", "--seed", "--cases", "--shard",
-         "--threads", "--report", "--failures", "--large", "--untrusted"},
+        check_command, {"--impl",    "--variant", "--property", "--dtype",  "--precision",
+                        "--param",   "--dim",     "--without",  "--always", "--model",
+                        "--require", "--layout",  "--seed",     "--cases",  "--shard",
+                        "--threads", "--report",  "--failures", "--large",  "--untrusted"},
         "attncheck check\n"
         "attncheck check --impl eigen --variant softmax --dtype bf16 --dim D=64,128\n"
         "attncheck check --variant hybrid --param linear_scope=all --property causality\n"
@@ -235,16 +237,16 @@ class Grammar {
     add("compare", "Judge implementations and saved results on one case, side by side",
         compare_command,
         {"--impl", "--output", "--variant", "--input", "--param", "--dtype", "--precision",
-         "--layout", "--rows", "--heads", "--threads", "--report"},
+         "--always", "--dim", "--layout", "--rows", "--heads", "--threads", "--report"},
         "attncheck compare case.safetensors --impl loop --impl eigen --dtype bf16\n"
         "attncheck compare case.safetensors --output result.safetensors\n"
         "attncheck compare --variant softmax --param causal=true --input qkv.safetensors \\\n"
         "  --output out.safetensors")
         .add_option("case", options_.case_file, "The case file");
-    CLI::App& run =
-        add("run", "Compute a case's outputs", run_command,
-            {"--impl", "--variant", "--input", "--param", "--dtype", "--layout", "--threads"},
-            "attncheck run case.safetensors --impl reference -o expected.safetensors");
+    CLI::App& run = add("run", "Compute a case's outputs", run_command,
+                        {"--impl", "--variant", "--input", "--param", "--dtype", "--always",
+                         "--dim", "--layout", "--threads"},
+                        "attncheck run case.safetensors --impl reference -o expected.safetensors");
     run.add_option("case", options_.case_file, "The case file");
     run.add_option("-o,--output", options_.result_file, "The result: .safetensors, .npz or .npy")
         ->required();
@@ -256,19 +258,20 @@ class Grammar {
         ->require_subcommand(1);
     add("golden generate", "Write small cases with their answers and budgets",
         golden_generate_command,
-        {"--variant", "--dtype", "--precision", "--param", "--dim", "--require", "--seed",
-         "--threads"},
+        {"--variant", "--dtype", "--precision", "--param", "--dim", "--always", "--require",
+         "--seed", "--threads"},
         "attncheck golden generate vectors\n"
         "attncheck golden generate vectors --variant softmax --dtype bf16 --dim D=64 --dim Dv=D")
         .add_option("folder", options_.golden_folder, "Where the vectors and their manifest go")
         ->required();
-    CLI::App& verify = add(
-        "golden verify", "Check a suite's integrity, and judge by its budgets",
-        golden_verify_command,
-        {"--impl", "--variant", "--dtype", "--param", "--dim", "--layout", "--threads", "--report"},
-        "attncheck golden verify vectors\n"
-        "attncheck golden verify vectors --impl simd\n"
-        "attncheck golden verify vectors --variant softmax --results my-results");
+    CLI::App& verify =
+        add("golden verify", "Check a suite's integrity, and judge by its budgets",
+            golden_verify_command,
+            {"--impl", "--variant", "--dtype", "--param", "--dim", "--always", "--layout",
+             "--threads", "--report"},
+            "attncheck golden verify vectors\n"
+            "attncheck golden verify vectors --impl simd\n"
+            "attncheck golden verify vectors --variant softmax --results my-results");
     verify.add_option("folder", options_.golden_folder, "The suite")->required();
     add_list(verify, "--results", options_.result_folders, "DIR",
              "A folder with ID.safetensors, ID.npz, ID.npy or ID.skip for each vector");

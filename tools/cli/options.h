@@ -25,6 +25,7 @@ struct Options {
   Names params;
   Names dims;
   Names without;
+  Names always;
   std::string model;
   Names required;
   Names layout;
@@ -67,5 +68,10 @@ struct Options {
       caller;  // a socket to the Python process that serves the first --impl, and its stderr
   const std::atomic<bool>* cancelled = nullptr;
 };
+
+// The names in a repeated option, each of which may be a list with commas.
+inline Names listed_in(const Names& option) {
+  return option.empty() ? Names() : split(join(option, ","), ',');
+}
 
 }  // namespace attncheck::cli

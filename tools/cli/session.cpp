@@ -51,6 +51,7 @@ std::map<std::string, Names> selection_of(const Options& options) {
       {"param", options.params},
       {"dim", options.dims},
       {"without", options.without},
+      {"always", options.always},
       {"model", options.model.empty() ? Names() : Names{options.model}},
       {"require", options.required},
       {"layout", options.layout},

@@ -78,6 +78,8 @@ Options options_in(Words words) {
   options.variants = words["variant"];
   options.dtypes = words["dtype"];
   options.params = words["param"];
+  options.dims = words["dim"];
+  options.always = words["always"];
   options.layout = words["layout"];
   options.precision = last("precision");
   options.rows = last("rows");

@@ -36,6 +36,9 @@ class ReplayOptions(JudgeOptions, total=False):
 
 class RunOptions(KernelOptions, total=False):
     dtype: object
+    always: OneOrMore | None
+    dim: Dims | None
+    dims: Dims | None
     layout: Mapping[str, str] | OneOrMore | None
 
 
@@ -50,8 +53,6 @@ class CheckOptions(RunOptions, ReplayOptions, total=False):
     require: OneOrMore | None
     param: Params | None
     params: Params | None
-    dim: Dims | None
-    dims: Dims | None
     without: OneOrMore | None
     model: File | None
     gradients: bool
