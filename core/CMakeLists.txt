@@ -20,6 +20,10 @@ attncheck_library(core
     tensor.cpp
     tensor_files.cpp
     variant.cpp
+    presentations/page_pools.cpp
+    presentations/page_table.cpp
+    presentations/paged_cache.cpp
+    presentations/pager.cpp
     presentations/presentation.cpp
     schemas/common.cpp
     schemas/packing.cpp

@@ -20,8 +20,8 @@ using Shape = std::vector<int64_t>;
 
 // The largest variant needs 9: batch, time, six lattice axes and channels.
 inline constexpr int kMaxRank = 16;
-// 8 GiB in 16 bits, and far enough below 2^63 that no byte offset overflows.
-inline constexpr int64_t kMaxElements = int64_t{1} << 32;
+// A pool of 128 GiB in 16 bits, and far enough below 2^63 that no byte offset overflows.
+inline constexpr int64_t kMaxElements = int64_t{1} << 36;
 
 // Refuses a negative size, and a rank or a count past the limits. Sizes of 0 count as 1 there.
 int64_t element_count(const Shape& shape);

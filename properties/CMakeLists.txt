@@ -58,6 +58,9 @@ attncheck_library(properties
     models/config.cpp
     models/known_models.cpp
     models/model.cpp
+    presentations/paging.cpp
+    presentations/paging_diagnosis.cpp
+    presentations/paging_stray_reads.cpp
     presentations/presentation_suite.cpp
     variants/magnitudes.cpp
     variants/packing.cpp

@@ -39,6 +39,31 @@ std::string text_at(double x, double y, const std::string& text, const char* att
                      escape_markup(text));
 }
 
+constexpr const char* kOwnPage = "s3";
+constexpr const char* kSharedPage = "s7";
+
+std::string page_class(const Picture& table, double id) {
+  int64_t users = 0;
+  for (const std::vector<double>& row : table.values) {
+    users += std::ranges::count(row, id);
+  }
+  return users == 0 ? "zero" : users == 1 ? kOwnPage : kSharedPage;
+}
+
+std::string cell_class(const Picture& picture, double value) {
+  if (picture.kind == "pages") {
+    return page_class(picture, value);
+  }
+  return picture.kind == "weight" ? weight_class(value) : share_class(value);
+}
+
+std::string cell_text(const Picture& picture, double value) {
+  if (picture.kind != "pages") {
+    return figure(value);
+  }
+  return std::isnan(value) ? "" : fmt::format("{:.0f}", value);
+}
+
 std::string axis_title(const PictureAxis& axis) {
   return axis.step > 1 ? fmt::format("{} (largest of {})", axis.name, axis.step) : axis.name;
 }
@@ -97,7 +122,9 @@ std::string picture_svg(const Picture& picture) {
   const auto cell_for = [](size_t count) {
     return std::clamp<int>(kPictureSide / std::max<size_t>(count, 1), 1, kLargestCell);
   };
-  const int width = cell_for(columns);
+  // A page table has its ids written in it, of up to six digits.
+  const bool is_table = picture.kind == "pages";
+  const int width = is_table ? 6 * kLetterWidth : cell_for(columns);
   const int height = cell_for(rows);
   const int top = 2 * kLineHeight + 4;
   const auto right = static_cast<int>(kMargin + columns * width);
@@ -115,9 +142,14 @@ std::string picture_svg(const Picture& picture) {
       const double value = picture.values[row][column];
       svg += fmt::format(
           R"(<rect class="{}" x="{}" y="{}" width="{}" height="{}"><title>{}, {}: {}</title></rect>)",
-          picture.kind == "weight" ? weight_class(value) : share_class(value),
-          kMargin + column * width, top + row * height, width, height, index_at(picture.rows, row),
-          index_at(picture.columns, column), figure(value));
+          cell_class(picture, value), kMargin + column * width, top + row * height, width, height,
+          index_at(picture.rows, row), index_at(picture.columns, column),
+          cell_text(picture, value));
+      if (is_table) {
+        svg += text_at(kMargin + (static_cast<double>(column) + 0.5) * width,
+                       top + (static_cast<double>(row) + 0.5) * height + 4,
+                       cell_text(picture, value), R"( class="id")");
+      }
     }
   }
   svg += fmt::format(R"(<path class="axis" d="M{} {}H{}V{}H{}Z"/>)", kMargin, top, right, bottom,
@@ -141,6 +173,13 @@ std::string legend_html(const std::string& kind) {
   const auto add = [&](const std::string& colour, const std::string& text) {
     html += fmt::format(R"( <span><i class="{}"></i>{}</span>)", colour, text);
   };
+  if (kind == "pages") {
+    html = "page id:";
+    add(kOwnPage, "of one sequence");
+    add(kSharedPage, "shared");
+    add("zero", "entry not in use");
+    return "<p class=\"legend\">" + html + "</p>";
+  }
   if (weights) {
     add("zero", "0");
     for (const double weight : {0.001, 0.01, 0.1, 0.3, 1.0}) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/presentations/paged_cache.h"
 #include "core/schemas/schemas.h"
 
 namespace attncheck::schemas {
@@ -106,6 +107,12 @@ void declare_softmax(Binder& binder) {
 
 Variant softmax() {
   const Names scores = {"B", "Hq", "Lq", "Lk"};
+  const auto index = [](const char* name, Names axes, Names other_names) {
+    return TensorSchema{.name = name,
+                        .axes = std::move(axes),
+                        .role = TensorRole::index,
+                        .other_names = std::move(other_names)};
+  };
   return {
       .name = "softmax",
       .summary = "softmax attention: masks, windows, bias, softcap, sinks, grouped heads",
@@ -126,7 +133,10 @@ Variant softmax() {
                {"Lq", Counts::tokens},
                {"Lk", Counts::keys, {causal, attended}},
                {"D", Counts::channels},
-               {"Dv", Counts::channels}},
+               {"Dv", Counts::channels},
+               {"P", Counts::pages},
+               {"S", Counts::slots},
+               {"M", Counts::pages}},
       .inputs = {queries({"B", "Hq", "Lq", "D"}),
                  keys({"B", "Hkv", "Lk", "D"}),
                  values({"B", "Hkv", "Lk", "Dv"}),
@@ -140,7 +150,11 @@ Variant softmax() {
                  {"bias", scores},
                  {"sinks", {"Hq"}, TensorRole::wide},
                  {"alibi_slopes", {"Hq"}, TensorRole::wide},
-                 {"kv_len", {"B"}, TensorRole::index}},
+                 index("kv_len", {"B"}, {"cache_seqlens", "seqused_k", "seq_lens"}),
+                 index("block_table", {"N", "M"}, {"block_tables", "page_table"}),
+                 index("kv_indptr", {"N+1"}, {"paged_kv_indptr"}),
+                 index("kv_indices", {"entries"}, {"paged_kv_indices"}),
+                 index("kv_last_page_len", {"N"}, {"paged_kv_last_page_len"})},
       .outputs = {result({"B", "Hq", "Lq", "Dv"}, {follows_layout}),
                   {.name = "lse",
                    .axes = {"B", "Hq", "Lq"},
@@ -155,8 +169,10 @@ Variant softmax() {
                  {"linearity"},
                  {"hidden-nan"},
                  {"unused-nan"},
+                 {"unused-entries"},
                  {"scale-sign"},
-                 {"hidden-bits"}}};
+                 {"hidden-bits"}},
+      .presentations = {&paged_cache()}};
 }
 
 }  // namespace attncheck::schemas

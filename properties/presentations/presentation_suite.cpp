@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "properties/checks/properties.h"
+#include "properties/presentations/paging.h"
 
 namespace attncheck {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 constexpr double kPresentedShare = 0.4;
 
 const std::vector<PresentationSuite>& all_presentation_suites() {
-  static const std::vector<PresentationSuite> kSuites = {};
+  static const std::vector<PresentationSuite> kSuites = {paging_suite()};
   return kSuites;
 }
 

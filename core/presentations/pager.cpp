@@ -1,0 +1,202 @@
+#include "core/presentations/pager.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+
+#include "core/contract.h"
+#include "core/hash.h"
+#include "core/implementation.h"
+#include "core/presentations/page_pools.h"
+
+namespace attncheck {
+namespace {
+
+// The keys and values of a problem, by sequence and entry.
+class PageContents {
+ public:
+  PageContents(const Problem& plain, int64_t page_size)
+      : keys_(keys_by_sequence(plain, "k")),
+        values_(keys_by_sequence(plain, "v")),
+        page_size_(page_size) {}
+
+  Shape lengths() const {
+    Shape lengths;
+    for (const Tensor& keys : keys_) {
+      lengths.push_back(keys.dim(1));
+    }
+    return lengths;
+  }
+
+  struct Place {
+    int64_t sequence;
+    int64_t entry;
+  };
+
+  bool are_equal_and_full(Place a, Place b) const {
+    const auto is_full = [&](Place place) {
+      return (place.entry + 1) * page_size_ <= keys_[place.sequence].dim(1);
+    };
+    return is_full(a) && is_full(b) && same_bits(page(keys_, a), page(keys_, b)) &&
+           same_bits(page(values_, a), page(values_, b));
+  }
+
+ private:
+  Tensor page(const std::vector<Tensor>& sequences, Place place) const {
+    const int64_t first = place.entry * page_size_;
+    return sequences[place.sequence].slice(1, first, first + page_size_);
+  }
+
+  std::vector<Tensor> keys_;
+  std::vector<Tensor> values_;
+  int64_t page_size_;
+};
+
+// Every other one is from the top sixteenth, so that even a few pages of a large pool have large
+// ids.
+Shape shuffled_ids(int64_t pages, uint64_t seed) {
+  Shape ids(pages);
+  std::iota(ids.begin(), ids.end(), 0);
+  for (int64_t i = pages - 1; i > 0; --i) {
+    std::swap(ids[i], ids[mix(seed, i) % (i + 1)]);
+  }
+  const int64_t high = pages / 16;
+  std::ranges::stable_partition(ids, [&](int64_t id) { return id >= pages - high; });
+  Shape order;
+  for (int64_t i = 0; i < pages - high; ++i) {
+    if (i < high) {
+      order.push_back(ids[i]);
+    }
+    order.push_back(ids[high + i]);
+  }
+  return order;
+}
+
+int64_t pool_pages(const Paging& paging, const PageTable& table) {
+  int64_t pages = paging.pages;
+  for (const Shape& ids : table.pages) {
+    pages = ids.empty() ? pages : std::max(pages, std::ranges::max(ids) + 1);
+  }
+  return pages;
+}
+
+// For the entries that are not in use. Stale pages show best that one was followed.
+Shape filler_ids(const Paging& paging, const PageTable& table, int64_t pages) {
+  if (paging.wild_entries) {
+    return {-1, INT32_MAX, pages};
+  }
+  std::vector<bool> used(pages);
+  for (const Shape& ids : table.pages) {
+    std::ranges::for_each(ids, [&](int64_t id) { used[id] = true; });
+  }
+  Shape stale;
+  for (int64_t id = 0; id < pages; ++id) {
+    if (!used[id]) {
+      stale.push_back(id);
+    }
+  }
+  return stale.empty() ? Shape{0} : stale;
+}
+
+double louder_than(const Tensor& plain, double factor) {
+  double largest = 0;
+  find_element(plain, [&](double x) {
+    largest = std::isfinite(x) ? std::max(largest, std::abs(x)) : largest;
+    return false;
+  });
+  return std::min(factor * (largest > 0 ? largest : 1), format_of(plain.dtype()).largest);
+}
+
+Tensor pool_of(const Problem& plain, const char* name, double loudness, const Paging& paging,
+               const PageTable& table) {
+  // Twice the gate's largest inputs under --large.
+  constexpr double kMostElements = 1.2e9;
+  const Tensor& keys = plain.input(name);
+  const Shape shape = {pool_pages(paging, table), keys.dim(1), table.page_size, keys.dim(3)};
+  if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies()) > kMostElements) {
+    throw Unsupported(fmt::format("a pool of {} would not fit in memory", to_string(shape)));
+  }
+  const Tensor pool = Tensor::zeros(keys.dtype(), shape);
+  if (paging.stale != Paging::Stale::zeros) {
+    fill_with_signs(pool, paging.stale == Paging::Stale::nan ? NAN : louder_than(keys, loudness));
+  }
+  scatter_pages(keys_by_sequence(plain, name), table, pool);
+  return pool;
+}
+
+}  // namespace
+
+int64_t pages_needed(const Problem& plain, int64_t page_size) {
+  int64_t pages = 0;
+  for (const Tensor& keys : keys_by_sequence(plain, "k")) {
+    pages += pages_for(keys.dim(1), page_size);
+  }
+  return std::max<int64_t>(pages, 1);
+}
+
+int64_t width_needed(const Problem& plain, int64_t page_size) {
+  int64_t width = 1;
+  for (const Tensor& keys : keys_by_sequence(plain, "k")) {
+    width = std::max(width, pages_for(keys.dim(1), page_size));
+  }
+  return width;
+}
+
+PageTable place_pages(const Problem& plain, const Paging& paging) {
+  const PageContents contents(plain, paging.page_size);
+  PageTable table{paging.page_size, contents.lengths()};
+  Shape ids =
+      shuffled_ids(std::max(paging.pages, pages_needed(plain, paging.page_size)), paging.seed);
+  if (!paging.shuffled) {
+    std::ranges::sort(ids);
+  }
+  auto next = ids.begin();
+  for (int64_t n = 0; n < table.sequences(); ++n) {
+    Shape pages;
+    bool shares = n > 0;
+    for (int64_t entry = 0; entry < pages_for(table.lengths[n], table.page_size); ++entry) {
+      shares = shares && contents.are_equal_and_full({n, entry}, {n - 1, entry});
+      pages.push_back(shares ? table.pages[n - 1][entry] : *next++);
+    }
+    table.pages.push_back(pages);
+  }
+  return table;
+}
+
+bool can_hold(const PageTable& table, const Problem& plain) {
+  const PageContents contents(plain, table.page_size);
+  if (contents.lengths() != table.lengths) {
+    return false;
+  }
+  std::map<int64_t, PageContents::Place> first_users;
+  for (int64_t n = 0; n < table.sequences(); ++n) {
+    for (int64_t entry = 0; entry < std::ssize(table.pages[n]); ++entry) {
+      const auto [first, is_new] = first_users.try_emplace(table.pages[n][entry], n, entry);
+      if (!is_new && !contents.are_equal_and_full(first->second, {n, entry})) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+Case paged_case(const Problem& plain, const Paging& paging, const PageTable& table) {
+  // A stale key would take most of the weight, without overflowing a score that is only masked.
+  constexpr double kStaleKeys = 2;
+  // A stale value then shows among thousands of right ones.
+  constexpr double kStaleValues = 256;
+  Case paged{plain.variant->name, plain.given, plain.inputs};
+  paged.inputs.erase("kv_len");
+  paged.inputs.erase("cu_seqlens_k");
+  paged.inputs["k"] = pool_of(plain, "k", kStaleKeys, paging, table);
+  paged.inputs["v"] = pool_of(plain, "v", kStaleValues, paging, table);
+  const int64_t width = std::max(paging.width, width_needed(plain, table.page_size));
+  const Shape filler = filler_ids(paging, table, pool_pages(paging, table));
+  paged.inputs.merge(paging.csr ? spell_as_csr(table) : spell_as_rows(table, width, filler));
+  return paged;
+}
+
+}  // namespace attncheck
