@@ -18,8 +18,9 @@ float cubic_exp2(float x);
 
 // How the parts of a row's keys are brought together.
 enum class Merge {
-  by_softmax,    // their lse are the scores of a second softmax
-  one_by_one,    // each in turn, with the weights exp(lse of a part − lse of both)
+  by_softmax,  // their lse are the scores of a second softmax
+  one_by_one,  // each in turn, with the weights exp(lse of a part − lse of both)
+  by_sigmoid,  // each in turn, as out − sigmoid(lse of a part − lse)·(out − the part's out)
   through_total  // all at once, with the weights exp(lse of a part − lse of all)
 };
 

@@ -98,11 +98,15 @@ Partial merged_through_lse(std::vector<Partial> splits, int64_t channels, Merge 
   }
   for (const Partial& split : splits) {
     const float before = merged.maximum;
-    merged.maximum = merge == Merge::one_by_one ? log_add_exp(before, split.lse()) : before;
+    merged.maximum = merge == Merge::through_total ? before : log_add_exp(before, split.lse());
     const float kept = std::exp(before - merged.maximum);
     const float weight = std::exp(split.lse() - merged.maximum);
+    const float sigmoid = 1 / (1 + std::exp(before - split.lse()));
     for (size_t c = 0; c < merged.sum.size(); ++c) {
-      merged.sum[c] = kept * merged.sum[c] + weight * (split.sum[c] / split.total);
+      const float out = merged.sum[c];
+      const float part = split.sum[c] / split.total;
+      merged.sum[c] =
+          merge == Merge::by_sigmoid ? out - sigmoid * (out - part) : kept * out + weight * part;
     }
   }
   return merged;

@@ -134,6 +134,28 @@ TEST(Contracts, WeightsMayBeMadeFromLse) {
   EXPECT_NE(judge_kernel(high, "backward-after-merges", "strict").outcome, Outcome::fail);
 }
 
+TEST(Contracts, AMergeMayRoundAtTheSizeOfAnEarlierPart) {
+  // The last key has nearly all the weight, and a value far below the others.
+  Case given = softmax_case(DType::f32, 2, 8, 16, 8);
+  given.inputs["bias"] = Tensor::zeros(DType::f32, {16});
+  given.inputs["bias"].slice(0, 15, 16).fill(20);
+  given.inputs["v"].select(2, 15).fill(1e-5);
+  const Judgement judgement = judge_kernel(given, "ring-by-sigmoid", "strict");
+  EXPECT_EQ(judgement.outcome, Outcome::pass) << judgement.reason;
+  EXPECT_GT(judgement.scores[0].max_ulps, 10000);
+
+  // A value that the query does not see excuses nothing.
+  Case hidden = given;
+  hidden.inputs["mask"] = filled(DType::boolean, {16}, 1);
+  hidden.inputs["mask"].slice(0, 0, 1).fill(0);
+  hidden.inputs["v"] = given.inputs["v"].clone();
+  hidden.inputs["v"].select(2, 0).fill(1e6);
+  EXPECT_EQ(judge_first_row(hidden, 0, Contract::strict()).outcome, Outcome::fail);
+
+  given.inputs[kGradOut] = noise(DType::f32, {1, 2, 8, 8}, 5);
+  EXPECT_NE(judge_kernel(given, "backward-after-sigmoids", "strict").outcome, Outcome::fail);
+}
+
 TEST(Contracts, ABackwardPassMayDivideLast) {
   // A line of one cell is that cell, so the gradient of its kernel cancels to 0.
   for (const DType dtype : {DType::f32, DType::bf16}) {

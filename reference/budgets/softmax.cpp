@@ -207,11 +207,12 @@ class QueryPanel {
               ? growth * (sums.spread[at] + others * size + sums.top_error[i] * to_top)
               : kAnyNumber;
       const double by_lead = to_top + (rest + tiny * keys) * (head_.largest_value + size);
+      const Spread merges = interpolation_spread(model_, keys, largest_seen_[i * dv + c]);
       values[position] = o;
       // by_lead is ∞·0 where every value is 0.
       const double budget = (by_lead < by_key || std::isnan(by_key) ? by_lead : by_key) +
                             relative * (sums.sizes[at] + size) + unnormalized * sums.sizes[at] +
-                            tiny * keys * size;
+                            tiny * keys * size + merges.error;
       out.budget[position] = std::fmin(budget, largest + size) + floor;
       // Weights that are flushed all err to one side.
       const double lost = sums.flushed[i] * (size + std::abs(head_.value_means[c]));
@@ -219,7 +220,7 @@ class QueryPanel {
       // which is far more for a model's first token: it has the top score, and a value near 0.
       const double unswept = square(to_top) - square((1 - top_weight) * top_value);
       out.sigma[position] = sums.variance[at] + square(o) * common_variance + square(lost) +
-                            square(floor / 16) / keys +
+                            square(floor / 16) / keys + merges.variance +
                             square(top_weight * sums.mean_sigma[i]) * std::max(unswept, 0.0);
       out.magnitude[position] = sums.sizes[at];
       range_.note(Role::accumulator, sums.sizes[at] * sums.total[i]);
@@ -298,6 +299,7 @@ class QueryPanel {
   int64_t first_row_;  // among all rows of `out`
   double scale_ = problem_.params.real("scale");
   std::vector<double> queries_;
+  std::vector<double> largest_seen_ = rows_.largest_seen(head_.v);
   std::array<bool, kPanelWidth> wild_rows_ = {};
   RangeWatch range_;
 };

@@ -260,12 +260,14 @@ class GradientPanel {
         summation_variance(channels + 2, model.u) + rounding_variance(g_.narrowing);
     Spread spread;
     double flushed = 0;
+    double largest_dp = 0;
     for (Pair& pair : pairs_[i]) {
       const int64_t at = place(pair, i);
       const double dp = dp_.values[at];
       const double growth = weight_growth(pair.weight, pair.score, i, pair.score_error + lse.error);
       pair.weight_error = growth + g_.operand * (pair.weight + growth) +
                           underflow_error(operand, pair.weight, growth);
+      largest_dp = std::max(largest_dp, dp_.sizes[at]);
       pair.dp_error = per_size * dp_.sizes[at] + g_.step * std::abs(dp);
       pair.dp_variance =
           per_square * std::max(dp_.squares[at], dp * dp) + rounding_variance(g_.step * dp);
@@ -289,7 +291,8 @@ class GradientPanel {
     spread.variance +=
         square(flushed) + square(delta) * (lse.variance + rounding_variance(g_.operand) +
                                            summation_variance(keys, in_values));
-    return spread;
+    const Spread merges = interpolation_spread(model, keys, largest_dp);
+    return {spread.error + merges.error, spread.variance + merges.variance};
   }
 
   // 1 − tanh², which cancels where tanh saturates.

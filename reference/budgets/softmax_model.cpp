@@ -1,6 +1,7 @@
 #include "reference/budgets/softmax_model.h"
 
 #include <numeric>
+#include <ranges>
 
 namespace attncheck::reference {
 namespace {
@@ -90,6 +91,13 @@ Spread merging_spread(const ErrorModel& model, double lse, double keys, double r
           std::min(merges * rounding_variance(each / 2), square(most))};
 }
 
+Spread interpolation_spread(const ErrorModel& model, double keys, double largest) {
+  // The weight, the difference and their product are rounded. Each merge's error ends up times the
+  // final weight of its part, and those sum to 1, so the number of merges does not count.
+  const double size = keys > 1 ? largest : 0;
+  return {kFew * model.a * size, rounding_variance(model.u * size)};
+}
+
 double weight_rounding(const ErrorModel& model) {
   return model.unit(Role::operand) + model.narrowing("v") + 2 * model.unit(Role::intermediate);
 }
@@ -155,6 +163,34 @@ QueryRows::QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h,
 
 Tensor QueryRows::of(const Tensor& tensor) const {
   return tensor.select(0, b_).select(0, h_).slice(0, first_, first_ + count);
+}
+
+std::vector<double> QueryRows::largest_seen(const fast::Moments& v) const {
+  const auto raise = [&](double* largest, const double* sizes) {
+    std::transform(sizes, sizes + v.columns, largest, largest, std::ranges::max);
+  };
+  std::vector<double> own(count * v.columns);
+  std::vector<double> common(v.columns);
+  for (int64_t j = first_visible(0); j < end_visible(count - 1); ++j) {
+    const double* sizes = v.sizes.data() + j * v.columns;
+    const auto sees_key = [&](int64_t i) { return sees(i, j); };
+    const bool is_common = has_offsets()
+                               ? std::ranges::all_of(std::views::iota(int64_t{0}, count), sees_key)
+                               : sees_key(0) && sees_key(count - 1);
+    if (is_common) {
+      raise(common.data(), sizes);
+      continue;
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      if (sees_key(i)) {
+        raise(own.data() + i * v.columns, sizes);
+      }
+    }
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    raise(own.data() + i * v.columns, common.data());
+  }
+  return own;
 }
 
 double QueryRows::sink_error(const ErrorModel& model, double top) const {

@@ -47,6 +47,11 @@ struct Spread {
 // it, as in ring attention. `rest` is the most weight that all but the top key can have.
 Spread merging_spread(const ErrorModel& model, double lse, double keys, double rest);
 
+// A merge may be written as `out − w·(out − part)`. It then rounds at the size of the earlier
+// `out`, however little weight that keeps, and such a mean of some values can be as large as
+// `largest`.
+Spread interpolation_spread(const ErrorModel& model, double keys, double largest);
+
 // The relative error of each weight from its roundings after the exponential.
 double weight_rounding(const ErrorModel& model);
 
@@ -76,6 +81,9 @@ class QueryRows {
     return j >= first_visible_[i] && j < end_visible_[i] && (mask_.empty() || mask_[at] != 0) &&
            (bias_.empty() || bias_[at] != -INFINITY);
   }
+
+  // [count, Dv]: for each query and channel, the largest size among the values that it sees.
+  std::vector<double> largest_seen(const fast::Moments& v) const;
 
   bool has_offsets() const { return !mask_.empty() || !bias_.empty() || slope_ != 0; }
 
