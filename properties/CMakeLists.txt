@@ -2,6 +2,9 @@ add_subdirectory(faults)
 
 attncheck_library(judge
   SOURCES
+    judge/common_factor.cpp
+    judge/delta_drift.cpp
+    judge/drift_fit.cpp
     judge/impossible.cpp
     judge/judge.cpp
     judge/local_grade.cpp
@@ -48,6 +51,7 @@ attncheck_library(properties
     diagnosis/readings.cpp
     diagnosis/readout.cpp
     diagnosis/softmax_habits.cpp
+    diagnosis/spread.cpp
     gate/case_list.cpp
     gate/counterexample.cpp
     gate/coverage.cpp
@@ -96,6 +100,7 @@ attncheck_library(properties
 
 attncheck_test(properties
   SOURCES diagnosis/diagnosis_test.cpp diagnosis/findings_test.cpp gate/explain_test.cpp
+    diagnosis/small_faults_test.cpp
     judge/local_grade_test.cpp gate/gate_test.cpp gate/gradients_test.cpp
     gate/schedule_test.cpp judge/contracts_test.cpp judge/judge_test.cpp
   LIBRARIES attncheck_properties attncheck_optimized)

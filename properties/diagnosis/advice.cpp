@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "properties/diagnosis/spread.h"
+
 namespace attncheck {
 namespace {
 
@@ -81,34 +83,51 @@ Contract loosest_contract(DType storage) {
                              : "eager,values=bf16,polynomial-exp2,truncated,flush-f16");
 }
 
-// A negative log-likelihood for each element: both wide expected errors and high grades cost. It
-// is lowest at a grade of 0.7, which is usual for a kernel under the contract that describes it.
-double misfit_of(const Errors& errors, const Precision& precision) {
-  double logarithms = 0;
-  double squares = 0;
-  double outward = 0;
+// Sums over the graded elements.
+struct Fit {
+  double logarithms = 0;  // of the expected errors
+  double squares = 0;     // of errors over expected errors
+  double outward = 0;     // the same ratios, counted away from 0
   double count = 0;
+
+  bool leans_toward_zero() const {
+    constexpr double kLeastLean = 0.2;
+    return outward < -kLeastLean * std::sqrt(squares * count);
+  }
+};
+
+Fit fit_of(const Errors& errors) {
+  Fit fit;
   for (size_t i = 0; i < errors.got().size(); ++i) {
     const double error = (errors.got()[i] - errors.expected()[i]) / errors.sigma()[i];
     if (std::isfinite(error) && std::isfinite(errors.sigma()[i])) {
-      logarithms += std::log(errors.sigma()[i]);
-      squares += error * error;
-      outward += std::copysign(1.0, errors.expected()[i]) * error;
-      count += 1;
+      fit.logarithms += std::log(errors.sigma()[i]);
+      fit.squares += error * error;
+      fit.outward += std::copysign(1.0, errors.expected()[i]) * error;
+      fit.count += 1;
     }
   }
+  return fit;
+}
+
+// Some kernels round to TF32, and others truncate.
+bool must_lean(const Precision& precision) {
+  const Format& operand = precision[Role::operand];
+  return operand.truncates && !operand.name.ends_with("tf32");
+}
+
+// A negative log-likelihood for each element: both wide expected errors and high grades cost. It
+// is lowest at a grade of 0.7, which is usual for a kernel under the contract that describes it.
+double misfit_of(const Fit& fit, const Precision& precision) {
   // Truncating predicts that errors lean toward zero. Missing that costs as much as expected errors
   // that are e times too wide.
-  constexpr double kLeastLean = 0.2;
-  const bool leans = outward < -kLeastLean * std::sqrt(squares * count);
-  const Format& operand = precision[Role::operand];
-  // Some kernels round to TF32, and others truncate.
-  const bool must_lean = operand.truncates && !operand.name.ends_with("tf32");
-  const double surprise = (leans ? !operand.truncates : must_lean) ? 1 : 0;
+  const bool is_surprise =
+      fit.leans_toward_zero() ? !precision[Role::operand].truncates : must_lean(precision);
+  const double surprise = is_surprise ? 1 : 0;
   // A narrow sum can pass for any noise, and its contract says little on long rows.
   const double reluctance =
       precision[Role::values].unit > precision[Role::accumulator].unit ? 0.5 : 0;
-  return count == 0 ? 0 : (logarithms + squares) / count + surprise + reluctance;
+  return fit.count == 0 ? 0 : (fit.logarithms + fit.squares) / fit.count + surprise + reluctance;
 }
 
 bool fits(const Precision& precision, Suspicion suspicion) {
@@ -120,24 +139,6 @@ bool fits(const Precision& precision, Suspicion suspicion) {
     default:
       return true;
   }
-}
-
-// A rounding acts wherever its contract predicts it. A bug that only fits inside the contract
-// leaves the rest of the output far better than its own part.
-bool is_spread_as_predicted(const Evidence& evidence, const Errors& errors) {
-  // Under the contract that describes a kernel, its heads grade between 0.3 and 0.8.
-  constexpr double kMostUneven = 2.5;
-  if (evidence.witness.grading == Grading::off || !evidence.is_local()) {
-    return true;
-  }
-  const Place place = with_whole_rows(evidence.place, evidence.spec());
-  const Level inside = errors.level(place);
-  const Level outside = level_outside(errors, evidence.spec(), place);
-  const double rows =
-      static_cast<double>(inside.elements) / static_cast<double>(evidence.spec().row_width());
-  // The place was chosen for its errors, which favours the unlucky among few rows.
-  const double luck = 2 / std::sqrt(std::max(rows, 1.0));
-  return outside.graded == 0 || inside.grade() <= (kMostUneven + luck) * outside.grade();
 }
 
 class Adviser {
@@ -155,14 +156,22 @@ class Adviser {
     if (fails_a_focus(loosest_contract(storage))) {
       return std::nullopt;
     }
+    const bool leans = std::ranges::any_of(cases_, [](const Evidence& evidence) {
+      return fit_of(evidence.errors).leans_toward_zero();
+    });
     std::vector<Change> changes = possible_changes(claimed_, storage, others_.share_one_type);
     std::erase_if(changes, [&](const Change& change) {
-      return !fits(change.contract.for_storage(storage), suspicion) ||
-             fails_a_focus(change.contract);
+      const Precision offered = change.contract.for_storage(storage);
+      const auto may_fit = [&](const Evidence& evidence) {
+        return may_be_rounding(evidence, claimed_.for_storage(storage), offered);
+      };
+      const bool adds_truncation = must_lean(offered) && !must_lean(claimed_.for_storage(storage));
+      return !fits(offered, suspicion) || (adds_truncation && !leans) ||
+             !std::ranges::all_of(cases_, may_fit) || fails_a_focus(change.contract);
     });
     for (Change& change : changes) {
       for (size_t i = 0; i < cases_.size(); ++i) {
-        change.misfit += misfit_of(foci_[i].errors(cases_[i].output, change.contract),
+        change.misfit += misfit_of(fit_of(foci_[i].errors(cases_[i].output, change.contract)),
                                    change.contract.for_storage(storage));
       }
     }
@@ -201,8 +210,10 @@ class Adviser {
       afresh.expectation = nullptr;
       const Hearing hearing(afresh);
       const Outcome outcome = hearing.under(contract).outcome;
+      const DType storage = afresh.problem.storage;
       if (outcome == Outcome::fail || outcome == Outcome::suspect ||
-          !is_spread_as_predicted(evidence, hearing.errors(evidence.output, contract))) {
+          !is_spread_as_predicted(evidence, hearing.errors(evidence.output, contract),
+                                  claimed_.for_storage(storage), contract.for_storage(storage))) {
         return false;
       }
       some_pass = some_pass || outcome == Outcome::pass;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "properties/diagnosis/spread.h"
+
 namespace attncheck {
 namespace {
 
@@ -153,6 +155,17 @@ std::optional<std::string> holds_zeros(const Evidence& evidence) {
       "the wrong part of {} holds only zeros: it may be unwritten, as after torch.empty or "
       "torch.zeros",
       evidence.output);
+}
+
+std::optional<std::string> has_scaled_rows(const Evidence& evidence) {
+  const auto factors = factors_of_rows(evidence.errors);
+  if (!factors || evidence.output != "out") {
+    return std::nullopt;
+  }
+  return fmt::format(
+      "each row of out is the right one times a factor of its own, from {:.5g} to {:.5g}, as when "
+      "a denominator is off",
+      factors->least, factors->most);
 }
 
 std::optional<std::string> looks_misplaced(const Evidence& evidence) {

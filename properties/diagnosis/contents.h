@@ -13,6 +13,8 @@ std::optional<std::string> looks_unwritten(const Evidence& evidence);
 
 std::optional<std::string> holds_zeros(const Evidence& evidence);
 
+std::optional<std::string> has_scaled_rows(const Evidence& evidence);
+
 // The right values in another order, or the right values of other rows.
 std::optional<std::string> looks_misplaced(const Evidence& evidence);
 

@@ -143,7 +143,10 @@ class Diagnoser {
 
   bool explains() {
     const auto explain = is_gradient(cases_[0].output) ? explain_gradients : explain_outputs;
-    const std::optional<Explanation> explanation = explain(cases_, contract_, deadline_);
+    std::optional<Explanation> explanation = explain_by_common_factor(cases_, contract_);
+    if (!explanation) {
+      explanation = explain(cases_, contract_, deadline_);
+    }
     if (!explanation) {
       return false;
     }
@@ -163,7 +166,7 @@ class Diagnoser {
   }
 
   void name_the_contents() {
-    for (const Finding finding : {holds_zeros, looks_misplaced}) {
+    for (const Finding finding : {holds_zeros, looks_misplaced, has_scaled_rows}) {
       if (const auto text = of_all(finding)) {
         diagnosis_.causes.push_back(*text);
         return;

@@ -74,7 +74,6 @@ void Errors::mark_loud_rows() {
   }
 }
 
-// 0 for an element that is not graded.
 double Errors::deviation(int64_t position) const {
   const double ratio = std::abs(got_[position] - expected_[position]) / allowance_.sigma[position];
   return std::isfinite(ratio) && !allowance_.other_branches.contains(position) ? ratio : 0;

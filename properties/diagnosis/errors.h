@@ -40,6 +40,8 @@ class Errors {
   // Wrong elements first, and among them the one with the largest error over its expected error.
   int64_t worst_position(const Place& place) const;
   bool is_wrong(int64_t position) const { return wrong_[position]; }
+  // The size of the error over the expected error, or 0 for an element that is not graded.
+  double deviation(int64_t position) const;
 
   const TensorSpec& spec() const { return spec_; }
   std::span<const double> got() const { return got_; }
@@ -48,7 +50,6 @@ class Errors {
 
  private:
   void mark_loud_rows();
-  double deviation(int64_t position) const;
   Level level_at(int64_t position) const;
   void visit(const Place& place, const std::function<void(int64_t, const Shape&)>& element) const;
 

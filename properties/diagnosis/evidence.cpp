@@ -18,16 +18,6 @@ std::string first_wrong_output(const Judgement& judgement) {
   return judgement.symptom.empty() ? "out" : judgement.symptom;
 }
 
-Place in_whole_case(Place place, const Problem& part, const TensorSpec& output) {
-  for (size_t axis = 0; axis < place.size(); ++axis) {
-    for (Range& run : place[axis]) {
-      const int64_t first = part.first_along(output.axes[axis]);
-      run = {first + run.begin, first + run.end};
-    }
-  }
-  return place;
-}
-
 Clues clues_of(const Evidence& evidence, const Contract& contract) {
   Clues clues{.graded = evidence.witness.grading != Grading::off};
   const auto score =
@@ -116,6 +106,16 @@ Witness Evidence::focused() const {
     near[*axis] = {{first, std::min(first + kFocusRows, rows.end)}};
   }
   return around(near);
+}
+
+Place in_whole_case(Place place, const Problem& part, const TensorSpec& output) {
+  for (size_t axis = 0; axis < place.size(); ++axis) {
+    for (Range& run : place[axis]) {
+      const int64_t first = part.first_along(output.axes[axis]);
+      run = {first + run.begin, first + run.end};
+    }
+  }
+  return place;
 }
 
 Level level_outside(const Errors& errors, const TensorSpec& whole, const Place& place) {

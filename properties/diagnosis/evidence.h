@@ -65,6 +65,9 @@ struct Evidence {
   Shape worst;  // an element of the place
 };
 
+// A place in an output of `part`, with the indices of the whole case.
+Place in_whole_case(Place place, const Problem& part, const TensorSpec& output);
+
 // The level of all that is outside a place.
 Level level_outside(const Errors& errors, const TensorSpec& whole, const Place& place);
 

@@ -5,7 +5,10 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "properties/diagnosis/extent.h"
 #include "properties/diagnosis/hypotheses.h"
+#include "properties/judge/common_factor.h"
+#include "properties/judge/score.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
@@ -52,6 +55,35 @@ std::optional<std::string> narrower_type(const Evidence& evidence, const Contrac
 // Another reading has other expected errors, which moves a grade a little.
 bool is_no_worse(const Level& now, const Level& before) {
   return now.grade() <= 1.2 * before.grade() + 0.02;
+}
+
+// A reading with wider expected errors can grade well without coming close to the result.
+bool is_much_nearer(const Errors& now, const Errors& before, const Place& place) {
+  constexpr double kMostLeft = 0.25;
+  const auto squared_error = [&](const Errors& errors) {
+    double sum = 0;
+    for (const int64_t i : errors.positions(place)) {
+      const double error = errors.got()[i] - errors.expected()[i];
+      sum += same_value(errors.got()[i], errors.expected()[i]) ? 0 : error * error;
+    }
+    return sum;
+  };
+  return !(squared_error(now) > kMostLeft * squared_error(before));
+}
+
+// Nothing unless its place is a part of the output, and holds all that is wrong.
+std::optional<CommonFactor> sole_factor(const Evidence& evidence, const Contract& contract) {
+  Expectation& expectation = evidence.hearing.expectation();
+  const Errors& errors = evidence.errors;
+  auto found = find_common_factor(expectation, errors.spec(), errors.got(), contract,
+                                  evidence.witness.part.rows);
+  if (!found) {
+    return std::nullopt;
+  }
+  found->place = in_whole_case(found->place, expectation.problem(), errors.spec());
+  const Level rest = level_outside(errors, evidence.spec(), found->place);
+  const bool is_sole = rest.elements > 0 && rest.wrong == 0 && rest.grade() <= kCleanGrade;
+  return is_sole ? found : std::nullopt;
 }
 
 // One hypothesis about one witness.
@@ -111,7 +143,8 @@ class Confirmation {
     const Errors errors = hearing.errors(evidence_.output, contract_);
     const Level level = errors.level(rows_);
     if (level.elements < kLeastElements || !is_right(level, kConvincingGrade) ||
-        2 * level.grade() > evidence_.errors.level(rows_).grade()) {
+        2 * level.grade() > evidence_.errors.level(rows_).grade() ||
+        !is_much_nearer(errors, evidence_.errors, rows_)) {
       return std::nullopt;
     }
     const Level wider = errors.level(heads);
@@ -218,6 +251,21 @@ class Investigation {
 };
 
 }  // namespace
+
+std::optional<Explanation> explain_by_common_factor(const std::vector<Evidence>& cases,
+                                                    const Contract& contract) {
+  Explanation explanation{.is_partial = true};
+  for (const Evidence& evidence : cases) {
+    const auto found = sole_factor(evidence, contract);
+    if (!found || evidence.output != cases[0].output) {
+      return std::nullopt;
+    }
+    explanation.places.push_back(found->place);
+    explanation.text = fmt::format("in the wrong part, {} is the right one times {:.3g}",
+                                   evidence.output, found->factor);
+  }
+  return explanation;
+}
 
 std::optional<Explanation> explain_outputs(const std::vector<Evidence>& cases,
                                            const Contract& contract, Deadline deadline) {

@@ -21,7 +21,12 @@ struct Explanation {
 std::optional<Explanation> explain_outputs(const std::vector<Evidence>& cases,
                                            const Contract& contract, Deadline deadline);
 
-// For witnesses whose gradients alone are wrong: a convention that they follow, or a factor.
+// A factor on a channel or a head, of any output.
+std::optional<Explanation> explain_by_common_factor(const std::vector<Evidence>& cases,
+                                                    const Contract& contract);
+
+// For witnesses whose gradients alone are wrong: a convention that they follow, or a factor on one
+// of them or on Δ.
 std::optional<Explanation> explain_gradients(const std::vector<Evidence>& cases,
                                              const Contract& contract, Deadline deadline);
 

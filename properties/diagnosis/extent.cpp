@@ -1,14 +1,12 @@
 #include "properties/diagnosis/extent.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "properties/judge/local_grade.h"
 
 namespace attncheck {
 namespace {
-
-// Correct kernels grade up to this.
-constexpr double kCleanGrade = 1.3;
 
 // Along a shorter axis, each index is graded well enough alone.
 constexpr int64_t kLongAxis = 32;
@@ -58,26 +56,58 @@ Range loudest_stretch(const std::vector<Level>& levels) {
 class Locator {
  public:
   Locator(const Errors& errors, const Place& whole, const Clues& clues)
-      : errors_(errors), clues_(clues), place_(whole) {}
+      : errors_(errors), clues_(clues), whole_(whole), place_(whole) {}
 
   Place run() {
     for (size_t axis = 0; axis < place_.size(); ++axis) {
-      const std::vector<Level> levels = errors_.profile(axis, place_);
-      const std::vector<bool> marks = tidy(wrong_indices(axis, levels));
-      Level rest;
-      for (size_t index = 0; index < levels.size(); ++index) {
-        rest.add(marks[index] ? Level() : levels[index]);
-      }
-      const Runs runs = runs_of(marks);
-      const bool is_scatter = axis + 1 == place_.size() && runs.size() > kMostRuns;
-      if (!runs.empty() && !is_scatter && rest.elements > 0 && rest.grade() <= kCleanGrade) {
-        place_[axis] = runs;
+      narrow(axis);
+    }
+    // One wrong channel drowns among the others while rows are narrowed, and shows only now.
+    for (size_t axis = 0; clues_.graded && axis < place_.size(); ++axis) {
+      if (leaves_out_errors(axis)) {
+        place_[axis] = whole_[axis];
+        narrow(axis);
+        place_[axis] = leaves_out_errors(axis) ? whole_[axis] : place_[axis];
       }
     }
     return place_;
   }
 
  private:
+  void narrow(size_t axis) {
+    const std::vector<Level> levels = errors_.profile(axis, place_);
+    const std::vector<bool> marks = tidy(wrong_indices(axis, levels));
+    Level rest;
+    for (size_t index = 0; index < levels.size(); ++index) {
+      rest.add(marks[index] ? Level() : levels[index]);
+    }
+    const Runs runs = runs_of(marks);
+    const bool is_scatter = axis + 1 == place_.size() && runs.size() > kMostRuns;
+    if (!runs.empty() && !is_scatter && rest.elements > 0 && rest.grade() <= kCleanGrade) {
+      place_[axis] = runs;
+    }
+  }
+
+  // Whether what this axis alone leaves out is more like the place than like the rest.
+  bool leaves_out_errors(size_t axis) const {
+    // Fewer elements can have a high grade by chance.
+    constexpr int64_t kLeastElements = 16;
+    // The heads of a correct kernel differ by up to this factor.
+    constexpr double kMostUneven = 2.5;
+    Place wider = place_;
+    wider[axis] = whole_[axis];
+    const Level inside = errors_.level(place_);
+    const Level around = errors_.level(wider);
+    const Level left_out = level_between(around, inside);
+    if (left_out.graded < kLeastElements) {
+      return false;
+    }
+    const Level rest = level_between(all_, around);
+    const double midway =
+        std::max(std::sqrt(inside.grade() * rest.grade()), kMostUneven * rest.grade());
+    return left_out.grade() > (rest.squares > 0 ? std::min(midway, kCleanGrade) : kCleanGrade);
+  }
+
   std::vector<bool> wrong_indices(size_t axis, const std::vector<Level>& levels) const {
     const auto width = static_cast<double>(errors_.spec().row_width());
     const auto groups = static_cast<double>(levels.size());
@@ -124,6 +154,8 @@ class Locator {
 
   const Errors& errors_;
   const Clues& clues_;
+  const Place& whole_;
+  Level all_ = errors_.level(whole_);
   Place place_;
 };
 

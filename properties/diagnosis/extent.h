@@ -7,6 +7,9 @@
 
 namespace attncheck {
 
+// Correct kernels grade up to this.
+inline constexpr double kCleanGrade = 1.3;
+
 // What the judge knows, beside the errors of single elements.
 struct Clues {
   bool graded = false;

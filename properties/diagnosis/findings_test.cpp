@@ -5,64 +5,23 @@
 #include <cstring>
 
 #include "core/testing.h"
-#include "properties/checks/execution.h"
 #include "properties/comparison.h"
-#include "properties/diagnosis/diagnosis.h"
-#include "properties/selftest/selftest.h"
+#include "properties/diagnosis/testing.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
 namespace {
 
+using testing::compared;
 using testing::mentions;
+using testing::multiply;
 using testing::noise;
+using testing::outputs_of;
+using testing::right_out;
+using testing::right_outputs;
+using testing::said_of;
+using testing::said_of_out;
 using testing::softmax_case;
-
-TensorMap right_outputs(const Case& given) {
-  const Problem problem = validate(given);
-  Expectation expectation(problem, 0);
-  TensorMap outputs;
-  for (const TensorSpec& spec : problem.output_specs) {
-    outputs[spec.name] = expectation.outputs().at(spec.name).cast(spec.dtype).clone();
-  }
-  return outputs;
-}
-
-Tensor right_out(const Case& given) {
-  return right_outputs(given).at("out");
-}
-
-void multiply(const Tensor& tensor, double factor) {
-  std::vector<double> values = tensor.values();
-  std::ranges::transform(values, values.begin(), [&](double x) { return factor * x; });
-  tensor.assign(values);
-}
-
-// As `compare` does it, without its 50 digits and its pictures.
-ComparedResult compared(const Case& given, const TensorMap& outputs,
-                        const std::string& contract = "fused") {
-  Witness witness{validate(given), outputs};
-  witness.expectation = std::make_shared<Expectation>(witness.problem, 0);
-  const Contract claimed = Contract::parse(contract);
-  return {.judgement = Hearing(witness).under(claimed),
-          .diagnosis = diagnose({witness}, claimed, Deadline::max()).lines(std::nullopt)};
-}
-
-// Of a result that must fail.
-std::string said_of(const Case& given, const TensorMap& outputs,
-                    const std::string& contract = "fused") {
-  const ComparedResult result = compared(given, outputs, contract);
-  EXPECT_EQ(result.judgement.outcome, Outcome::fail);
-  return join(result.diagnosis, "\n");
-}
-
-std::string said_of_out(const Case& given, const Tensor& out) {
-  return said_of(given, {{"out", out}});
-}
-
-TensorMap outputs_of(const std::string& kernel, const Case& given) {
-  return execute(*find_selftest_kernel(kernel), validate(given)).outputs;
-}
 
 Case batch_of_heads(DType dtype) {
   return {"softmax",

@@ -55,6 +55,20 @@ class Fitter {
     }
   }
 
+  void add_softcap(std::vector<Hypothesis>& all) const {
+    if (!problem_.variant->has_param("softcap") || problem_.params.real("softcap") <= 0) {
+      return;
+    }
+    const double given = problem_.params.real("softcap");
+    const double cap = roundest("softcap", refine("softcap", given));
+    if (explains(answer_with("softcap", cap))) {
+      all.push_back(
+          {"softcap",
+           fmt::format("the output matches another softcap: {:.5g}, not {:.5g}", cap, given),
+           reading_with("softcap", cap), focus_.outputs});
+    }
+  }
+
   void add_factor(std::vector<Hypothesis>& all) const {
     const double factor = 1 + step_along(right_, right_);
     std::vector<double> scaled = right_;
@@ -64,13 +78,11 @@ class Fitter {
     }
     std::vector<double> values(evidence_.errors.got().begin(), evidence_.errors.got().end());
     std::ranges::transform(values, values.begin(), [&](double x) { return x / factor; });
-    // Three truncations in a row each lose up to a unit on average, in storage or in TF32.
-    const double most_lost = 3 * std::max(format_of(problem_.storage).unit, 0x1p-11);
     all.push_back({"factor",
                    fmt::format("{} is the right one times {:.4g}",
                                evidence_.output == "out" ? "the output" : evidence_.output, factor),
                    problem_.to_case(), with_values(evidence_, values),
-                   /*within_truncation=*/factor < 1 && factor > 1 - most_lost});
+                   is_within_truncation(factor, problem_.storage)});
   }
 
   void add_rope_base(const std::string& param, std::vector<Hypothesis>& all) const {
@@ -202,6 +214,12 @@ class Fitter {
 
 }  // namespace
 
+bool is_within_truncation(double factor, DType storage) {
+  // Three truncations in a row each lose up to a unit on average, in storage or in TF32.
+  const double most_lost = 3 * std::max(format_of(storage).unit, 0x1p-11);
+  return factor < 1 && factor > 1 - most_lost;
+}
+
 std::optional<std::vector<Hypothesis>> fitted_readings(const Evidence& evidence,
                                                        const Contract& contract,
                                                        Deadline deadline) {
@@ -213,6 +231,7 @@ std::optional<std::vector<Hypothesis>> fitted_readings(const Evidence& evidence,
   try {
     fitter.add_scale(all);
     fitter.add_factor(all);
+    fitter.add_softcap(all);
     for (const std::string& param : evidence.witness.problem.params.names()) {
       if (param == "base" || param.ends_with("rope_base")) {
         fitter.add_rope_base(param, all);

@@ -2,10 +2,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <numeric>
+#include <cmath>
 
 #include "core/error.h"
 #include "properties/diagnosis/explanations.h"
+#include "properties/diagnosis/hypotheses.h"
+#include "properties/judge/delta_drift.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
@@ -61,22 +63,80 @@ std::optional<std::string> common_reading(const std::vector<Evidence>& cases,
   return std::nullopt;
 }
 
-// The factor by which a gradient is off, if that is all that is wrong.
-std::optional<double> factor_of(const Evidence& evidence, const Contract& contract) {
+// The factor by which a gradient is off in a place, if that is all that is wrong.
+std::optional<double> factor_in(const Place& place, const Evidence& evidence,
+                                const Contract& contract) {
   // One number fits any few elements.
   constexpr size_t kLeastForFit = 16;
+  // A fit that leaves more of the squared error has only soaked up a part of the fault.
+  constexpr double kMostLeft = 0.5;
   std::vector<double> got(evidence.errors.got().begin(), evidence.errors.got().end());
   const std::span<const double> right = evidence.errors.expected();
-  const double factor = std::inner_product(got.begin(), got.end(), right.begin(), 0.0) /
-                        std::inner_product(right.begin(), right.end(), right.begin(), 0.0);
-  if (got.size() < kLeastForFit || !std::isnormal(factor)) {
+  const std::vector<int64_t> positions = evidence.errors.positions(place);
+  double along = 0;
+  double length = 0;
+  double squares = 0;
+  for (const int64_t i : positions) {
+    along += (got[i] - right[i]) * right[i];
+    length += right[i] * right[i];
+    squares += (got[i] - right[i]) * (got[i] - right[i]);
+  }
+  const double factor = 1 + along / length;
+  if (positions.size() < kLeastForFit || !std::isnormal(factor) ||
+      squares - along * along / length > kMostLeft * squares) {
     return std::nullopt;
   }
-  std::ranges::transform(got, got.begin(), [&](double x) { return x / factor; });
+  for (const int64_t i : positions) {
+    got[i] /= factor;
+  }
   Witness mended = evidence.witness;
   mended.outputs[evidence.output] = Tensor::from_values(DType::f64, evidence.spec().shape, got);
   return Hearing(mended).under(contract).outcome == Outcome::pass ? std::optional(factor)
                                                                   : std::nullopt;
+}
+
+// In the whole gradient, or else in the wrong heads with all their rows, or else in the wrong rows.
+std::optional<Explanation> gradient_factor(const Evidence& evidence, const Contract& contract,
+                                           bool may_be_local) {
+  const Place whole = whole_of(evidence.spec());
+  if (const auto factor = factor_in(whole, evidence, contract)) {
+    return Explanation{fmt::format("at {}, {} is the right one times {:.4g}",
+                                   evidence.witness.problem.describe_dims(), evidence.output,
+                                   *factor)};
+  }
+  if (!may_be_local || !evidence.is_local() || whole.size() < 2) {
+    return std::nullopt;
+  }
+  const Place rows = with_whole_rows(evidence.place, evidence.spec());
+  Place heads = rows;
+  heads.end()[-2] = whole.end()[-2];
+  for (const Place& place : {heads, rows}) {
+    if (const auto factor = factor_in(place, evidence, contract)) {
+      return Explanation{.text = fmt::format("in the wrong part, {} is the right one times {:.3g}",
+                                             evidence.output, *factor),
+                         .places = {place},
+                         .is_partial = true};
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Explanation> delta_factor(const Evidence& evidence, const Contract& contract) {
+  const TensorMap& outputs = evidence.hearing.outputs();
+  if (!outputs.contains("grad.q") || !outputs.contains("grad.v")) {
+    return std::nullopt;
+  }
+  const auto drift = find_delta_drift(evidence.hearing.expectation(), outputs.at("grad.q").values(),
+                                      outputs.at("grad.v").values(), contract);
+  if (!drift) {
+    return std::nullopt;
+  }
+  return Explanation{
+      .text =
+          fmt::format("the gradients follow a Δ = grad_out·out that is {:.3g} times the right one",
+                      drift->factor),
+      .places = {whole_of(evidence.spec())},
+      .within_truncation = is_within_truncation(drift->factor, evidence.witness.problem.storage)};
 }
 
 }  // namespace
@@ -91,10 +151,14 @@ std::optional<Explanation> explain_gradients(const std::vector<Evidence>& cases,
     return std::nullopt;
   }
   for (size_t i = 0; i < cases.size() && !is_past(deadline); ++i) {
-    if (const auto factor = factor_of(cases[i], contract)) {
-      return Explanation{start + fmt::format("at {}, {} is the right one times {:.4g}",
-                                             cases[i].witness.problem.describe_dims(),
-                                             cases[i].output, *factor)};
+    auto found = gradient_factor(cases[i], contract, /*may_be_local=*/cases.size() == 1);
+    found = found ? found : delta_factor(cases[i], contract);
+    if (found) {
+      found->text.insert(0, start);
+      if (cases.size() > 1) {
+        found->places.clear();  // they are of this witness alone
+      }
+      return found;
     }
   }
   return std::nullopt;

@@ -18,11 +18,13 @@ struct Hypothesis {
   bool within_truncation = false;  // so small a loss may come from conversions that truncate
 };
 
+bool is_within_truncation(double factor, DType storage);
+
 // Nearby conventions, ignored inputs and layouts, the most specific first.
 std::vector<Hypothesis> other_readings(const Evidence& evidence);
 
-// A scale, a factor or a RoPE base that takes away most of the error. Nothing if there are too few
-// elements to fit.
+// A scale, a factor, a softcap or a RoPE base that takes away most of the error. Nothing if there
+// are too few elements to fit.
 std::optional<std::vector<Hypothesis>> fitted_readings(const Evidence& evidence,
                                                        const Contract& contract, Deadline deadline);
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "properties/judge/common_factor.h"
+#include "properties/judge/delta_drift.h"
+#include "properties/judge/drift_fit.h"
 #include "properties/judge/impossible.h"
 #include "properties/judge/local_grade.h"
 #include "properties/judge/part.h"
@@ -76,7 +79,8 @@ class Judge {
     if (allowances.out_of_range) {
       judgement.outcome = Outcome::out_of_range;
       judgement.reason = fmt::format("under {}, {}", contract.name(), *allowances.out_of_range);
-    } else if (!fails_grade(judgement, contract) && !fails_scale(judgement, contract)) {
+    } else if (!fails_grade(judgement, contract) && !fails_scale(judgement, contract) &&
+               !fails_factor(judgement, contract)) {
       require_information(judgement);
       require_gradients(judgement);
     }
@@ -170,6 +174,42 @@ class Judge {
         "{:.2g}%)",
         problem_.origin("Hq").first + drift.head, 100 * (drift.factor - 1), 100 * drift.allowed);
     return true;
+  }
+
+  // The gate has many cases in which to see such a factor, and `compare` only one.
+  bool fails_factor(Judgement& judgement, const Contract& contract) const {
+    const Precision precision = contract.for_storage(problem_.storage);
+    if (options_.grading != Grading::given_inputs || !has_room_for_a_drift(precision) ||
+        rounding_may_scale(precision)) {
+      return false;
+    }
+    for (const OutputScore& score : judgement.scores) {
+      if (const auto reason = factor_reason(problem_.output_spec(score.output), contract)) {
+        judgement.outcome = Outcome::fail;
+        judgement.symptom = score.output;
+        judgement.reason = score.output + " is inside its budget, but " + *reason;
+        return true;
+      }
+    }
+    return false;
+  }
+
+  std::optional<std::string> factor_reason(const TensorSpec& spec, const Contract& contract) const {
+    const auto how_far = [](double factor, double allowed) {
+      return fmt::format("{:+.2g}% off (the limit is {:.2g}%)", 100 * (factor - 1), 100 * allowed);
+    };
+    const std::vector<double>& got = got_.at(spec.name);
+    if (const auto found = find_common_factor(expectation_, spec, got, contract, options_.rows)) {
+      const std::string place = describe_place(problem_, spec, found->place);
+      return fmt::format("{} is {}", place.empty() ? "all of it" : place,
+                         how_far(found->factor, found->allowed));
+    }
+    if (spec.name == "grad.q" && got_.contains("grad.v")) {
+      if (const auto drift = find_delta_drift(expectation_, got, got_.at("grad.v"), contract)) {
+        return "it follows a Δ = grad_out·out that is " + how_far(drift->factor, drift->allowed);
+      }
+    }
+    return std::nullopt;
   }
 
   // An input whose repeats could make a correct kernel's errors as large as these.

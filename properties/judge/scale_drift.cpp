@@ -3,34 +3,17 @@
 #include <algorithm>
 #include <cmath>
 
+#include "properties/judge/drift_fit.h"
 #include "properties/judge/repeats.h"
-#include "reference/budgets/error_model.h"
 
 namespace attncheck {
 namespace {
 
-using reference::square;
-
 // Of each batch item, the last rows are fitted: under a causal mask they see most keys.
 constexpr int64_t kMostFittedRows = 256;
-// With fewer, their scatter says too little about the fit's error.
-constexpr double kLeastFittedRows = 32;
-constexpr double kStandardErrors = 8;
 
 // A kernel may round the scale, its product with log2(e), and a channel of q that hardly varies.
 constexpr double kRoundingsOfScale = 3;
-
-// The drift must be half of the expected error, and half of the squared error that is there.
-constexpr double kLeastEffect = 0.5;
-constexpr double kLeastExplained = 0.5;
-
-// Sums over one row, of errors and of slopes by log(scale), both in units of the expected error.
-struct RowFit {
-  double along = 0;
-  double slopes = 0;
-  double errors = 0;
-  double count = 0;
-};
 
 class DriftFinder {
  public:
@@ -48,39 +31,16 @@ class DriftFinder {
   }
 
   std::optional<ScaleDrift> drift_of(int64_t head) const {
-    if (const RowFit all = total_of(fit_rows(head, {}));
-        !(all.errors > square(kLeastEffect) * all.count)) {
+    if (!may_hold_a_drift(fit_rows(head, {}))) {
       return std::nullopt;
     }
-    const std::vector<RowFit> rows = fit_rows(head, nudged_out(head));
-    const RowFit all = total_of(rows);
-    const double drift = all.along / all.slopes;
-    double scatter = 0;
-    double concentration = 0;
-    for (const RowFit& row : rows) {
-      scatter += square(row.along - drift * row.slopes);
-      concentration += square(row.slopes / all.slopes);
-    }
-    const double explained = drift * all.along;
-    const double limit = allowed_ + kStandardErrors * std::sqrt(scatter) / all.slopes;
-    if (1 / concentration >= kLeastFittedRows && std::abs(drift) > limit &&
-        explained > std::max(kLeastExplained * all.errors, square(kLeastEffect) * all.count)) {
-      return ScaleDrift{head, std::exp(drift), limit};
-    }
-    return std::nullopt;
+    const auto drift = fit_drift(fit_rows(head, nudged_out(head)), allowed_);
+    return drift ? std::optional(ScaleDrift{head, std::exp(drift->size), drift->limit})
+                 : std::nullopt;
   }
 
  private:
   static constexpr double kNudge = 1e-4;
-
-  static RowFit total_of(const std::vector<RowFit>& rows) {
-    RowFit all;
-    for (const RowFit& row : rows) {
-      all = {all.along + row.along, all.slopes + row.slopes, all.errors + row.errors,
-             all.count + row.count};
-    }
-    return all;
-  }
 
   std::vector<double> nudged_out(int64_t head) const {
     Problem nudged = oracle_part(problem_, {rows_, Range{head, head + 1}});
@@ -104,11 +64,7 @@ class DriftFinder {
         // Even exact rounding pulls a peaked row toward its top value, as a larger scale does.
         const double error = (got_[i] - round_to(problem_.storage, expected_[i])) / sigma_[i];
         const double step = nudged.empty() ? 0 : nudged[row * shape[3] + c] - expected_[i];
-        const double slope = step / kNudge / sigma_[i];
-        rows[row].along += error * slope;
-        rows[row].slopes += square(slope);
-        rows[row].errors += square(error);
-        rows[row].count += 1;
+        rows[row].add(error, step / kNudge / sigma_[i]);
       }
     }
     return rows;
@@ -129,11 +85,9 @@ std::vector<ScaleDrift> find_scale_drifts(reference::Expectation& expectation,
                                           std::span<const double> got, const Contract& contract) {
   const Problem& problem = expectation.problem();
   std::vector<ScaleDrift> drifts;
-  // Where products keep 20 bits or more, the grade sees far smaller errors of the scale.
-  constexpr double kFinestUnit = 0x1p-20;
   if (row_dim(problem) != "Lq" || problem.has_gradients() ||
       static_cast<double>(problem.dim("B") * problem.dim("Lq")) < kLeastFittedRows ||
-      contract.for_storage(problem.storage)[Role::operand].unit <= kFinestUnit) {
+      !has_room_for_a_drift(contract.for_storage(problem.storage))) {
     return drifts;
   }
   const DriftFinder finder(expectation, got, contract);

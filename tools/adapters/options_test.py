@@ -47,6 +47,13 @@ def raises_without_keys(q, k, v, scale):
     k.max()
     return plain(q, k, v, scale)
 
+def skips_for_two_reasons(q, k, v, scale):
+    if q.shape[2] in (3, 5, 7, 9):
+        raise NotImplementedError("these queries are too few")
+    if k.shape[2] == 1:
+        raise NotImplementedError("one key is not enough")
+    return plain(q, k, v, scale)
+
 def misnamed(query, k, v): ...
 def ambiguous(q, k, v): ...
 """
@@ -58,6 +65,18 @@ def check(attncheck_cli, tmp_path):
     return lambda name, *options: attncheck_cli(
         "check", "--impl", f"py:kernels.py:{name}", *options
     )
+
+
+def test_a_summary_says_what_it_counts_and_gives_every_reason_for_skips(check):
+    shown = check("skips_for_two_reasons", *QUICK).stdout
+    for phrase in ["cases with several checks each", "checks passed", "cases judged"]:
+        assert phrase in shown
+    assert "these queries are too few" in shown
+    assert "one key is not enough" in shown
+
+
+def test_the_names_that_a_kernel_may_take_are_listed_once(check):
+    assert check("misnamed", *QUICK).stderr.count("grad_out") == 1
 
 
 def test_dim_holds_for_every_call_also_while_shrinking_and_diagnosing(check, tmp_path):

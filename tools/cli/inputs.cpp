@@ -172,9 +172,14 @@ TensorMap read_in_layout(const Options& options, const Problem& problem, const T
         found->second.shape() != spec.shape &&
         found->second.swap_axes(1, 2).shape() == spec.shape) {
       const Tensor& given = saved.at(spec.name);
+      std::string advice = advice_to_exchange(spec.name, options.layout);
+      // --layout bshd leaves lse as it is, so lse may be the only tensor that was read rightly.
+      if (spec.name == "lse" && is_valid_when_exchanged(problem.to_case())) {
+        advice = fmt::format("{}. If only lse has them the other way round, {}",
+                             advice_to_exchange_all(options.layout), advice);
+      }
       refuse("output '{}': expected shape {}, found {}. Sequence and heads are exchanged: {}",
-             spec.name, to_string(given.swap_axes(1, 2).shape()), to_string(given.shape()),
-             advice_to_exchange(spec.name, options.layout));
+             spec.name, to_string(given.swap_axes(1, 2).shape()), to_string(given.shape()), advice);
     }
   }
   return outputs;

@@ -211,6 +211,15 @@ def test_advice_on_a_layout_fits_the_one_that_was_given(compare, inputs, output,
     assert advice in result.stdout + result.stderr
 
 
+def test_a_forgotten_layout_is_not_blamed_on_lse(compare, tmp_path):
+    zeros = np.zeros((1, 6, 2, 4), np.float32)
+    lse = np.log(np.full((1, 2, 6), 6, np.float32))
+    np.savez(tmp_path / "call.npz", q=zeros, k=zeros, v=zeros, out=zeros, lse=lse)
+    files = ["--input", "call.npz", "--output", "call.npz"]
+    assert_refused(compare(*files), "exchanged: try --layout bshd")
+    assert compare(*files, "--layout", "bshd").returncode == 0
+
+
 def test_shapes_that_fit_only_without_the_layout_say_so(compare, tmp_path):
     np.savez(tmp_path / "call.npz", q=Q[:, :, :3], k=K, v=V)
     assert_refused(compare("--input", "call.npz", "--layout", "bshd"), "leave out --layout bshd")

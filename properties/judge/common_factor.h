@@ -1,0 +1,30 @@
+// A wrong factor moves every row of a channel or of a head the same way, while roundings scatter.
+// So a fit over many rows finds one that hides inside the expected errors.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "properties/judge/part.h"
+#include "properties/judge/places.h"
+#include "reference/expectation.h"
+
+namespace attncheck {
+
+struct CommonFactor {
+  Place place;  // in the expectation's problem
+  double factor;
+  double allowed;  // how far rounding can move the factor from 1
+};
+
+// A channel, in one head or in all, or a head of a recurrent core's `out`.
+std::optional<CommonFactor> find_common_factor(reference::Expectation& expectation,
+                                               const TensorSpec& output,
+                                               std::span<const double> got,
+                                               const Contract& contract,
+                                               const std::optional<Range>& rows);
+
+// Whether a contract lets sums stall or values vanish, which can look like a factor of any size.
+bool rounding_may_scale(const Precision& precision);
+
+}  // namespace attncheck
