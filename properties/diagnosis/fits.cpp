@@ -82,7 +82,7 @@ class Fitter {
                    fmt::format("{} is the right one times {:.4g}",
                                evidence_.output == "out" ? "the output" : evidence_.output, factor),
                    problem_.to_case(), with_values(evidence_, values),
-                   is_within_truncation(factor, problem_.storage)});
+                   is_within_truncation(factor, problem_)});
   }
 
   void add_rope_base(const std::string& param, std::vector<Hypothesis>& all) const {
@@ -214,9 +214,12 @@ class Fitter {
 
 }  // namespace
 
-bool is_within_truncation(double factor, DType storage) {
-  // Three truncations in a row each lose up to a unit on average, in storage or in TF32.
-  const double most_lost = 3 * std::max(format_of(storage).unit, 0x1p-11);
+bool is_within_truncation(double factor, const Problem& problem) {
+  // A softmax in 16 bits converts only its weights and its output.
+  const bool has_two = problem.variant->name == "softmax" && byte_size(problem.storage) == 2 &&
+                       !problem.has_gradients();
+  // Truncations in a row each lose up to a unit on average, in storage or in TF32.
+  const double most_lost = (has_two ? 2 : 3) * std::max(format_of(problem.storage).unit, 0x1p-11);
   return factor < 1 && factor > 1 - most_lost;
 }
 

@@ -136,7 +136,7 @@ std::optional<Explanation> delta_factor(const Evidence& evidence, const Contract
           fmt::format("the gradients follow a Δ = grad_out·out that is {:.3g} times the right one",
                       drift->factor),
       .places = {whole_of(evidence.spec())},
-      .within_truncation = is_within_truncation(drift->factor, evidence.witness.problem.storage)};
+      .within_truncation = is_within_truncation(drift->factor, evidence.witness.problem)};
 }
 
 }  // namespace

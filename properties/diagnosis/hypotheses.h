@@ -18,7 +18,7 @@ struct Hypothesis {
   bool within_truncation = false;  // so small a loss may come from conversions that truncate
 };
 
-bool is_within_truncation(double factor, DType storage);
+bool is_within_truncation(double factor, const Problem& problem);
 
 // Nearby conventions, ignored inputs and layouts, the most specific first.
 std::vector<Hypothesis> other_readings(const Evidence& evidence);

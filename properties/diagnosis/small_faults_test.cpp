@@ -74,6 +74,15 @@ TEST(SmallFaults, AWrongDenominatorIsNotTakenForTf32) {
   EXPECT_FALSE(mentions(said, "--precision")) << said;
 }
 
+TEST(SmallFaults, ALossBeyondTwoTruncationsGetsNoAdvice) {
+  const Case given = softmax_case(DType::bf16, 2, 128, 256, 32);
+  const Tensor out = right_out(given);
+  multiply(out, 0.99);
+  EXPECT_EQ(compared(given, {{"out", out}}, "truncated").judgement.outcome, Outcome::pass);
+  const std::string said = said_of_out(given, out);
+  EXPECT_FALSE(mentions(said, "--precision")) << said;
+}
+
 TEST(SmallFaults, AnotherSoftcapIsFitted) {
   const Case given =
       softmax_case(DType::f16, 2, 256, 256, 64, R"({"causal": true, "softcap": 50})");
