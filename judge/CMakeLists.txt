@@ -1,5 +1,8 @@
 attncheck_library(judge
   SOURCES
+    common_factor.cpp
+    delta_drift.cpp
+    drift_fit.cpp
     impossible.cpp
     judge.cpp
     local_grade.cpp

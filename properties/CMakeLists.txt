@@ -34,6 +34,7 @@ attncheck_library(properties
     diagnosis/readings.cpp
     diagnosis/readout.cpp
     diagnosis/softmax_habits.cpp
+    diagnosis/spread.cpp
     gate/case_list.cpp
     gate/counterexample.cpp
     gate/coverage.cpp
@@ -78,6 +79,7 @@ attncheck_test(properties
   SOURCES
     diagnosis/diagnosis_test.cpp
     diagnosis/findings_test.cpp
+    diagnosis/small_faults_test.cpp
     gate/explain_test.cpp
     gate/gate_test.cpp
     gate/gradients_test.cpp

@@ -2,15 +2,18 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "reference/expectation.h"
 
 namespace attncheck::reference {
 namespace {
 
-// An input may be flushed in one product and not in another, where their errors would have
-// cancelled in part.
+// An input may be flushed in one product and not in another, or for some tokens only.
 constexpr double kPartialFlush = 2;
+// What some of the flushed terms add up to has at most the spread of all of them, which a row's
+// elements show even where one element's terms cancel.
+constexpr double kSpreadsOfAPart = 6;
 
 bool is_f16_subnormal(double value) {
   return value != 0 && std::abs(value) < 0x1p-14;
@@ -22,13 +25,20 @@ Tensor without_subnormals(const Tensor& tensor) {
   return Tensor::from_values(tensor.dtype(), tensor.shape(), values);
 }
 
-void add_movement(const std::vector<double>& exact, const std::vector<double>& moved,
-                  Allowance& allowance) {
-  for (size_t i = 0; i < exact.size(); ++i) {
-    const double distance = std::abs(moved[i] - exact[i]);
-    if (std::isfinite(distance)) {
-      allowance.budget[i] += kPartialFlush * distance;
-      allowance.sigma[i] = allowance.sigma[i] > 0 ? std::hypot(allowance.sigma[i], distance) : 0;
+void add_movement(const Tensor& exact, const Tensor& moved, Allowance& allowance) {
+  std::vector<double> distances = moved.values();
+  std::ranges::transform(distances, exact.values(), distances.begin(), [](double a, double b) {
+    return std::isfinite(a - b) ? std::abs(a - b) : 0;
+  });
+  const int64_t width = exact.rank() == 0 ? 1 : exact.dim(-1);
+  for (int64_t first = 0; first < std::ssize(distances); first += width) {
+    const auto row = distances.begin() + first;
+    const double spread =
+        std::sqrt(std::inner_product(row, row + width, row, 0.0) / static_cast<double>(width));
+    for (int64_t i = first; i < first + width; ++i) {
+      allowance.budget[i] += kPartialFlush * distances[i] + kSpreadsOfAPart * spread;
+      const double sigma = allowance.sigma[i];
+      allowance.sigma[i] = sigma > 0 ? std::hypot(sigma, std::max(distances[i], spread)) : 0;
     }
   }
 }
@@ -45,7 +55,7 @@ void allow_for_flushed_inputs(const Problem& problem, const TensorMap& expected,
     flushed.inputs[input] = without_subnormals(tensor);
     Expectation moved(std::move(flushed), /*digits50_work=*/0);
     for (auto& [name, allowance] : allowances.outputs) {
-      add_movement(expected.at(name).values(), moved.outputs().at(name).values(), allowance);
+      add_movement(expected.at(name), moved.outputs().at(name), allowance);
     }
   }
 }

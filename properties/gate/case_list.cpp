@@ -126,6 +126,15 @@ void CaseList::add_promises(const Names& promises) {
   }
 }
 
+int64_t CaseList::most_telling(int64_t turn) const {
+  const int64_t early = std::min(rounds_, 2 * schedule_.round_length());
+  const int64_t beside_rounds = size() - rounds_;
+  if (turn < early) {
+    return turn;
+  }
+  return turn < early + beside_rounds ? rounds_ + turn - early : turn - beside_rounds;
+}
+
 Recipe CaseList::recipe(int64_t index) const {
   if (index < rounds_) {
     return schedule_.recipe(dtype_, index);

@@ -30,6 +30,9 @@ class CaseList {
 
   int64_t size() const { return rounds_ + extra_count_ + std::ssize(asked_); }
   Recipe recipe(int64_t index) const;
+  // The case to run in this turn, if a run ends at its first failure. Two rounds catch most faults,
+  // and most of the others need a real shape or an edge.
+  int64_t most_telling(int64_t turn) const;
 
  private:
   void add_sizes(const std::vector<NamedSize>& sizes, int64_t wanted);

@@ -124,7 +124,7 @@ class Gate {
     expect_topics();
     parallel_for(summary_.planned_cases, [&](int64_t i) {
       if (!interrupted()) {
-        unless_cancelled(options_.interrupted, [&] { run_case(dealt(i)); });
+        unless_cancelled(options_.interrupted, [&] { run_case(in_order(dealt(i))); });
       }
     });
     tally_.finish();
@@ -146,6 +146,13 @@ class Gate {
     const auto shards = static_cast<uint64_t>(options_.shards);
     const uint64_t place = (mix(0, deal) % shards + options_.shard) % shards;
     return deal * options_.shards + static_cast<int64_t>(place);
+  }
+
+  int64_t in_order(int64_t number) const {
+    const Batch& batch = plan_.batch_of(number);
+    return options_.stop_at_first_failure
+               ? batch.first + batch.cases.most_telling(number - batch.first)
+               : number;
   }
 
   void expect_topics() {

@@ -233,7 +233,9 @@ class HeadGradients {
   }
 
   void set_operand(Uncertain& operand, int64_t at, double value, double error, double variance) {
-    operand.set(at, value, error + tiny_, variance + square(std::min(std::abs(value), tiny_ / 16)));
+    // A flush loses the whole of a value below half of `tiny_`.
+    const double usual = tiny_ / (model_.format(Role::operand).flushes ? 2 : 16);
+    operand.set(at, value, error + tiny_, variance + square(std::min(std::abs(value), usual)));
     range_.note(Role::operand, std::abs(value));
   }
 

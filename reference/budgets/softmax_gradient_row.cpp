@@ -98,12 +98,14 @@ Spread GradientRow::delta_spread(double delta, const Spread& lse) {
       summation_variance(channels + 2, model.u) + rounding_variance(g_.narrowing);
   Spread spread;
   double flushed = 0;
+  double largest_dp = 0;
   for (Pair& pair : pairs_) {
     const int64_t at = panel_.place(pair.key, i_);
     const double dp = panel_.dp.values[at];
     const double growth = weight_growth(pair.weight, pair.score, pair.score_error + lse.error);
     pair.weight_error = growth + g_.operand * (pair.weight + growth) +
                         underflow_error(operand, pair.weight, growth);
+    largest_dp = std::max(largest_dp, panel_.dp.sizes[at]);
     pair.dp_error = per_size * panel_.dp.sizes[at] + g_.step * std::abs(dp);
     pair.dp_variance =
         per_square * std::max(panel_.dp.squares[at], dp * dp) + rounding_variance(g_.step * dp);
@@ -127,7 +129,8 @@ Spread GradientRow::delta_spread(double delta, const Spread& lse) {
   spread.variance +=
       square(flushed) + square(delta) * (lse.variance + rounding_variance(g_.operand) +
                                          summation_variance(keys, in_values));
-  return spread;
+  const Spread merges = interpolation_spread(model, keys, largest_dp);
+  return {spread.error + merges.error, spread.variance + merges.variance};
 }
 
 double GradientRow::cap_slope_error(const Pair& pair) const {

@@ -13,13 +13,25 @@ namespace attncheck::faults {
 // Toward zero.
 float truncated_to(DType dtype, float x);
 
+// In a 16-bit type. Normal numbers, which are nearly all, take a few instructions.
+inline float nearest_in(DType dtype, float x) {
+  if (!(std::abs(x) >= (dtype == DType::bf16 ? FLT_MIN : 0x1p-14F) && std::abs(x) < 0x1p15F)) {
+    return static_cast<float>(round_to(dtype, x));
+  }
+  const int dropped = dtype == DType::bf16 ? 16 : 13;
+  const auto bits = std::bit_cast<uint32_t>(x);
+  const uint32_t half_to_even = (1U << (dropped - 1)) - 1 + (bits >> dropped & 1U);
+  return std::bit_cast<float>((bits + half_to_even) >> dropped << dropped);
+}
+
 // 2^x, to within 8.8e-5 of itself.
 float cubic_exp2(float x);
 
 // How the parts of a row's keys are brought together.
 enum class Merge {
-  by_softmax,    // their lse are the scores of a second softmax
-  one_by_one,    // each in turn, with the weights exp(lse of a part − lse of both)
+  by_softmax,  // their lse are the scores of a second softmax
+  one_by_one,  // each in turn, with the weights exp(lse of a part − lse of both)
+  by_sigmoid,  // each in turn, as out − sigmoid(lse of a part − lse)·(out − the part's out)
   through_total  // all at once, with the weights exp(lse of a part − lse of all)
 };
 
@@ -66,8 +78,7 @@ struct Quirks {
     if (storage == DType::f32) {
       return x;
     }
-    return cut(truncates_operands ? truncated_to(storage, x)
-                                  : static_cast<float>(round_to(storage, x)));
+    return cut(truncates_operands ? truncated_to(storage, x) : nearest_in(storage, x));
   }
 
   // What a matrix unit keeps of an operand that is already in the storage type.

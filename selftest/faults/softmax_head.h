@@ -59,6 +59,7 @@ class RowScores {
  private:
   float capped(float score) const;
   float score_of(float dot, int64_t key) const;
+  bool only_scales() const;
   void add(float score, int64_t key);
   void add_hidden(float dot, int64_t key);
 

@@ -116,7 +116,14 @@ float RowScores::score_of(float dot, int64_t key) const {
   return quirks_.has(scores_in_bf16) ? round_to(DType::bf16, score) : quirks_.intermediate(score);
 }
 
-void RowScores::add(float score, int64_t key) {
+// Most of the self-test's time goes into such rows.
+bool RowScores::only_scales() const {
+  return head_.mask.data == nullptr && head_.bias.data == nullptr && head_.slope == 0 && head_.softcap == 0 &&
+         !quirks_.rounds_intermediates && !quirks_.has(scores_in_bf16) &&
+         !quirks_.has(zero_keys_taken_as_padding);
+}
+
+[[gnu::always_inline]] inline void RowScores::add(float score, int64_t key) {
   keys_.push_back({score, head_.v.row(key).data()});
   tile_maximum_ = std::max(tile_maximum_, score);
 }
@@ -144,7 +151,12 @@ std::span<const ScoredKey> RowScores::score(KeyRange tile) {
   add_product(dots_, head_.q.row(row_), head_.k_transposed, tile.begin, quirks_);
   keys_.clear();
   tile_maximum_ = -INFINITY;
-  for (int64_t key = tile.begin; key < tile.end; ++key) {
+  const bool is_plain = only_scales() && band_.begin <= tile.begin && tile.end <= band_.end;
+  for (int64_t key = tile.begin; key < tile.end && is_plain; ++key) {
+    add(dots_[key - tile.begin] * head_.scale, key);
+    any_visible_ = true;
+  }
+  for (int64_t key = tile.begin; key < tile.end && !is_plain; ++key) {
     const float dot = dots_[key - tile.begin];
     const bool is_padding = quirks_.has(zero_keys_taken_as_padding) && is_zero_key(head_, key);
     if (band_.holds(key) && !is_padding && head_.mask.at_or(row_, key, 1) != 0 &&
