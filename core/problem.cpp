@@ -39,7 +39,12 @@ Problem bind_plain(const Variant& variant, const Case& unchecked) {
   Binder binder(variant, unchecked);
   variant.declare(binder);
   Problem problem = binder.finish();
-  std::ranges::copy(presentation_tensors(variant), std::back_inserter(problem.absent));
+  // Also those that this case could not have, so that a kernel which names one is still called.
+  for (const TensorSchema& input : variant.inputs) {
+    if (!problem.inputs.contains(input.name) && !contains(problem.absent, input.name)) {
+      problem.absent.push_back(input.name);
+    }
+  }
   problem.example = unchecked.example;
   return problem;
 }

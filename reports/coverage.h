@@ -9,6 +9,9 @@ namespace attncheck {
 namespace topic {
 inline constexpr const char* kType = "type";
 inline constexpr const char* kSize = "size";
+// Sizes past a bound. Past that of kLarge lie whole kinds of use, such as long contexts.
+inline constexpr const char* kRange = "range";
+inline constexpr const char* kLarge = "large";
 inline constexpr const char* kProbe = "probe";
 inline constexpr const char* kFeature = "feature";
 inline constexpr const char* kEdge = "edge";

@@ -69,8 +69,9 @@ Names unjudged_topics(const Coverage& coverage, const Names& kinds) {
 
 Names gap_lines(const Coverage& coverage) {
   Names lines;
-  const Names never = unjudged_topics(
-      coverage, {topic::kType, topic::kSize, topic::kPromise, topic::kFeature, topic::kEdge});
+  const Names never =
+      unjudged_topics(coverage, {topic::kType, topic::kSize, topic::kLarge, topic::kRange,
+                                 topic::kPromise, topic::kFeature, topic::kEdge});
   if (!never.empty()) {
     lines.push_back("  never judged: " + join(never));
   }

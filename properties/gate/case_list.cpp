@@ -12,7 +12,11 @@ bool is_ruled_out(const Extra& extra, const Limits& limits, const Names& optiona
     return preference.edge && contains(limits.without, preference.name);
   };
   const std::string_view first = extra.preferred.begin()->name;
-  return (contains(optional, first) && !limits.accepts(first) && !limits.params.has(first)) ||
+  const Preference* packs = extra.preferred.find("cu_seqlens");
+  const auto is_lacking = [&](std::string_view name) {
+    return contains(optional, name) && !limits.accepts(name) && !limits.params.has(name);
+  };
+  return is_lacking(first) || (packs != nullptr && is_lacking(packs->name)) ||
          std::ranges::any_of(extra.preferred, is_ruled_out_edge);
 }
 

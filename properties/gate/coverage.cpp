@@ -14,11 +14,14 @@ namespace {
 
 void note_sizes(const Problem& problem, Coverage& coverage) {
   const Names lengths = problem.variant->lengths();
+  const Names keys = problem.variant->dims_counting({Counts::keys});
   bool is_long = false;
   for (const std::string& dim : problem.variant->dim_names()) {
     if (problem.dims.contains(dim)) {
       coverage.largest[dim] = problem.dim(dim);
-      is_long = is_long || (contains(lengths, dim) && problem.dim(dim) > kLongInTokens);
+      // Many queries on a few keys make no long row.
+      is_long = is_long ||
+                (contains(keys.empty() ? lengths : keys, dim) && problem.dim(dim) > kLongInTokens);
     }
   }
   for (const std::string& query_heads : problem.variant->dims_counting({Counts::query_heads})) {
@@ -34,6 +37,18 @@ void note_sizes(const Problem& problem, Coverage& coverage) {
     const auto layer = std::ranges::find(model.layers, coverage.variant, &ModelLayer::variant);
     if (layer != model.layers.end() && layer->has_shape(problem.dims)) {
       coverage.models[model.name] = problem.dim(layer->length);
+    }
+  }
+}
+
+// So that it shows if a kernel skips all that is wide, or long.
+void note_ranges(const Problem& problem, Coverage& coverage) {
+  for (const std::string& dim : problem.variant->dim_names()) {
+    for (const int64_t bound : {int64_t{128}, kLongInTokens, 8 * kLongInTokens}) {
+      if (problem.dims.contains(dim) && problem.dim(dim) > bound) {
+        coverage.topics.push_back({bound == kLongInTokens ? topic::kLarge : topic::kRange,
+                                   fmt::format("{} past {}", dim, bound)});
+      }
     }
   }
 }
@@ -85,13 +100,15 @@ Occasion::Occasion(int64_t case_number, const Problem& problem, const std::strin
     return;
   }
   coverage.topics.push_back({topic::kType, name_of(problem.storage)});
-  if (!probe.empty()) {
+  // A kernel may refuse an edge, which must not count against its probe.
+  if (!probe.empty() && edges.empty()) {
     coverage.topics.push_back({topic::kProbe, probe});
   }
   for (const std::string& edge : edges) {
     coverage.topics.push_back({topic::kEdge, edge});
   }
   note_features(problem, coverage);
+  note_ranges(as_read(problem), coverage);
   note_sizes(as_read(problem), coverage);
 }
 

@@ -51,6 +51,9 @@ class SizeFinder {
         contains(variant_.lengths(), dim)) {
       return {size, Fit::impossible, "too long for the reference's backward pass"};
     }
+    if (!limits_.dims.allows(dim, size, {})) {
+      return {size, Fit::impossible, "no case fits it and the other limits"};
+    }
     try {
       generate_first_fit(least_recipe_for(dim, size, variant_, gradients_), limits_);
       return {size, Fit::possible};
@@ -108,7 +111,15 @@ std::vector<NamedSize> named_sizes(const Variant& variant, const Limits& limits,
     finder.add(bound, /*required=*/true);
   }
   if (limits.context) {
-    finder.add({limits.context->first, limits.context->second, -1, 1}, /*required=*/false);
+    // Far enough to reach a multiple of any tile. The end of a shorter range is tried anyway.
+    constexpr int64_t kReach = 1024;
+    const auto& [dim, tokens] = *limits.context;
+    for (int64_t size = tokens; size > std::max<int64_t>(0, tokens - kReach); --size) {
+      if (limits.dims.allows(dim, size, {})) {
+        finder.add({dim, size, -1, 1}, /*required=*/false);
+        break;
+      }
+    }
   }
   for (const std::string& marker : limits.offered) {
     for (const auto& [dim, size] : suite_for(*chosen_by(variant, marker).first).landmarks) {

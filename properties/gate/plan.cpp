@@ -193,11 +193,14 @@ std::vector<Topic> topics_of(const Supplement& supplement, const Variant& varian
     }
   }
   for (const Recipe& extra : supplement.extras) {
-    topics.push_back({topic::kProbe, extra.probe.name});
+    const size_t before = topics.size();
     for (const Preference& preference : extra.probe.preferred) {
       if (preference.edge) {
         topics.push_back({topic::kEdge, name_of(*preference.edge)});
       }
+    }
+    if (topics.size() == before) {
+      topics.push_back({topic::kProbe, extra.probe.name});
     }
   }
   return topics;

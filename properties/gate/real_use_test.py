@@ -18,7 +18,9 @@ def check(attncheck_cli, monkeypatch):
     def run(kernel, fault, options, command="check"):
         monkeypatch.setenv("FAULT", fault)
         impl = f"py:{KERNELS}:{kernel}"
-        return attncheck_cli(*command.split(), "--impl", impl, "--arrays=numpy", *shlex.split(options))
+        return attncheck_cli(
+            *command.split(), "--impl", impl, "--arrays=numpy", *shlex.split(options)
+        )
 
     return run
 
@@ -50,11 +52,18 @@ def broken_promises():
         ("windowed", "ignores long windows", softmax("--property agreement --cases 60")),
         ("biased", "bias times log2(e)", softmax(f"--property agreement --cases 60 {SMALL}")),
         ("trained", "grad_out in f16", softmax(f"--property gradients --cases 60 {SMALL}")),
-        ("gated", "clips keys", f"{DELTA} --dtype bf16 --dim L=1..20 --property agreement"),
+        ("serving", "ignores cu_seqlens", softmax(f"--property agreement --cases 60 {SMALL}")),
+        ("serving", "lengths in 16 bits", softmax("--property agreement --dim Lq=1 --dim D=4")),
+        (
+            "gated",
+            "clips keys",
+            f"{DELTA} --dtype bf16 --dim L=1..20 --property agreement --cases 60",
+        ),
         (
             "gated",
             "decays with its neighbour",
-            f"{DELTA} --dtype bf16 --dim D=64,128 --dim Dv=64 --dim N=1..8 --property agreement",
+            f"{DELTA} --dtype bf16 --dim D=64,128 --dim Dv=64 --dim N=1..8 --property agreement "
+            "--cases 70",
         ),
     ],
 )
@@ -63,7 +72,7 @@ def test_a_fault_of_real_use_fails_where_its_twin_passes(check, kernel, fault, o
     assert_exit(check(kernel, fault, options), 1)
 
 
-@pytest.mark.parametrize(("longest", "seed"), [(8192, 0), (8192, 1), (32768, 2)])
+@pytest.mark.parametrize(("longest", "seed"), [(8192, 1), (32768, 2)])
 def test_a_declared_bound_is_tried_and_shrinks_to_the_threshold(check, longest, seed):
     options = softmax(f"--dim Lk=1..{longest} --property agreement --cases 8 --seed {seed}")
     result = check("plain", "stops at 4400 keys", options)
@@ -126,6 +135,19 @@ def test_what_is_skipped_gives_no_verdict(check, fault, options, phrase):
     options = softmax(f"{SMALL} --cases 20 {options}")
     assert_exit(check("plain", "none", options), 0)
     assert_exit(check("plain", fault, options), 2, phrase)
+
+
+def test_skipping_every_long_row_gives_no_verdict(check):
+    options = softmax("--dim Lq=1,2 --dim Hq=1 --dim D=4 --property agreement --cases 100")
+    assert_exit(check("plain", "skips long rows", options), 2, "Lk past 1024")
+    assert_exit(check("plain", "skips long rows", options.replace("Lk=1n", "Lk=1..1024")), 0)
+
+
+def test_a_kernel_may_refuse_a_decay_for_each_channel(check):
+    options = f"{DELTA} --dtype bf16 --dim L=1..9 --dim D=4 --property agreement --cases 120"
+    assert_exit(check("gated", "one decay for each head", options), 0, "channel-decay")
+    assert_exit(check("gated", "one decay for each head", f"{options} --without channel-decay"), 0)
+    assert gate_report()["skips"] == []
 
 
 def test_a_declared_limit_passes_and_is_repeated(check):

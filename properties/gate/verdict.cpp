@@ -89,10 +89,13 @@ class GapFinder {
                          cases.skipped, pass_name(coverage), cases.judged, kHowToDeclare);
     }
     for (const Topic& topic : coverage.topics) {
-      const bool is_kind = topic.kind == topic::kProbe || topic.kind == topic::kFeature;
+      const bool is_kind = contains({topic::kProbe, topic::kFeature, topic::kLarge}, topic.kind);
       if (is_kind && topic.cases.judged == 0 && topic.cases.skipped >= kSkipsOfAWholeKind) {
-        return fmt::format("{} skipped every case of {} with the {} '{}'. {}", who,
-                           pass_name(coverage), topic.kind, topic.name, kHowToDeclare);
+        return fmt::format("{} skipped every case of {} with {}. {}", who, pass_name(coverage),
+                           topic.kind == topic::kLarge
+                               ? topic.name
+                               : fmt::format("the {} '{}'", topic.kind, topic.name),
+                           kHowToDeclare);
       }
     }
     return std::nullopt;

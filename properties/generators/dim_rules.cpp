@@ -30,7 +30,7 @@ DimRules DimRules::parse(const Names& items) {
     const Names sides = split(item, '=');
     for (const std::string& text : split(sides.back(), ',')) {
       const auto term = parse_term(text);
-      if (sides.size() != 2 || !term) {
+      if (sides.size() != 2 || !term || sides[0].find_first_of("<>!") != std::string::npos) {
         refuse("--dim {}: expected a form such as D=64,128, Lq=128n, Dv=D or B=1..4", item);
       }
       if (term->least > kLargest) {

@@ -17,6 +17,7 @@ enum class Edge {
   outlier_channels,  // a few channels a hundred times as large as the rest
   zero_rows,         // as padding leaves them
   long_keys,         // of the delta rule: longer than 1
+  channel_decay,     // of the delta rule: a decay for each channel, not one for each head
   far_positions,     // RoPE past 2^18
   tiny_grad_out,     // as a mean over many tokens gives
   huge_grad_out,     // as loss scaling gives

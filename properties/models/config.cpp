@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/error.h"
+#include "properties/generators/edges.h"
 
 namespace attncheck {
 namespace {
@@ -23,6 +25,21 @@ class Config {
 
   std::string family() const { return keys_.value("model_type", ""); }
   bool has(const std::string& key) const { return keys_.contains(key) && !keys_.at(key).is_null(); }
+
+  // The keys that are set to something, and hold one of these words.
+  Names keys_with(const Names& words) const {
+    Names found;
+    for (const auto& [key, value] : keys_.items()) {
+      const auto is_in_key = [&, &name = key](const std::string& word) {
+        return name.find(word) != std::string::npos;
+      };
+      if (!value.is_null() && value != false && std::ranges::any_of(words, is_in_key)) {
+        found.push_back(key);
+      }
+    }
+    return found;
+  }
+
   bool flag(const std::string& key, bool fallback = false) const {
     return has(key) ? keys_.at(key).get<bool>() : fallback;
   }
@@ -132,7 +149,8 @@ std::optional<double> own_scale(const Config& config) {
   if (config.has("attention_multiplier")) {
     return config.number("attention_multiplier", 0);
   }
-  const bool unscaled = config.has("d_kv") || !config.flag("scale_attn_weights", true);
+  const bool unscaled = config.has("d_kv") || config.family() == "gpt_neo" ||
+                        !config.flag("scale_attn_weights", true);
   return unscaled ? std::optional(1.0) : std::nullopt;
 }
 
@@ -154,13 +172,44 @@ void set_tensor(ModelLayer& layer, const std::string& tensor, bool used) {
 void set_window(ModelLayer& layer, const Config& config) {
   layer.menus["window_right"] = {"null"};
   Names& windows = layer.menus["window_left"] = {"null"};
+  if (config.has("local_attention") && config.family().starts_with("modernbert")) {
+    // It counts both sides.
+    windows.push_back(std::to_string(config.size({"local_attention"}) / 2));
+    layer.menus["window_right"] = windows;
+    layer.needs.insert(layer.needs.end(), {"window_left", "window_right"});
+    return;
+  }
+  const char* key = config.family() == "gpt_neo" ? "window_size" : "sliding_window";
   const Names types = config.words("layer_types");
   const bool slides = config.flag("use_sliding_window", true) &&
                       (types.empty() || contains(types, "sliding_attention"));
-  if (slides && config.number("sliding_window", 0) > 0) {
+  if (slides && config.number(key, 0) > 0) {
     // It counts the query's own token. Any model also runs prompts that the window does not cut.
-    windows.push_back(std::to_string(config.size({"sliding_window"}) - 1));
+    windows.push_back(std::to_string(config.size({key}) - 1));
     layer.needs.emplace_back("window_left");
+  }
+}
+
+// Families are many. Where a key that is not known here may set a parameter, all its values are
+// tried.
+void free_what_is_unread(ModelLayer& layer, const Config& config) {
+  Names known = {"sliding_window",          "use_sliding_window",      "max_window_layers",
+                 "sliding_window_pattern",  "_sliding_window_pattern", "attn_logit_softcapping",
+                 "final_logit_softcapping", "scale_attn_weights",      "query_pre_attn_scalar"};
+  if (config.family() == "gpt_neo" || config.family().starts_with("modernbert")) {
+    known.insert(known.end(), {"window_size", "local_attention"});
+  }
+  const std::pair<Names, Names> hints[] = {
+      {{"window", "local_att", "attention_chunk"}, {"window_left", "window_right"}},
+      {{"softcap", "logit_cap"}, {"softcap"}},
+      {{"attn_scal", "attention_scal", "softmax_scal", "scale_attn", "scale_qk"}, {"scale"}}};
+  for (const auto& [words, params] : hints) {
+    for (const std::string& key : config.keys_with(words)) {
+      if (!contains(known, key)) {
+        layer.unread.push_back(key);
+        std::ranges::for_each(params, [&](const std::string& param) { layer.menus.erase(param); });
+      }
+    }
   }
 }
 
@@ -182,6 +231,7 @@ ModelLayer attention_layer(const Config& config, int64_t hkv, Dims widths,
   if (config.has("relative_attention_num_buckets")) {
     set_tensor(layer, "bias", true);
   }
+  free_what_is_unread(layer, config);
   return layer;
 }
 
@@ -209,6 +259,7 @@ ModelLayer delta_layer(const Config& config) {
                     {"Dv", config.size({"linear_value_head_dim"})}}};
   set_tensor(layer, "beta", true);
   set_tensor(layer, "log_decay", true);
+  layer.without.push_back(name_of(Edge::channel_decay));
   return layer;
 }
 

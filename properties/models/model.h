@@ -18,7 +18,8 @@ struct ModelLayer {
   std::map<std::string, Names, std::less<>> menus = {};
   Names always = {};
   Names without = {};
-  Names needs = {};  // a kernel that lacks one of these cannot run the model
+  Names needs = {};   // a kernel that lacks one of these cannot run the model
+  Names unread = {};  // keys of its config that may bear on it, and are not known
 
   bool has_shape(const Dims& dims) const;
 };

@@ -52,9 +52,36 @@ def largest(result):
 def test_a_kernel_gets_only_the_models_shapes_and_options(check):
     check(saved(CONFIG), "--impl py:recorder.py:attention --variant softmax --arrays numpy")
     calls = [json.loads(line) for line in Path("calls.jsonl").read_text().splitlines()]
-    assert {(q[1], k[1], q[3], scale, cap) for q, k, scale, cap, _ in calls} == {(6, 2, 8, 0.25, 30)}
+    assert {(q[1], k[1], q[3], scale, cap) for q, k, scale, cap, _ in calls} == {
+        (6, 2, 8, 0.25, 30)
+    }
     assert {window for *_, window in calls} == {None, 19}
     assert 700 in {k[2] for _, k, *_ in calls}
+
+
+@pytest.mark.parametrize(
+    ("keys", "windows"),
+    [
+        ({"model_type": "modernbert", "local_attention": 128}, "--without window_right"),
+        ({"model_type": "gpt_neo", "window_size": 20}, ""),
+    ],
+)
+def test_other_families_name_their_windows_otherwise(check, keys, windows):
+    config = {"num_attention_heads": 2, "hidden_size": 8} | keys
+    check(
+        saved(config), f"--impl py:recorder.py:attention --variant softmax --arrays numpy {windows}"
+    )
+    calls = [json.loads(line) for line in Path("calls.jsonl").read_text().splitlines()]
+    assert {window for *_, window in calls} == {None, 64 if windows else 19}
+
+
+def test_an_unknown_key_about_attention_is_warned_of(check):
+    assert "local_window" in check(saved(CONFIG | {"local_window": 5})).stderr
+
+
+def test_a_short_range_spares_the_context(check):
+    sizes = largest(check("qwen3-next", "--impl simd --variant rope --dim L=1..9"))
+    assert sizes["rope"]["L"] == 9
 
 
 @pytest.mark.parametrize("nesting", [lambda keys: keys, lambda keys: {"text_config": keys}])

@@ -70,7 +70,8 @@ inline constexpr Decision<bool> left_padding{"left padding"};
 inline constexpr Decision<bool> an_empty_sequence{"an empty sequence"};
 inline constexpr Decision<bool> decodes{"decodes"};
 inline constexpr Decision<bool> short_keys{"short keys"};
-inline constexpr Decision<bool> decay_per_channel{"decay per channel"};
+inline constexpr Decision<bool> decay_per_channel{"channel-decay"};
+inline constexpr Decision<bool> loud_ends{"loud ends"};
 inline constexpr Decision<bool> lasting{"lasting"};
 inline constexpr Decision<bool> a_kernel_per_line{"a kernel per line"};
 

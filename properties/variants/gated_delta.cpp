@@ -256,7 +256,10 @@ void draw_gated_delta(Draft& draft) {
   const double size = value_size(draft, 64);
   draft.add("v", {n.b, n.h, n.length, n.dv}, delta_values(draft, n, size));
   if (draft.uses("log_decay", 0.75)) {
-    const bool per_channel = draft.chance("decay per channel", 0.3);
+    // Most kernels have one for each head, and must not lose the few cases at real shapes.
+    const std::string& edge = name_of(Edge::channel_decay);
+    const bool per_channel =
+        !contains(draft.limits().without, edge) && draft.chance(edge, draft.is_real() ? 0 : 0.3);
     draft.add_wide("log_decay",
                    per_channel ? Shape{n.b, n.h, n.length, n.d} : Shape{n.b, n.h, n.length},
                    log_decays(draft, per_channel));
@@ -327,21 +330,24 @@ Suite gated_delta() {
   return {.default_cases = 348,
           .draw = draw_gated_delta,
           .probes = delta_probes(),
-          .real_shapes = {{kPrefill, {H(32), Hq(32), D(128), L(130), beta(true)}},  // Qwen3-Next
-                          {kMixed, packed.with({H(2), Hq(2), D(32), N(4), L(2100), beta(false)})},
-                          {kDecode, {B(17), H(8), Hq(8), D(64), L(1), state_s(true)}},
-                          {kWideAndLong, {H(1), Hq(1), D(128), L(520)}},
-                          {kManyAndLong, {B(2), H(16), Hq(16), D(8), L(1030)}},
-                          {kMixed, packed.with({H(1), Hq(1), D(64), N(3), L(1100)})},
-                          {kMixed, packed.with({H(4), Hq(4), D(8), N(9), L(4100)})},
-                          {kMixed, {cu_seqlens(true), H(8), Hq(8), D(16), N(65), L(520)}},
-                          {kPrefill, {H(4), Hq(4), D(256), Dv(512), L(17)}},
-                          {kPrefill, {H(4), Hq(64), D(16), L(130)}},
-                          {kDecode, {H(32), Hq(32), D(128), L(1), state_s(true)}},
-                          {kDecode, {B(257), H(2), Hq(2), D(16), L(2)}},
-                          {kWideAndLong, {H(1), Hq(1), D(64), L(2100), lasting(true)}},
-                          {kManyAndLong, {H(4), Hq(4), D(4), L(33000)}},
-                          {kPrefill, {B(2), H(16), Hq(16), D(32), L(70)}, "strides"}},
+          .real_shapes =
+              {{kPrefill, {H(32), Hq(32), D(128), L(130), beta(true)}},  // Qwen3-Next
+               {kMixed, packed.with({H(2), Hq(2), D(32), N(4), L(2100), beta(false)})},
+               {kDecode, {B(17), H(8), Hq(8), D(64), L(1), state_s(true)}},
+               {kWideAndLong, {H(1), Hq(1), D(128), L(520)}},
+               {kManyAndLong, {B(2), H(16), Hq(16), D(8), L(1030)}},
+               {kMixed, packed.with({H(1), Hq(1), D(64), N(3), L(1100)})},
+               {kMixed, packed.with({H(4), Hq(4), D(8), N(9), L(4100)})},
+               {kMixed, {cu_seqlens(true), H(8), Hq(8), D(16), N(65), L(520)}},
+               {kPrefill, {H(4), Hq(4), D(256), Dv(512), L(17)}},
+               {kPrefill, {H(4), Hq(64), D(16), L(130)}},
+               {kDecode, {H(32), Hq(32), D(128), L(1), state_s(true)}},
+               {kDecode, {B(260), H(2), Hq(2), D(16), L(2)}},
+               {kWideAndLong, {H(1), Hq(1), D(64), L(2100), lasting(true)}},
+               {kManyAndLong, {H(4), Hq(4), D(4), L(33000), lasting(true), state_s(true)}},
+               {kPrefill, {log_decay(true), Edge::channel_decay, H(32), Hq(32), D(128), L(70)}},
+               {kManyAndLong, {log_decay(true), Edge::channel_decay, H(8), Hq(8), D(8), L(1030)}},
+               {kPrefill, {B(2), H(16), Hq(16), D(32), L(70)}, "strides"}},
           .real_shapes_with_gradients = {{kPrefill, {B(5), H(16), Hq(16), D(8), L(17)}},
                                          {kPrefill, {H(1), Hq(1), D(4), L(260)}}},
           .edges = edges,

@@ -197,7 +197,7 @@ Suite linear() {
                           {kPrefill, {H(4), D(256), Dv(512), L(33)}},
                           {kPrefill, {H(128), D(32), L(70)}},
                           {kDecode, {H(32), D(128), L(1), state_s(true), state_z(true)}},
-                          {kDecode, {B(257), H(2), D(16), L(2)}},
+                          {kDecode, {B(260), H(2), D(16), L(2)}},
                           {kWideAndLong, {H(2), D(64), L(2100)}},
                           {kManyAndLong, {H(4), D(4), L(33000)}},
                           {kMixed, {cu_seqlens(true), H(8), D(16), N(65), L(520)}},

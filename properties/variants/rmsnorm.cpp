@@ -47,6 +47,12 @@ Suite rmsnorm() {
       .real_shapes = {{kPrefill, {C(7168), L(9)}},
                       {kDecode, {B(65), C(896), L(1)}},
                       {kPrefill, {C(16384), L(3)}},
+                      // No multiples of 1,024, or of 256: Gemma 3 27B, Falcon-7B, and past the next
+                      // two powers of two.
+                      {kDecode, {C(5376), L(2)}},
+                      {kDecode, {C(4544), L(2)}},
+                      {kDecode, {C(8960), L(2)}},
+                      {kDecode, {C(18944), L(2)}},
                       {kPrefill, {C(8), L(8200)}},
                       {kDecode, {B(5), C(2880), L(1)}},
                       {kDecode, {C(8192), L(1), Edge::outlier_channels}}},

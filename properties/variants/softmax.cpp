@@ -95,7 +95,10 @@ void add_key_limits(Draft& draft, const Sizes& n) {
     draft.add("kv_len", {n.b}, DType::i64, [&](const Element& e) {
       const Shape counts = {n.lk,         0,       n.lk - 1, n.lk - 1, n.lk / 2, n.lk / 2 + 1,
                             n.lk * 7 / 8, n.lk / 3};
-      return static_cast<double>(std::clamp<int64_t>(counts[e.below(std::ssize(counts))], 0, n.lk));
+      // A long case is of no use unless some sequence is long.
+      const int64_t count =
+          draft.is_real() && e[0] == 0 ? n.lk - 1 : counts[e.below(std::ssize(counts))];
+      return static_cast<double>(std::clamp<int64_t>(count, 0, n.lk));
     });
   }
 }

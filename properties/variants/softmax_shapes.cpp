@@ -6,9 +6,10 @@
 #include "properties/variants/softmax_probes.h"
 
 namespace attncheck::suites {
+namespace {
 
 // A case without Lq is square.
-Extras softmax_real_shapes() {
+Extras shapes_of_models() {
   using namespace prefer;
   const Probe windows = long_window_readout();
   return {
@@ -55,7 +56,7 @@ Extras softmax_real_shapes() {
       {kWideAndLong, {Hq(2), Hkv(1), D(576), Dv(512), Lk(260), causal(true)}},
       {kWideAndLong, {Hq(4), Hkv(1), D(128), Lq(2), Lk(33000)}},
       {kWideAndLong, {Hq(1), Hkv(1), D(64), Lq(33000), Lk(33), more_queries_than_keys(true)}},
-      {kBatches, {B(257), Hq(4), Hkv(4), D(32), Lq(1), Lk(70)}},
+      {kBatches, {B(260), Hq(4), Hkv(4), D(32), Lq(1), Lk(70)}},
       {kBatches, {B(17), Hq(4), Hkv(2), D(64), Lk(130)}},
       {kBatches, {B(33), Hq(2), Hkv(1), D(16), Lq(1), Lk(4100), kv_len(true)}},
       {kMixed, {cu_seqlens(true), Hq(8), Hkv(2), D(64), N(65), Lq(260), Lk(4100), decodes(true)}},
@@ -72,6 +73,45 @@ Extras softmax_real_shapes() {
       {kBatches, {B(9), Hq(8), Hkv(2), D(64), Lq(1), Lk(2100)}, "batch-invariance"},
       {kPrefill, {B(2), Hq(32), Hkv(8), D(128), Lq(9), Lk(130)}, "strides"},
   };
+}
+
+// A server takes another path for each of these, and each path has to apply every option. Narrow
+// heads keep them cheap.
+Extras options_on_long_rows() {
+  using namespace prefer;
+  const Preferences grouped = {Hq(4), Hkv(2), D(8), loud_ends(true)};
+  const Preferences split_decode = grouped.with({B(2), Lq(1), Lk(8200)});
+  const Preferences chunk = grouped.with({B(1), Lq(9), Lk(4100)});
+  const Preferences mixed = grouped.with({N(4), Lq(9), Lk(17000), decodes(true)});
+  const Probe windows = long_window_readout();
+  Extras extras = {{kDecode, split_decode.with({kv_len(false)})},
+                   {kDecode, split_decode.with({B(3), Hq(2), Hkv(1), D(4), Lk(33000)})}};
+  // What a kernel lacks stands first.
+  const auto add = [&](const Probe& probe, const Preferences& option, const Preferences& path) {
+    extras.push_back({probe, option.with(path)});
+  };
+  for (const Preferences& path : {split_decode, chunk, mixed.with({cu_seqlens(true)})}) {
+    add(windows, {window_left(1023), causal(true), Dv(32)}, path);
+    add(kDecode, {softcap(5)}, path);
+    add(kDecode, {sinks(true)}, path);
+    add(kDecode, {alibi_slopes(true)}, path);
+  }
+  add(windows, {window_left(4095), causal(true), Dv(32), kv_len(true)}, split_decode);
+  add(kDecode, {mask(true)}, split_decode);
+  add(kDecode, {bias(true)}, split_decode);
+  // Lengths and offsets past 16 bits.
+  const Preferences longest = {Hq(2), Hkv(1), D(4), Lk(70000), loud_ends(true)};
+  add(kDecode, {kv_len(true), B(2), Lq(1)}, longest);
+  add(kMixed, {cu_seqlens(true), N(2), Lq(3), decodes(true)}, longest.with({Lk(140000)}));
+  return extras;
+}
+
+}  // namespace
+
+Extras softmax_real_shapes() {
+  Extras extras = shapes_of_models();
+  std::ranges::copy(options_on_long_rows(), std::back_inserter(extras));
+  return extras;
 }
 
 Extras softmax_real_shapes_with_gradients() {

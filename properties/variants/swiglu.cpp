@@ -47,6 +47,8 @@ Suite swiglu() {
           .probes = probes,
           .real_shapes = {{kDecode, {C(4096), F(17), L(1)}},
                           {kDecode, {C(8), F(14336), L(1)}},
+                          {kDecode, {C(5376), F(5), L(1)}},
+                          {kDecode, {C(4), F(18944), L(2)}},
                           {kPrefill, {C(128), F(344), L(5)}},
                           {kDecode, {B(65), C(32), F(65), L(1)}},
                           {kPrefill, {C(4), F(5), L(4100)}}},

@@ -36,6 +36,11 @@ GateOptions gate_options(const Options& options, Session& session) {
   gate.always = listed_in(options.always);
   if (!options.model.empty()) {
     gate.model = find_model(options.model);
+    if (const Names& unread = gate.model->layers[0].unread; !unread.empty()) {
+      tell(fmt::format(
+          "warning: --model does not know the config's {}. Fix what they set with --param",
+          join(unread)));
+    }
   }
   for (const std::string& name : options.dtypes) {
     gate.dtypes.push_back(parse_float_type(name));

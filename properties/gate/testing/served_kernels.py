@@ -1,14 +1,15 @@
-"""NumPy kernels with faults that only real shapes or values expose. FAULT names the one to plant."""
+"""NumPy kernels with faults that only real shapes or values expose. FAULT names one to plant."""
 
 import os
 from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 from attncheck import Unsupported
 from numpy.typing import NDArray
 
-Array = NDArray[np.floating]
-Indices = NDArray[np.integer]
+Array: TypeAlias = NDArray[np.floating]
+Indices: TypeAlias = NDArray[np.integer]
 FAULT = os.environ.get("FAULT", "none")
 np.seterr(all="ignore")
 
@@ -54,6 +55,7 @@ def refuse_some(q: Array, k: Array, v: Array) -> None:
         "skips all with keys": k.shape[2] > 0,
         "skips D=128": q.shape[3] == 128,
         "skips f16": q.dtype == np.float16,
+        "skips long rows": k.shape[2] > 1024,
         "skips NaN": any(np.isnan(x).any() for x in (q, k, v)),
     }
     if refuses.get(FAULT):
@@ -110,6 +112,18 @@ def padded(q: Array, k: Array, v: Array, scale: float, kv_len: Indices | None) -
     return attend(s, np.where(keys[:, None] < loaded, v, np.zeros_like(v)))
 
 
+def serving(
+    q: Array, k: Array, v: Array, scale: float, kv_len: Indices | None, cu_seqlens: Indices | None
+) -> Array:
+    if FAULT == "lengths in 16 bits" and kv_len is not None:
+        kv_len = kv_len.astype("u2")
+    if cu_seqlens is None or FAULT == "ignores cu_seqlens":
+        return padded(q, k, v, scale, kv_len)
+    rows = [slice(*ends) for ends in pairwise(cu_seqlens)]
+    parts = [padded(q[:, :, own], k[:, :, own], v[:, :, own], scale, None) for own in rows]
+    return np.concatenate(parts, axis=2)
+
+
 def trained(q: Array, k: Array, v: Array, scale: float, grad_out: Array | None) -> dict[str, Array]:
     s = scores(q, k, scale)
     results = {"out": attend(s, v)}
@@ -138,6 +152,8 @@ def gated(
 ) -> Array:
     """Gated linear attention, for as many heads of q as of k."""
     batch, heads, length, width = k.shape
+    if FAULT == "one decay for each head" and log_decay is not None and log_decay.ndim == 4:
+        raise Unsupported("not written yet")
     keys = k.astype("f4")
     if FAULT == "clips keys":
         norms = np.linalg.norm(keys, axis=-1, keepdims=True)

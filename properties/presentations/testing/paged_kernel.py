@@ -4,12 +4,13 @@ import json
 import os
 import sys
 from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[np.floating]
-Indices = NDArray[np.integer]
+Array: TypeAlias = NDArray[np.floating]
+Indices: TypeAlias = NDArray[np.integer]
 FAULT = os.environ.get("FAULT", "none")
 np.seterr(all="ignore")
 
