@@ -11,6 +11,7 @@ set(ATTNCHECK_VARIANTS
   hybrid
   transformer_layer
   axial
+  cache_append
 )
 
 set(ATTNCHECK_GENERATED ${PROJECT_BINARY_DIR}/generated)

@@ -33,26 +33,27 @@ Tensor as_mask(const std::string& name, const Tensor& tensor) {
   return tensor.cast(DType::boolean);
 }
 
-Tensor as_index(const std::string& name, const Tensor& tensor) {
+Tensor as_index(const std::string& name, const Tensor& tensor, bool may_be_negative) {
   if (is_float(tensor.dtype()) || tensor.dtype() == DType::boolean) {
     refuse("tensor '{}': expected integers, found {}", name, name_of(tensor.dtype()));
   }
-  for (const double value : tensor.values()) {
-    // Past 2^53 a double no longer holds every integer.
-    if (value < 0 || value >= 0x1p53) {
-      refuse("tensor '{}': expected values that are not negative and below 2^53, found {}", name,
-             value);
-    }
+  // Past 2^53 a double no longer holds every integer.
+  const auto is_bad = [&](double x) { return (x < 0 && !may_be_negative) || x >= 0x1p53; };
+  if (const auto index = find_element(tensor, is_bad)) {
+    refuse("tensor '{}': expected values that are {}below 2^53, found {} at {}", name,
+           may_be_negative ? "" : "not negative and ", tensor.at(*index), to_string(*index));
   }
   return tensor.cast(DType::i64);
 }
 
-Tensor in_role(const std::string& name, const Tensor& tensor, TensorRole role) {
+Tensor in_role(const Variant& variant, const std::string& name, const Tensor& tensor,
+               TensorRole role) {
   if (role == TensorRole::mask) {
     return as_mask(name, tensor);
   }
   if (role == TensorRole::index) {
-    return as_index(name, tensor);
+    return as_index(name, tensor,
+                    contains(variant.inputs_that_are(TensorTrait::may_be_negative), name));
   }
   if (!is_float(tensor.dtype())) {
     refuse("tensor '{}': expected f64, f32, f16 or bf16, found {}", name, name_of(tensor.dtype()));
@@ -129,7 +130,7 @@ std::string Binder::describe(const Names& axes) const {
 
 const Tensor& Binder::accept(const std::string& name, const Names& axes, TensorRole role,
                              bool broadcasts) {
-  const Tensor tensor = in_role(name, peek(name), role);
+  const Tensor tensor = in_role(*problem_.variant, name, peek(name), role);
   if (problem_.inputs.empty()) {
     problem_.storage = tensor.dtype();
   }
@@ -234,8 +235,12 @@ void Binder::output(const std::string& name, const Names& axes) {
   } catch (const InputError& error) {
     refuse("output '{}': {}", name, error.what());
   }
-  const DType storage = problem_.storage;
-  const DType dtype = schema.role == TensorRole::wide ? accumulator_type(storage) : storage;
+  DType dtype = problem_.storage;
+  if (problem_.variant->updates_in_place(name)) {
+    dtype = problem_.input(name).dtype();
+  } else if (schema.role == TensorRole::wide) {
+    dtype = accumulator_type(dtype);
+  }
   problem_.output_specs.push_back({name, schema.role, axes, shape, dtype});
 }
 
@@ -246,7 +251,7 @@ void Binder::require_divides(const std::string& divisor, const std::string& mult
 }
 
 void Binder::declare_gradients() {
-  if (!offered(kGradOut)) {
+  if (problem_.variant->is_exact || !offered(kGradOut)) {
     return;
   }
   for (const TensorSpec& spec : problem_.input_specs) {

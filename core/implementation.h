@@ -54,7 +54,8 @@ class Implementation {
   const std::string& name() const { return traits_.name; }
 
   // Fills `outputs`: contiguous host tensors that the caller owns, one per output spec, holding
-  // garbage. Inputs may be strided and stay unchanged. Several threads may call this at once.
+  // garbage. Inputs may be strided and stay unchanged. That includes one which is updated in place:
+  // its new contents go to the output of its name. Several threads may call this at once.
   virtual RunResult run(const Problem& problem, const TensorMap& outputs) const = 0;
 
  private:

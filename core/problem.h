@@ -58,7 +58,7 @@ struct Problem {
   Params params;               // all of them, with defaults such as `scale` worked out
   TensorMap inputs;            // may be strided; masks and biases keep their broadcast shape
   std::vector<TensorSpec> input_specs;
-  std::vector<TensorSpec> output_specs;  // `out` is first, and gradients are last
+  std::vector<TensorSpec> output_specs;  // `out` is first, if any, and gradients are last
   Names absent;                          // the optional tensors that the case lacks
   std::map<std::string, int64_t, std::less<>> dims;
   // Set only for the oracle, when it judges part of a case. Kernels always get whole cases.

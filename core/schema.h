@@ -57,9 +57,13 @@ enum class TensorRole {
 };
 
 enum class TensorTrait {
-  follows_layout,  // --layout bshd exchanges its heads and its sequence
-  values,          // no attention weight depends on it
-  bounded,         // the answer diverges if it grows or changes sign
+  follows_layout,   // --layout bshd exchanges its heads and its sequence
+  values,           // no attention weight depends on it
+  bounded,          // the answer diverges if it grows or changes sign
+  may_be_negative,  // of indices
+  // The output of the same name is what it holds after the call. A user's kernel may write that to
+  // the input's own memory, or return it.
+  updated_in_place,
 };
 
 // An input or an output. A layer's weights have none, since their names depend on the parameters.

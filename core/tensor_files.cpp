@@ -90,6 +90,11 @@ void write_result_file(const std::filesystem::path& path, const TensorMap& outpu
   if (path.extension() == ".npz") {
     write_npz(path, outputs);
   } else if (path.extension() == ".npy") {
+    if (!outputs.contains("out")) {
+      refuse(
+          "{}: a .npy file holds only `out`, and this result has none. Write .npz or .safetensors",
+          path.string());
+    }
     write_whole(path, [&](std::ostream& stream) { stream << to_npy(outputs.at("out")); });
   } else {
     write_safetensors(path, {outputs});

@@ -75,6 +75,15 @@ std::vector<TensorSchema> Variant::carried() const {
   return found;
 }
 
+bool Variant::updates_in_place(std::string_view input) const {
+  const TensorSchema* schema = find_input(input);
+  return schema != nullptr && schema->is(TensorTrait::updated_in_place);
+}
+
+bool Variant::requires_output(std::string_view output) const {
+  return output == outputs.front().name || updates_in_place(output);
+}
+
 bool Variant::follows_layout(std::string_view tensor) const {
   const auto moves = [](const TensorSchema* schema) {
     return schema != nullptr && schema->is(TensorTrait::follows_layout);

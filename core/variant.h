@@ -28,6 +28,8 @@ struct Variant {
   std::vector<TensorSchema> inputs;
   std::vector<TensorSchema> outputs;
   bool has_weights = false;  // beside its inputs, as a layer of a model has
+  // It only moves elements, so it is judged bit for bit, and has no budgets and no gradients.
+  bool is_exact = false;
   // Says which of the tensors a case has to have, given its parameters, and checks what they hold.
   void (*declare)(Binder&);
   // Beyond the properties that every variant has.
@@ -52,6 +54,9 @@ struct Variant {
   Names inputs_that_are(TensorTrait trait) const;
   // The outputs that feed an input of the next call.
   std::vector<TensorSchema> carried() const;
+  bool updates_in_place(std::string_view input) const;
+  // Whether a result has to have it. That is the first output, and any that is updated in place.
+  bool requires_output(std::string_view output) const;
   bool follows_layout(std::string_view tensor) const;
   // Whether --layout bshd applies to any of its tensors.
   bool has_layout() const { return !inputs_that_are(TensorTrait::follows_layout).empty(); }

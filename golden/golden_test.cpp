@@ -145,9 +145,9 @@ bool shows_in_a_result(const FaultyKernel& fault) {
   const Names in_memory = {"short-query-strides-ignored",   "value-uses-key-strides",
                            "query-scaled-in-place",         "writes-past-output",
                            "linear-state-updated-in-place", "softmax-backward-strides-ignored"};
-  return fault.kind != "repeatability" && fault.kind != "memory" && fault.kind != "real shapes" &&
-         fault.kind != "visible NaN" && fault.name != "softmax-backward-order-varies" &&
-         !contains(in_memory, fault.name);
+  return contains(original_variants(), fault.variant) && fault.kind != "repeatability" &&
+         fault.kind != "memory" && fault.kind != "real shapes" && fault.kind != "visible NaN" &&
+         fault.name != "softmax-backward-order-varies" && !contains(in_memory, fault.name);
 }
 
 bool is_caught(const FaultyKernel& fault, const std::vector<StoredVector>& vectors) {
@@ -192,6 +192,22 @@ TEST(Golden, StaysInsideTheShapesAndParametersThatAreAskedFor) {
     EXPECT_EQ(selection.params.conflicts(vector.entry.description.nested("params")), Names());
   }
   EXPECT_EQ(variants.size(), original_variants().size());
+}
+
+TEST(Golden, HasVectorsOfCacheAppendThatCatchItsFaults) {
+  const Written written({.selection = {.variants = {"cache_append"}, .dtypes = {DType::bf16}}});
+  EXPECT_EQ(written.suite.left_out, Names());
+  const std::vector<StoredVector> vectors = written.vectors();
+  Names missed;
+  for (FaultyKernel fault : faulty_kernels()) {
+    fault.dtypes = {DType::bf16};
+    if (fault.variant == "cache_append" && !is_caught(fault, vectors)) {
+      missed.push_back(fault.name);
+    }
+  }
+  // Vectors are short and contiguous, and hold only one NaN.
+  EXPECT_EQ(missed, (Names{"append-one-grid-of-tokens", "append-token-strides-ignored",
+                           "append-stale-nan-rewritten"}));
 }
 
 TEST(Golden, RefusesShapesThatLeaveNoVector) {

@@ -5,6 +5,7 @@
 
 #include "core/bytes.h"
 #include "core/error.h"
+#include "judge/bits.h"
 #include "judge/score.h"
 
 namespace attncheck::golden {
@@ -39,8 +40,7 @@ Params known_keys(const Params& description) {
 
 void require_answers(const Problem& problem, const Case& stored) {
   for (const TensorSpec& spec : problem.output_specs) {
-    // Only `out` is always there.
-    if (spec.name != "out" && !stored.expected.contains(spec.name)) {
+    if (!problem.variant->requires_output(spec.name) && !stored.expected.contains(spec.name)) {
       continue;
     }
     for (const TensorMap* tensors : {&stored.expected, &stored.budgets}) {
@@ -54,6 +54,21 @@ void require_answers(const Problem& problem, const Case& stored) {
       refuse("budget.{} must be finite and not negative", spec.name);
     }
   }
+}
+
+Mark mark_bits(const StoredVector& vector, const TensorMap& outputs) {
+  TensorMap expected;
+  for (const TensorSpec& spec : vector.problem.output_specs) {
+    // Only one NaN is ever stored, so the cast gives back every bit.
+    expected[spec.name] = vector.expected.at(spec.name).cast(spec.dtype);
+  }
+  const Judgement judgement = judge_bits(vector.problem, outputs, expected);
+  Mark mark{judgement.outcome, judgement.reason};
+  for (const OutputScore& score : judgement.scores) {
+    mark.elements += score.elements;
+    mark.worst_share = std::max(mark.worst_share, score.worst_share);
+  }
+  return mark;
 }
 
 }  // namespace
@@ -77,6 +92,9 @@ StoredVector load_vector(const std::filesystem::path& folder, const Entry& entry
 }
 
 Mark mark_outputs(const StoredVector& vector, const TensorMap& outputs) {
+  if (vector.problem.variant->is_exact) {
+    return mark_bits(vector, outputs);
+  }
   Mark mark;
   bool has_gradient = false;
   for (const TensorSpec& spec : vector.problem.output_specs) {

@@ -1,5 +1,6 @@
 attncheck_library(judge
   SOURCES
+    bits.cpp
     impossible.cpp
     judge.cpp
     local_grade.cpp

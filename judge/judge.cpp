@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "judge/bits.h"
 #include "judge/impossible.h"
 #include "judge/local_grade.h"
 #include "judge/part.h"
@@ -255,6 +256,13 @@ bool is_no_looser(const Precision& a, const Precision& b) {
 Judgement judge(Expectation& expectation, const TensorMap& got, const Contract& contract,
                 const JudgeOptions& options) {
   const DType storage = expectation.problem().storage;
+  if (expectation.problem().variant->is_exact) {
+    Judgement verdict = judge_bits(expectation.problem(), got, expectation.exact_outputs());
+    if (verdict.outcome == Outcome::pass) {
+      verdict.tightest_contract = Contract::ladder(storage).front().name();
+    }
+    return verdict;
+  }
   const Precision claimed = contract.for_storage(storage);
   Judge judge(expectation, got, options);
   Judgement verdict = judge.under(contract);
@@ -313,8 +321,17 @@ void require_result_fits(const Problem& problem, const TensorMap& result) {
                      : "");
     }
   }
-  if (!result.contains("out")) {
-    refuse("the result has no tensor 'out'");
+  for (const std::string& name : known) {
+    if (problem.variant->requires_output(name) && !result.contains(name)) {
+      refuse("the result has no tensor '{}'", name);
+    }
+    // A stray write would then be in the answer too, and pass.
+    if (problem.variant->updates_in_place(name) && result.at(name).size() > 0 &&
+        result.at(name).data() == problem.input(name).data()) {
+      refuse(
+          "output '{}' is the memory of the input. Pass a copy from before the call as the input",
+          name);
+    }
   }
 }
 

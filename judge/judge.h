@@ -24,14 +24,14 @@ struct JudgeOptions {
   std::optional<Range> rows;  // of the whole case
 };
 
-// `got` holds `out` and any other outputs, with the shapes of the expectation's problem.
+// `got` holds the required outputs and any others, with the shapes of the expectation's problem.
 Judgement judge(Expectation& expectation, const TensorMap& got, const Contract& contract,
                 const JudgeOptions& options = {});
 
 // Whether it fails on an output that is no gradient.
 bool fails_forward(const Judgement& judgement);
 
-// Refuses a result that lacks `out`, or has a tensor of an unknown name, shape or kind.
+// Refuses a result that lacks a required output, or has a tensor of an unknown name, shape or kind.
 void require_result_fits(const Problem& problem, const TensorMap& result);
 
 }  // namespace attncheck

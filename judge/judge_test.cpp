@@ -50,6 +50,9 @@ TEST(Judge, FailsOnePercentOneNanAndOneElementJustPastItsBudget) {
   for (const auto& file : testing::vector_files()) {
     SCOPED_TRACE(file);
     const Case stored = load_case(file);
+    if (find_variant(stored.variant).is_exact) {
+      continue;
+    }
     Expectation expectation(validate(stored), 0);
     const Tensor right = stored.expected.at("out");
     EXPECT_EQ(judge_out(expectation, right.cast(DType::f32)).outcome, Outcome::pass);

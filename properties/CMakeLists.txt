@@ -62,6 +62,7 @@ attncheck_library(properties
     presentations/paging_diagnosis.cpp
     presentations/paging_stray_reads.cpp
     presentations/presentation_suite.cpp
+    variants/cache_append_diagnosis.cpp
     variants/magnitudes.cpp
     variants/packing.cpp
     variants/parts.cpp

@@ -55,6 +55,14 @@ class Comparer {
       result.judgement = {Outcome::uninformative, "the result has no elements to judge"};
     }
     comparison_.verdict_seconds += std::chrono::duration<double>(Clock::now() - start).count();
+    if (problem_.variant->is_exact) {
+      if (result.judgement.outcome == Outcome::fail) {
+        result.diagnosis =
+            diagnose_exact({.problem = problem_, .outputs = saved.outputs, .part = part_});
+      }
+      judged_.push_back({saved.name, outputs, saved.contract});
+      return comparison_.results.emplace_back(result);
+    }
     if (result.judgement.outcome == Outcome::fail || result.judgement.outcome == Outcome::suspect) {
       result.diagnosis = explain(saved, implementation);
       result.pictures = picture_result(problem_, *expectation_, outputs, saved.contract,
@@ -66,7 +74,8 @@ class Comparer {
   }
 
   Comparison finish() {
-    for (size_t i = 0; i < judged_.size(); ++i) {
+    // A distance is a share of two budgets, which an exact variant lacks.
+    for (size_t i = 0; i < judged_.size() && !problem_.variant->is_exact; ++i) {
       for (size_t j = i + 1; j < judged_.size(); ++j) {
         add_distances(judged_[i], judged_[j]);
       }

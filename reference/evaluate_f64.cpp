@@ -9,6 +9,12 @@ TensorMap evaluate_f64(const Problem& problem, Perturber* perturber) {
   return evaluate_formula(problem, Arithmetic<double>(perturber));
 }
 
+TensorMap evaluate_exact(const Problem& problem) {
+  TensorMap outputs = problem.allocate_outputs();
+  formula_of<double>(problem)(Arithmetic<double>(), problem, outputs);
+  return outputs;
+}
+
 TensorMap differentiate_f64(const Problem& problem, Perturber* perturber, size_t form) {
   TapeOf<double> tape(perturber);
   return differentiate(problem, tape, form);

@@ -13,21 +13,33 @@ namespace {
 
 // A verdict holds about 100 bytes per output element, so this is 13 GB.
 constexpr int64_t kMaxJudgedElements = int64_t{1} << 27;
+// A verdict bit for bit holds about four copies of each output, so this is 9 GB for one in 16 bits.
+constexpr int64_t kMaxExactElements = int64_t{1} << 30;
 
 Entry::Budget closed_form_for(const Problem& problem) {
   const Entry& entry = entry_for(problem.variant->name);
   return problem.has_gradients() ? entry.of_gradients : entry.closed_form;
 }
 
+Allowances no_allowances(const Problem& problem) {
+  Allowances none;
+  for (const TensorSpec& spec : problem.output_specs) {
+    const std::vector<double> zeros(element_count(spec.shape));
+    none.outputs[spec.name] = {.budget = zeros, .sigma = zeros, .magnitude = zeros};
+  }
+  return none;
+}
+
 }  // namespace
 
 void require_judgeable(const Problem& problem) {
+  const int64_t most = problem.variant->is_exact ? kMaxExactElements : kMaxJudgedElements;
   for (const TensorSpec& spec : problem.output_specs) {
-    if (element_count(spec.shape) > kMaxJudgedElements) {
+    if (element_count(spec.shape) > most) {
       refuse(
           "output '{}' {} is past the limit of {} elements that are judged at once; judge part "
           "of it with --rows or --heads",
-          spec.name, to_string(spec.shape), kMaxJudgedElements);
+          spec.name, to_string(spec.shape), most);
     }
   }
 }
@@ -112,12 +124,22 @@ const TensorMap& Expectation::outputs() {
   return outputs_;
 }
 
+const TensorMap& Expectation::exact_outputs() {
+  if (exact_outputs_.empty()) {
+    exact_outputs_ = evaluate_exact(problem_);
+  }
+  return exact_outputs_;
+}
+
 const Allowances& Expectation::allowances(const Contract& contract) {
   const Precision precision = contract.for_storage(problem_.storage);
   for (const auto& [known, result] : allowances_) {
     if (known == precision) {
       return result;
     }
+  }
+  if (problem_.variant->is_exact) {
+    return allowances_.emplace_back(precision, no_allowances(problem_)).second;
   }
   if (originals_) {
     Allowances whole = copies_->whole_allowances(originals_->allowances(contract));
@@ -151,11 +173,18 @@ Allowances Expectation::own_allowances(const Precision& precision) {
 }
 
 const std::string& Expectation::oracle() {
+  static const std::string kExact = "exact copy";
+  if (problem_.variant->is_exact) {
+    return kExact;
+  }
   outputs();
   return oracle_;
 }
 
 std::string Expectation::budget_kind() const {
+  if (problem_.variant->is_exact) {
+    return "bit for bit";
+  }
   return closed_form_for(problem_) != nullptr ? entry_for(problem_.variant->name).kind : "ensemble";
 }
 
@@ -164,7 +193,9 @@ ImplementationPtr reference_implementation() {
   for (const std::string& variant : variant_names()) {
     kernels[variant] = [](const Problem& problem, const TensorMap& outputs) {
       Expectation expectation(problem);
-      for (const auto& [name, values] : expectation.outputs()) {
+      const bool is_exact = problem.variant->is_exact;
+      for (const auto& [name, values] :
+           is_exact ? expectation.exact_outputs() : expectation.outputs()) {
         outputs.at(name).copy_from(values);
       }
     };

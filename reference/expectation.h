@@ -33,11 +33,13 @@ class Expectation {
 
   // As contiguous f64 tensors.
   const TensorMap& outputs();
+  // Of an exact variant, in their own types.
+  const TensorMap& exact_outputs();
   const Allowances& allowances(const Contract& contract);
 
-  // "50 digits", "long double", "f64" or "tiled f64"
+  // "50 digits", "long double", "f64", "tiled f64" or "exact copy"
   const std::string& oracle();
-  // "closed form", "propagated variance" or "ensemble"
+  // "closed form", "propagated variance", "ensemble" or "bit for bit"
   std::string budget_kind() const;
 
  private:
@@ -52,6 +54,7 @@ class Expectation {
   double digits50_work_;
   std::string oracle_;
   TensorMap outputs_;
+  TensorMap exact_outputs_;
   std::list<std::pair<Precision, Allowances>> allowances_;
   // Of a problem with gradients: everything else.
   std::shared_ptr<Expectation> forward_;

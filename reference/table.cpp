@@ -21,8 +21,8 @@ double layer_work(const Problem& problem) {
   return count_of(problem, "x") / channels * (4 * weights + attention + levels + kFunctionWork);
 }
 
-// Of a variant that states no cost. Unless it is a layer, each input element is taken to meet a
-// whole axis, the longest.
+// Of a variant that states no cost. Unless it is a layer or exact, each input element is taken to
+// meet a whole axis, the longest.
 double assumed_work(const Problem& problem) {
   if (problem.find("x") != nullptr && problem.dims.contains("C")) {
     return layer_work(problem);
@@ -35,7 +35,8 @@ double assumed_work(const Problem& problem) {
       longest = std::max(longest, size);
     }
   }
-  return elements * (static_cast<double>(longest) + kFunctionWork);
+  return problem.variant->is_exact ? elements
+                                   : elements * (static_cast<double>(longest) + kFunctionWork);
 }
 
 }  // namespace

@@ -1,10 +1,12 @@
 #include "selftest/usual_rules.h"
 
 #include <algorithm>
+#include <cmath>
 #include <mutex>
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "judge/score.h"
 #include "properties/checks/execution.h"
 #include "properties/gate/plan.h"
 
@@ -53,17 +55,29 @@ constexpr Rule kRules[] = {
        return all_close(got, right, relative, 1e-5);
      }}};
 
-// The usual tests look at `out` and at the gradients.
+// Whoever tests a copy of stale memory allows NaN to equal NaN.
+void clear_equal_non_finite(std::vector<double>& got, std::vector<double>& wanted) {
+  for (size_t i = 0; i < got.size(); ++i) {
+    if (!std::isfinite(wanted[i]) && same_value(got[i], wanted[i])) {
+      got[i] = wanted[i] = 0;
+    }
+  }
+}
+
+// The usual tests look at the main outputs and at the gradients.
 Names rejecting_rules(const Implementation& implementation, Expectation& expectation) {
   const Execution execution = execute(implementation, expectation.problem());
   Names names;
   for (const auto& [name, right] : expectation.outputs()) {
     if (execution.result.status == RunResult::Status::unsupported ||
-        (name != "out" && !is_gradient(name))) {
+        (!expectation.problem().variant->requires_output(name) && !is_gradient(name))) {
       continue;
     }
-    const std::vector<double> got = execution.outputs.at(name).values();
-    const std::vector<double> wanted = right.values();
+    std::vector<double> got = execution.outputs.at(name).values();
+    std::vector<double> wanted = right.values();
+    if (expectation.problem().variant->is_exact) {
+      clear_equal_non_finite(got, wanted);
+    }
     for (const Rule& rule : kRules) {
       if (!rule.accepts(got, wanted, expectation.problem().storage)) {
         names.emplace_back(rule.name);

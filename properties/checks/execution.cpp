@@ -178,6 +178,9 @@ class CallBuffers {
         execution.outputs.erase(spec.name);
       } else if (!guarded_[i].guards_intact()) {
         execution.bad_write = fmt::format("it wrote outside '{}'", spec.name);
+      } else if (problem.variant->updates_in_place(spec.name)) {
+        // Its old contents may be anything, the mark included.
+        continue;
       } else if (const auto position = guarded_[i].first_unwritten()) {
         execution.bad_write =
             fmt::format("{}{} was never written, or comes from memory outside the inputs",

@@ -32,10 +32,10 @@ Property on(Property::Pass pass, Property property, std::string claimed_as = {})
 }
 
 Property under_large(std::string name, std::string summary, Prepare prepare, Size size,
-                     int64_t cases) {
+                     int64_t cases, Scope scope = Scope::every_variant) {
   return {.name = std::move(name),
           .summary = std::move(summary) + " (with --large)",
-          .scope = Scope::every_variant,
+          .scope = scope,
           .largest = size,
           .prepare = prepare,
           .smallest = size,
@@ -59,6 +59,9 @@ Check hidden_bits(Subject& subject) {
 }  // namespace
 
 bool Property::applies_to(const Variant& variant) const {
+  if (variant.is_exact && (scope == Scope::unless_exact || pass == Pass::backward)) {
+    return false;
+  }
   return scope != Scope::where_claimed || claim_of(variant, name).has_value();
 }
 
@@ -88,7 +91,7 @@ const std::vector<Property>& all_properties() {
       {"linearity", "the output is linear in the values", Scope::where_claimed, Size::medium,
        linearity},
       {"rotation", "RoPE keeps norms and depends only on relative position", Scope::where_claimed},
-      {"independence", "batch items and heads do not affect each other", Scope::every_variant,
+      {"independence", "batch items and heads do not affect each other", Scope::unless_exact,
        Size::medium, independence},
       on(either, {"strides", "strided inputs give what contiguous ones give", Scope::every_variant,
                   Size::medium, strides}),
@@ -99,7 +102,7 @@ const std::vector<Property>& all_properties() {
                   large_offsets, Size::small, 12),
       // Each case tries every kind of grid, but one tiny case in six is empty.
       under_large("large-grids", "more than 65,535 items, heads or tiles are all right",
-                  large_grids, Size::tiny, 3),
+                  large_grids, Size::tiny, 3, Scope::unless_exact),
       on(backward, {kGradients, "gradients match the reference", Scope::every_case}),
       on(backward,
          {"hidden-gradients", "no gradient reaches a future token, a hidden key or an absent cell",
@@ -109,7 +112,7 @@ const std::vector<Property>& all_properties() {
                     Size::small, gradient_linearity}),
       on(either, {"determinism", "a second run gives the same bits", Scope::every_variant,
                   Size::large, determinism, kPromise, kSeveralTiles}),
-      {"batch-invariance", "a batch item gives the same bits alone", Scope::every_variant,
+      {"batch-invariance", "a batch item gives the same bits alone", Scope::unless_exact,
        Size::medium, batch_invariance, kPromise, kSeveralTiles},
       on(either, {"hidden-nan", "NaN and Inf change nothing where they are hidden",
                   Scope::where_claimed, Size::medium, hidden_nan, kPromise}),
@@ -123,7 +126,7 @@ const std::vector<Property>& all_properties() {
        .is_promise = kPromise,
        .smallest = Size::small,
        .needs_tensor = "block_table"},
-      {"visible-nan", "a NaN that is read shows in the output", Scope::every_variant, Size::small,
+      {"visible-nan", "a NaN that is read shows in the output", Scope::unless_exact, Size::small,
        visible_nan, kPromise},
       {"scale-sign", "a negative scale leaves hidden keys hidden", Scope::where_claimed,
        Size::small, scale_sign, kPromise, Size::small},

@@ -18,6 +18,7 @@ struct Property {
   enum class Scope {
     every_case,     // seen in the first run of every case
     every_variant,  // has cases of its own
+    unless_exact,   // the same, but agreement bit for bit leaves it nothing to find
     where_claimed,  // the same, for the variants whose schema claims it
   };
 

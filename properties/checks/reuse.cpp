@@ -117,6 +117,7 @@ void check_steps(Trial& trial, const std::vector<ReuseStep>& steps) {
   for (const ReuseStep& step : steps) {
     step.expectation->allowances(trial.contract());
   }
+  const std::string& first = trial.problem().output_specs[0].name;
   Series series = trial.begin_series();
   std::vector<std::pair<const Expectation*, Tensor>> earlier;
   for (const ReuseStep& step : steps) {
@@ -125,12 +126,14 @@ void check_steps(Trial& trial, const std::vector<ReuseStep>& steps) {
       continue;
     }
     const auto is_copied = [&](const auto& call) {
-      return call.first != step.expectation.get() && same_bits(call.second, got->at("out"));
+      return call.first != step.expectation.get() && same_bits(call.second, got->at(first));
     };
     const bool is_stale = std::ranges::any_of(earlier, is_copied);
-    trial.expect_answer(*step.expectation, *got,
-                        step.when + (is_stale ? ", it returned the 'out' of an earlier call" : ""));
-    earlier.emplace_back(step.expectation.get(), got->at("out"));
+    trial.expect_answer(
+        *step.expectation, *got,
+        step.when +
+            (is_stale ? fmt::format(", it returned the '{}' of an earlier call", first) : ""));
+    earlier.emplace_back(step.expectation.get(), got->at(first));
   }
 }
 

@@ -15,10 +15,13 @@ namespace {
 
 // Only a promise says what a kernel does with NaN and Inf. A bias of -inf is an ordinary input.
 bool is_poisoned(const Problem& problem) {
-  return std::ranges::any_of(problem.input_specs, [&](const TensorSpec& spec) {
-    const auto is_poison = [&](double x) { return !std::isfinite(x) && !(spec.optional && x < 0); };
-    return find_element(problem.input(spec.name), is_poison).has_value();
-  });
+  return !problem.variant->is_exact &&
+         std::ranges::any_of(problem.input_specs, [&](const TensorSpec& spec) {
+           const auto is_poison = [&](double x) {
+             return !std::isfinite(x) && !(spec.optional && x < 0);
+           };
+           return find_element(problem.input(spec.name), is_poison).has_value();
+         });
 }
 
 }  // namespace

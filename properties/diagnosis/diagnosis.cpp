@@ -7,6 +7,7 @@
 #include "properties/diagnosis/contents.h"
 #include "properties/diagnosis/explanations.h"
 #include "properties/diagnosis/hypotheses.h"
+#include "properties/variants/suite.h"
 
 namespace attncheck {
 namespace {
@@ -25,7 +26,7 @@ std::vector<Evidence> gather_evidence(const std::vector<Witness>& witnesses,
   std::vector<Evidence> forward;
   std::vector<Evidence> backward;
   for (const Witness& witness : witnesses) {
-    if (is_past(deadline)) {
+    if (is_past(deadline) || witness.problem.variant->is_exact) {
       break;
     }
     Evidence evidence(witness, contract);
@@ -223,6 +224,12 @@ Diagnosis diagnose(const std::vector<Witness>& witnesses, const Contract& contra
                    Deadline deadline, const OtherFailures& others) {
   const std::vector<Evidence> cases = gather_evidence(witnesses, contract, deadline);
   return cases.empty() ? Diagnosis() : Diagnoser(cases, contract, deadline, others).run();
+}
+
+Names diagnose_exact(const Witness& witness) {
+  const auto explain = suite_for(witness.problem.variant->name).explain_exact;
+  const Problem part = oracle_part(witness.problem, witness.part);
+  return explain != nullptr ? explain(part, result_part(part, witness.outputs)) : Names();
 }
 
 std::optional<std::string> contract_to_advise(const std::vector<Witness>& witnesses,

@@ -24,6 +24,9 @@ struct Diagnosis {
 Diagnosis diagnose(const std::vector<Witness>& witnesses, const Contract& contract,
                    Deadline deadline, const OtherFailures& others = {});
 
+// The same for an exact variant, where one witness is enough and no contract helps.
+Names diagnose_exact(const Witness& witness);
+
 // The contract that diagnose() would advise. It is much quicker where there is none.
 std::optional<std::string> contract_to_advise(const std::vector<Witness>& witnesses,
                                               const Contract& contract, Deadline deadline,

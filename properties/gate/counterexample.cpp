@@ -51,8 +51,9 @@ std::filesystem::path save_counterexample(const std::filesystem::path& folder,
                            .with_word("contract", example.contract)
                            .with_json("replay", replay);
   if (reference::entry_for(stored.variant).work(example.problem) <= kMostWorkForAnswers) {
+    Expectation expectation(example.problem, reference::kDigits50WorkForOneCase, example.copies);
     stored.expected =
-        Expectation(example.problem, reference::kDigits50WorkForOneCase, example.copies).outputs();
+        example.problem.variant->is_exact ? expectation.exact_outputs() : expectation.outputs();
   }
   std::error_code error;
   std::filesystem::create_directories(folder, error);

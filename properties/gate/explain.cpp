@@ -221,6 +221,11 @@ class Explainer {
   }
 
   void add_diagnosis(const Generated& smallest, const Sightings& all, Failure& failure) {
+    if (smallest.problem.variant->is_exact) {
+      const auto witness = witness_of(smallest);
+      failure.diagnosis = witness ? diagnose_exact(*witness) : Names();
+      return;
+    }
     const Problem problem = example_of(smallest).problem;
     // Reading the weights out and drawing them take one run for each few keys.
     const auto third = (end_ - Clock::now()) / 3;

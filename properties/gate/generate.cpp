@@ -51,7 +51,11 @@ void require_capacity(const Draft& draft, const Problem& originals,
     return total;
   };
   draft.require_room("input elements", elements(originals.input_specs), draft.capacity().inputs);
-  draft.require_room("output elements", elements(originals.output_specs), draft.capacity().outputs);
+  // The limit is for budgets, and an exact variant has none.
+  if (!originals.variant->is_exact) {
+    draft.require_room("output elements", elements(originals.output_specs),
+                       draft.capacity().outputs);
+  }
 }
 
 }  // namespace

@@ -31,6 +31,9 @@ double central_difference(const Problem& problem, const std::string& input, cons
 
 TEST(GradientOracle, MatchesCentralDifferencesAtFiftyDigits) {
   for (const std::string& variant : variant_names()) {
+    if (find_variant(variant).is_exact) {
+      continue;
+    }
     int64_t not_zero = 0;
     for (uint64_t seed = 0; seed < 6; ++seed) {
       const Recipe recipe{

@@ -228,7 +228,7 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
     };
     const auto is_needed = [&](const std::string& name) { return contains(options.always, name); };
     // No presentation has a backward pass.
-    if (std::ranges::any_of(candidates, differentiates) &&
+    if (!variant->is_exact && std::ranges::any_of(candidates, differentiates) &&
         std::ranges::none_of(forward.offered, is_needed)) {
       add_batches(*variant, with_needs(*variant, {}, options.always, limits), options,
                   /*gradients=*/true);
@@ -250,7 +250,7 @@ void Plan::add_batches(const Variant& variant, const Limits& limits, const GateO
   for (const Property& property : all_properties()) {
     const bool wanted =
         options.properties.empty() ? options.large : contains(options.properties, property.name);
-    if (property.large_cases == 0 || !wanted) {
+    if (property.large_cases == 0 || !wanted || !property.applies_to(variant)) {
       continue;
     }
     const Schedule schedule = schedule_of({property.name});

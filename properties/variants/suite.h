@@ -64,6 +64,8 @@ struct Suite {
   Conventions (*conventions)(const Problem&) = nullptr;
   // Why a query's weight for a key is 0, if it is. Set where one-hot values read the weights out.
   std::optional<std::string> (*hidden_by)(const Problem&, const Shape& row, int64_t key) = nullptr;
+  // Of an exact variant: what is wrong with a result, in place of the general diagnosis.
+  Names (*explain_exact)(const Problem&, const TensorMap& got) = nullptr;
 };
 
 const Suite& suite_for(std::string_view variant);

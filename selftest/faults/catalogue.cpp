@@ -36,8 +36,11 @@ FaultyKernel make_kernel(const faults::Group& group, const faults::Entry& entry)
           .variant = group.variant,
           .dtypes = dtypes_of(conditions.types),
           .required = conditions.required == nullptr ? Names{} : Names{conditions.required},
-          .implementation = faults::with_quirks(traits, entry.quirks,
-                                                std::string_view(group.kind) == faults::kBackward)};
+          .implementation =
+              entry.own_kernel != nullptr
+                  ? make_implementation(traits, {{group.variant, entry.own_kernel}})
+                  : faults::with_quirks(traits, entry.quirks,
+                                        std::string_view(group.kind) == faults::kBackward)};
 }
 
 std::vector<FaultyKernel> make_catalogue() {

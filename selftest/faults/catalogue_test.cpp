@@ -96,9 +96,10 @@ TEST(Controls, EachRoundsDifferentlyFromThePlainOne) {
       continue;
     }
     const auto differs = [&](const Problem& problem) {
+      const std::string& first = problem.output_specs[0].name;
       return contains(control->traits().variants, problem.variant->name) &&
-             !same_bits(outputs_of(*control, problem).at("out"),
-                        outputs_of(plain, problem).at("out"));
+             !same_bits(outputs_of(*control, problem).at(first),
+                        outputs_of(plain, problem).at(first));
     };
     EXPECT_EQ(std::any_of(problems.begin(), problems.end(), differs), control.get() != &plain)
         << control->name();

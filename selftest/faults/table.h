@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "core/problem.h"
 #include "selftest/faults/quirks.h"
 
 namespace attncheck::faults {
@@ -22,6 +23,8 @@ struct Entry {
   const char* description;
   Quirks quirks;
   Conditions conditions = {};
+  // For a fault that no quirk describes.
+  void (*own_kernel)(const Problem&, const TensorMap&) = nullptr;
 };
 
 // The kind of the faults whose kernels give gradients.

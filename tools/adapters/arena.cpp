@@ -22,8 +22,8 @@ Tensor Slot::view(std::byte* arena) const {
   return {source.dtype(), source.shape(), strides, arena + begin, nullptr};
 }
 
-void Arena::add(const std::string& name, bool is_output, const Tensor& source) {
-  Slot slot{name, is_output, source, size_ + kGuardBytes, 0, spread_axis(source), source.strides()};
+void Arena::add(const std::string& name, Use use, const Tensor& source) {
+  Slot slot{name, use, source, size_ + kGuardBytes, 0, spread_axis(source), source.strides()};
   if (slot.spread) {
     slot.strides[*slot.spread] =
         bytes_spanned(source.slice(*slot.spread, 0, 1)) / byte_size(source.dtype());
@@ -43,14 +43,14 @@ const Pages& Arena::fill() {
   };
   for (const Slot& slot : slots_) {
     // An input without gaps is about to cover its own bytes.
-    if (!slot.is_output && slot.end - slot.begin == slot.source.byte_count()) {
+    if (!slot.is_output() && slot.end - slot.begin == slot.source.byte_count()) {
       mark_up_to(slot.begin);
       marked = slot.end;
     }
   }
   mark_up_to(size_);
   for (const Slot& slot : slots_) {
-    if (!slot.is_output) {
+    if (!slot.is_output()) {
       slot.view(pages_.data()).copy_from(slot.source);
     }
   }
@@ -61,9 +61,25 @@ bool Arena::differs(const std::byte* returned, int64_t begin, int64_t end) const
   return std::memcmp(pages_.data() + begin, returned + begin, end - begin) != 0;
 }
 
+bool Arena::strays_from(const Slot& slot, std::byte* returned) const {
+  if (differs(returned, slot.begin - kGuardBytes, slot.begin) ||
+      differs(returned, slot.end, slot.end + kGuardBytes)) {
+    return true;
+  }
+  if (slot.end - slot.begin == slot.source.byte_count()) {
+    return false;
+  }
+  // The gaps of a strided view have to stay. With its elements put back, all is as it was sent.
+  const Pages restored(slot.end);
+  std::memcpy(restored.data() + slot.begin, returned + slot.begin, slot.end - slot.begin);
+  slot.view(restored.data()).copy_from(slot.source);
+  return differs(restored.data(), slot.begin, slot.end);
+}
+
 std::optional<std::string> Arena::changed_input(std::byte* returned) const {
   for (const Slot& slot : slots_) {
-    if (!slot.is_output && differs(returned, slot.begin - kGuardBytes, slot.end + kGuardBytes)) {
+    if (slot.use == Use::input &&
+        differs(returned, slot.begin - kGuardBytes, slot.end + kGuardBytes)) {
       return same_bits(slot.view(returned), slot.source)
                  ? fmt::format("it wrote next to its input '{}'", slot.name)
                  : fmt::format("it changed its input '{}'", slot.name);
@@ -74,8 +90,7 @@ std::optional<std::string> Arena::changed_input(std::byte* returned) const {
 
 std::optional<std::string> Arena::stray_write(std::byte* returned) const {
   for (const Slot& slot : slots_) {
-    if (slot.is_output && (differs(returned, slot.begin - kGuardBytes, slot.begin) ||
-                           differs(returned, slot.end, slot.end + kGuardBytes))) {
+    if (slot.use != Use::input && strays_from(slot, returned)) {
       return fmt::format("it wrote outside '{}'", slot.name);
     }
   }

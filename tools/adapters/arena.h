@@ -11,9 +11,11 @@
 
 namespace attncheck::adapters {
 
+enum class Use { input, output, updated_in_place };
+
 struct Slot {
   std::string name;
-  bool is_output;
+  Use use;
   Tensor source;  // with the strides that the kernel gets
   int64_t begin;  // its bytes, from the first element to the last
   int64_t end;
@@ -21,12 +23,13 @@ struct Slot {
   std::optional<int> spread;
   Shape strides;  // in the arena
 
+  bool is_output() const { return use == Use::output; }
   Tensor view(std::byte* arena) const;
 };
 
 class Arena {
  public:
-  void add(const std::string& name, bool is_output, const Tensor& source);
+  void add(const std::string& name, Use use, const Tensor& source);
   const std::vector<Slot>& slots() const { return slots_; }
 
   // After the last add.
@@ -38,6 +41,7 @@ class Arena {
   std::optional<std::string> stray_write(std::byte* returned) const;
 
  private:
+  bool strays_from(const Slot& slot, std::byte* returned) const;
   bool differs(const std::byte* returned, int64_t begin, int64_t end) const;
 
   std::vector<Slot> slots_;

@@ -100,10 +100,14 @@ Names keywords_of(const Problem& problem) {
     names.push_back(spec.name);
   }
   for (const TensorSpec& spec : forward.output_specs) {
-    names.push_back(spec.name);
+    if (!problem.variant->updates_in_place(spec.name)) {
+      names.push_back(spec.name);
+    }
   }
   std::erase(names, kGradOut);
-  names.emplace_back(kGradOut);
+  if (!problem.variant->is_exact) {
+    names.emplace_back(kGradOut);
+  }
   std::erase_if(names, [](const std::string& name) { return name.find('.') != std::string::npos; });
   return names;
 }
@@ -181,7 +185,8 @@ void Declaration::require_known_names(const std::vector<Problem>& examples) cons
   Names known_params;
   Names known_dims;
   Names keywords;
-  Names known_outputs = {kEveryGradient};
+  // The worker adds `out` to what a library declares.
+  Names known_outputs = {kEveryGradient, "out"};
   bool all_have_examples = true;
   for (const std::string& name : variants) {
     const Variant& variant = find_variant(name);

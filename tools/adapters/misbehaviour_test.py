@@ -178,7 +178,15 @@ def test_ending_the_run_ends_the_kernel_and_its_children(
     attncheck_program, names, scratch, tmp_path, monkeypatch, adapter, ending
 ):
     monkeypatch.setenv("FAULT", "hang with a child")
-    command = [attncheck_program, "check", "--impl", names[adapter], *SMALL, "--dim=C=1,2", "--cases=6"]
+    command = [
+        attncheck_program,
+        "check",
+        "--impl",
+        names[adapter],
+        *SMALL,
+        "--dim=C=1,2",
+        "--cases=6",
+    ]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
         wait_until(lambda: any(line.startswith("sleep") for line in processes_with(scratch)))
         process.send_signal(ending)

@@ -90,18 +90,33 @@ class Program final : public UserKernel {
       return failure(ending->describe(), ending->describe(), printed);
     }
     time_limits().note_answer(problem, stopwatch.seconds());
-    RunResult result = read_result(problem, result_file, outputs, printed);
-    result.changed_input = changed_input(case_file, inputs);
+    RunResult result = read_result(problem, case_file, result_file, outputs, printed);
+    result.changed_input = changed_input(problem, case_file, inputs);
     return result;
   }
 
-  static RunResult read_result(const Problem& problem, const std::string& file,
-                               const TensorMap& outputs, const std::string& printed) {
-    if (!fs::exists(file)) {
+  // What the case file now holds of the inputs that a program may update there.
+  static TensorMap updated_in(const Problem& problem, const std::string& case_file) try {
+    const Names names = problem.variant->inputs_that_are(TensorTrait::updated_in_place);
+    TensorMap tensors = names.empty() ? TensorMap() : read_safetensors(case_file).tensors;
+    std::erase_if(tensors, [&](const auto& entry) { return !contains(names, entry.first); });
+    return tensors;
+  } catch (const InputError&) {
+    // It may move or remove the file, and then has to return them.
+    return {};
+  }
+
+  static RunResult read_result(const Problem& problem, const std::string& case_file,
+                               const std::string& file, const TensorMap& outputs,
+                               const std::string& printed) {
+    TensorMap updated = updated_in(problem, case_file);
+    if (!fs::exists(file) && updated.empty()) {
       return failure("no result", "it exited with status 0, but wrote no result file", printed);
     }
     try {
-      return deliver(problem, read_safetensors(file).tensors, outputs);
+      TensorMap returned = fs::exists(file) ? read_safetensors(file).tensors : TensorMap();
+      returned.merge(updated);
+      return deliver(problem, returned, outputs);
     } catch (const InputError& error) {
       // The path is gone by the time anybody reads this.
       const std::string_view message = error.what();
@@ -112,10 +127,11 @@ class Program final : public UserKernel {
   }
 
   // A program that maps the case file may write through to it.
-  static std::optional<std::string> changed_input(const std::string& file,
+  static std::optional<std::string> changed_input(const Problem& problem, const std::string& file,
                                                   const TensorMap& inputs) try {
     for (const auto& [name, tensor] : read_safetensors(file).tensors) {
-      if (inputs.contains(name) && !same_bits(tensor, inputs.at(name))) {
+      if (inputs.contains(name) && !problem.variant->updates_in_place(name) &&
+          !same_bits(tensor, inputs.at(name))) {
         return fmt::format("it changed its input '{}' in the case file", name);
       }
     }

@@ -275,8 +275,10 @@ RunResult UserKernel::deliver(const Problem& problem, const TensorMap& returned,
                                          problem.variant->name, join(known)));
     }
   }
-  if (!returned.contains("out")) {
-    return failure("name", "its result has no 'out'");
+  for (const std::string& name : known) {
+    if (problem.variant->requires_output(name) && !returned.contains(name)) {
+      return failure("name", fmt::format("its result has no '{}'", name));
+    }
   }
   RunResult result;
   for (const TensorSpec& spec : problem.output_specs) {

@@ -169,12 +169,13 @@ Json request_for(const Problem& problem, const Arena& arena, double timeout,
         {"strides", slot.source.strides()},
         {"begin", slot.begin},
         {"end", slot.end},
-        {"weight", !slot.is_output && problem.input_spec(slot.name).role == TensorRole::weight}};
+        {"in_place", slot.use == Use::updated_in_place},
+        {"weight", !slot.is_output() && problem.input_spec(slot.name).role == TensorRole::weight}};
     if (slot.spread) {
       entry["pieces"] = slot.source.dim(*slot.spread);
       entry["apart"] = slot.source.strides()[*slot.spread] * byte_size(slot.source.dtype());
     }
-    request[slot.is_output ? "outputs" : "inputs"].push_back(entry);
+    request[slot.is_output() ? "outputs" : "inputs"].push_back(entry);
   }
   return request;
 }
@@ -183,7 +184,7 @@ Json request_for(const Problem& problem, const Arena& arena, double timeout,
 TensorMap returned_in(const Json& reply, const Pages& payload, const Arena& arena) {
   TensorMap returned = tensors_in(reply.value("returned", Json::array()), payload);
   for (const Slot& slot : arena.slots()) {
-    if (slot.is_output) {
+    if (slot.use != Use::input) {
       returned.try_emplace(slot.name, slot.view(payload.data()));
     }
   }
@@ -214,12 +215,13 @@ class Worker final : public UserKernel {
                  const std::optional<Turn>& turn) const override {
     Arena arena;
     for (const TensorSpec& spec : problem.input_specs) {
-      arena.add(spec.name, /*is_output=*/false, inputs.at(spec.name));
+      const bool in_place = problem.variant->updates_in_place(spec.name);
+      arena.add(spec.name, in_place ? Use::updated_in_place : Use::input, inputs.at(spec.name));
     }
     for (const auto& [name, tensor] : outputs) {
-      if (declaration().writes(name)) {
+      if (declaration().writes(name) && !problem.variant->updates_in_place(name)) {
         const Shape& shape = tensor.shape();
-        arena.add(name, /*is_output=*/true,
+        arena.add(name, Use::output,
                   {tensor.dtype(), shape, row_major_strides(shape), nullptr, nullptr});
       }
     }

@@ -82,7 +82,12 @@ Failure replayed_failure(const Counterexample& example, const Candidate& candida
                   .count = 1,
                   .message = violation.message,
                   .smallest = describe_case(example.problem)};
-  if (is_agreement(example.violated) && !exam.outputs.empty()) {
+  if (!is_agreement(example.violated) || exam.outputs.empty()) {
+    return failure;
+  }
+  if (example.problem.variant->is_exact) {
+    failure.diagnosis = diagnose_exact({example.problem, exam.outputs});
+  } else {
     if (const auto line =
             read_out_weights(example.problem, *candidate.implementation, candidate.contract)) {
       failure.diagnosis.push_back(*line);

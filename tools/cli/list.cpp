@@ -27,7 +27,8 @@ Names absent_parts(const std::string& variant) {
       absent.push_back(part);
     }
   };
-  note(reference::entry_for(variant).closed_form != nullptr, "closed-form budget");
+  note(find_variant(variant).is_exact || reference::entry_for(variant).closed_form != nullptr,
+       "closed-form budget");
   for (const ImplementationPtr& implementation : listed_implementations()) {
     note(contains(implementation->traits().variants, variant), implementation->name());
   }

@@ -241,7 +241,9 @@ LooseResult read_loose_result(const Options& options, const Problem& problem,
   auto [tensor, path] = parse_file_argument(argument);
   const LooseFile file(path);
   if (tensor.empty() && file.is_nameless()) {
-    tensor = is_output(*problem.variant, file.name_from_path()) ? file.name_from_path() : "out";
+    const std::string stem = file.name_from_path();
+    const Variant& variant = *problem.variant;
+    tensor = is_output(variant, stem) || variant.updates_in_place(stem) ? stem : "out";
   }
   LooseResult result{path, {}, !tensor.empty()};
   const bool holds_inputs = is_among(path, options.inputs);

@@ -39,7 +39,8 @@ typedef struct attncheck_param {
   const char* text; /* as on the command line: "true", "0.125", "top_left", "[0,2]" */
 } attncheck_param;
 
-/* One case. All of it belongs to the caller and lasts until the kernel returns. */
+/* One case. All of it belongs to the caller and lasts until the kernel returns. The pools of
+ * cache_append are inputs to write to, and are not among the outputs. */
 typedef struct attncheck_call {
   const char* variant;
   const attncheck_tensor* inputs; /* a layer's weights too, under their state_dict names */

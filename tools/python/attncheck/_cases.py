@@ -59,7 +59,7 @@ def run(
     words = to_words(options, RunOptions.__annotations__)
     given = _lend_inputs(inputs)
     outputs = _in_background(variant, params, impl, words, lambda job: job.run(given))
-    model = inputs["q"] if "q" in inputs else inputs["x"]
+    model = next(inputs[name] for name in ("q", "x", "k") if name in inputs)
     return {name: _array_like(model, *output) for name, output in outputs.items()}
 
 

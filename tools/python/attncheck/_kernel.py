@@ -77,7 +77,8 @@ class Kernel:
             start = time.perf_counter()
             outputs = self._outputs(request, tensors)
             if self._stragglers:
-                given = {slot["name"]: tensors[slot["name"]] for slot in request["outputs"]}
+                names = [slot["name"] for slot in request["outputs"]] + _updated_in_place(request)
+                given = {name: tensors[name] for name in names}
                 self._require_finished(given | outputs, self._stragglers)
             self._arrays.wait(outputs)
             seconds = time.perf_counter() - start
@@ -123,7 +124,10 @@ class Kernel:
             if weights:
                 offered["weights"] = {name: offered[name] for name in weights}
             arguments = {name: offered[name] for name in self._parameters if name in offered}
-            return _outputs_in(self._function(**arguments), in_place=arguments.get("out"))
+            result = self._function(**arguments)
+            if updated := _updated_in_place(request):
+                return _new_contents_in(result, updated)
+            return _outputs_in(result, in_place=arguments.get("out"))
 
         if "grad_out" not in tensors or "grad_out" in self._parameters:
             return forward({})
@@ -160,6 +164,22 @@ def _keyword_parameters(function: Callable[..., Any]) -> dict[str, inspect.Param
         if p.kind is p.POSITIONAL_ONLY and p.default is p.empty:
             raise ValueError(f"its argument '{p.name}' cannot be passed by keyword")
     return {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def _updated_in_place(request: Header) -> list[str]:
+    return [slot["name"] for slot in request["inputs"] if slot.get("in_place")]
+
+
+def _new_contents_in(result: Any, names: list[str]) -> Tensors:
+    """Those that a function returned. The program reads the others from their own memory."""
+    if isinstance(result, (tuple, list)) and len(result) == len(names):
+        result = dict(zip(names, result, strict=True))
+    if result is not None and not isinstance(result, Mapping):
+        raise BadResult(
+            f"it returned a {type(result).__name__}. Write to {' and '.join(names)} and return "
+            "None, or return their new contents as a tuple or a dict"
+        )
+    return _outputs_in(result or {}, in_place=None)
 
 
 def _outputs_in(result: Any, in_place: Any) -> Tensors:

@@ -1,0 +1,39 @@
+#include <cstring>
+
+#include "optimized/common/parallel.h"
+#include "optimized/simd/kernels.h"
+
+namespace attncheck::simd {
+namespace {
+
+// Slots are distinct, so tokens can be written in any order.
+void scatter_tokens(const Problem& problem, const char* name, const Tensor& pool) {
+  const Tensor tokens = problem.input(name).contiguous();
+  const std::vector<double> slots = problem.input("slot_mapping").values();
+  const int64_t page_size = pool.dim(2);
+  const int64_t bytes = byte_size(pool.dtype());
+  const Shape steps = row_major_strides(pool.shape());
+  parallel_for(std::ssize(slots), static_cast<double>(tokens.size()), [&](int64_t token) {
+    if (slots[token] < 0) {
+      return;
+    }
+    const auto slot = static_cast<int64_t>(slots[token]);
+    const int64_t first = slot / page_size * steps[0] + slot % page_size * steps[2];
+    for (int64_t head = 0; head < pool.dim(1); ++head) {
+      std::memcpy(pool.data() + (first + head * steps[1]) * bytes,
+                  tokens.data() + (token * pool.dim(1) + head) * steps[2] * bytes,
+                  steps[2] * bytes);
+    }
+  });
+}
+
+}  // namespace
+
+void run_cache_append(const Problem& problem, const TensorMap& outputs) {
+  for (const auto& [tokens, pool] : {std::pair("k", "k_cache"), std::pair("v", "v_cache")}) {
+    outputs.at(pool).copy_from(problem.input(pool));
+    scatter_tokens(problem, tokens, outputs.at(pool));
+  }
+}
+
+}  // namespace attncheck::simd
