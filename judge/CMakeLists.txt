@@ -1,5 +1,6 @@
 attncheck_library(judge
   SOURCES
+    bits.cpp
     common_factor.cpp
     delta_drift.cpp
     drift_fit.cpp
