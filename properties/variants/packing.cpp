@@ -65,10 +65,13 @@ int64_t add_offsets(Draft& draft, const std::vector<PackedAxis>& axes) {
     for (size_t a = 0; fits && a < axes.size(); ++a) {
       const int64_t left = axes[a].length - offsets[a].back();
       const std::string name = fmt::format("sequence {} of {}", index, axes[a].tensor);
-      const bool decodes = axes[a].decodes && draft.seed_for(name + " decodes") % 4 != 0;
-      const int64_t wanted = index == empty ? 0
-                             : decodes      ? std::min<int64_t>(1, left)
-                                            : wanted_length(draft, name, left, count - index);
+      // A mixed batch is sure to have one sequence that decodes on its full share of the keys.
+      const bool leads = axes[0].decodes && index == 0;
+      const bool decodes = axes[a].decodes && (leads || draft.seed_for(name + " decodes") % 4 != 0);
+      int64_t wanted = decodes ? std::min<int64_t>(1, left) : left / count;
+      if (!leads && (index == empty || !decodes)) {
+        wanted = index == empty ? 0 : wanted_length(draft, name, left, count - index);
+      }
       fits = settle_length(draft.dim_rules(), axes[a], wanted, left, piece, rest);
     }
     for (size_t a = 0; fits && a < axes.size(); ++a) {
