@@ -79,7 +79,7 @@ def layers_of(name, dtype):
 def names_head(report, head):
     diagnosis = report.data["comparisons"][0]["results"][0]["diagnosis"]
     return report.verdict == "fail" and bool(
-        re.search(rf"only .*head {head}\b", "".join(diagnosis))
+        re.search(rf"only .*head {head}\b", "\n".join(diagnosis))
     )
 
 
