@@ -148,10 +148,11 @@ int64_t width_needed(const Problem& plain, int64_t page_size) {
 PageTable place_pages(const Problem& plain, const Paging& paging) {
   const PageContents contents(plain, paging.page_size);
   PageTable table{paging.page_size, contents.lengths()};
-  Shape ids =
-      shuffled_ids(std::max(paging.pages, pages_needed(plain, paging.page_size)), paging.seed);
+  const int64_t needed = pages_needed(plain, paging.page_size);
+  Shape ids = shuffled_ids(std::max(paging.pages, needed), paging.seed);
   if (!paging.shuffled) {
-    std::ranges::sort(ids);
+    // At the end of the pool, where the large ids are.
+    std::iota(ids.begin(), ids.begin() + needed, std::ssize(ids) - needed);
   }
   auto next = ids.begin();
   for (int64_t n = 0; n < table.sequences(); ++n) {

@@ -44,8 +44,10 @@ class SlotSearch {
                                            describe_foreign(stray->slot))
                              : fmt::format("{} gives weight {:.3g} to slots that are not its own",
                                            query, total->got);
-    // Every key loses a little to a stray one.
-    if (missing && missing->weight.got < missing->weight.expected / 8) {
+    // Stray slots take their share from every key, and a key that is left out loses far more.
+    const bool is_in_last_page = stray && !pages().empty() && stray->slot / table_.page_size == pages().back();
+    const double left = std::max(0.0, 1 - total->got);
+    if (missing && !is_in_last_page && missing->weight.got <= missing->weight.expected * left / 8) {
       const int64_t key = std::ranges::find(own_, missing->slot) - own_.begin();
       line += fmt::format(". It leaves out its key {}, at {}: {}", key,
                           table_.entry_name(where_.sequence, key / table_.page_size),
@@ -137,7 +139,7 @@ class SlotSearch {
     const int64_t n = where_.sequence;
     const int64_t used = std::ssize(pages());
     if (used > 0 && pages().back() == page) {
-      return fmt::format("{}, which lies past its {} keys in its last page, {}", name_of_slot(slot),
+      return fmt::format("{}, which lies past its length of {} in its last page, {}", name_of_slot(slot),
                          table_.lengths[n], table_.entry_name(n, used - 1));
     }
     for (int64_t other = 0; other < table_.sequences(); ++other) {

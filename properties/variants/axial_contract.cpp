@@ -20,8 +20,11 @@ Fill constant_kernel(Draft& /*draft*/) {
 }
 
 // Rows sum to far less than the guard's 1e-3, and yet do not cancel.
-Fill tiny_kernel(Draft& /*draft*/) {
-  return [](const Element& e) { return 0x1p-14 * (1 + e.uniform()); };
+Fill tiny_kernel(Draft& draft) {
+  // The second is below any absolute guard too, and f16 cannot hold it.
+  const bool is_half = draft.dtype() == DType::f16;
+  const double size = is_half ? 0x1p-14 : draft.one_of("kernel size", {0x1p-14, 0x1p-30});
+  return [=](const Element& e) { return size * (1 + e.uniform()); };
 }
 
 // Neighbours cancel, leaving a share of each pair on either side of the guard's 1e-3.

@@ -113,8 +113,12 @@ class TapeOf final : public Tape {
         values(out), [&] { return gather(exact_, out); },
         [this, out, lse](const Matrix<T>& gradient) {
           const Matrix<T> stored = m.round(Role::operand, m.step(values(out)));
-          const Matrix<T> exact = gradient.cwiseProduct(values(out)).rowwise().sum();
-          pass_back(out, gradient);
+          // Only the product's way back rounds the gradient over the divisor. Any divisor that is
+          // no power of two gives that rounding's size.
+          const T divisor(0.7);
+          const Matrix<T> divided = m.round(Role::operand, Matrix<T>(gradient / divisor)) * divisor;
+          const Matrix<T> exact = divided.cwiseProduct(values(out)).rowwise().sum();
+          pass_back(out, divided);
           pass_back(lse, exact - m.row_sums(gradient.cwiseProduct(stored)));
         });
   }
