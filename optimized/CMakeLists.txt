@@ -12,3 +12,7 @@ attncheck_library(optimized
 attncheck_variant_sources(optimized optimized/loop/variants.inc loop/NAME.cpp REQUIRED)
 attncheck_variant_sources(optimized optimized/loop/backward_variants.inc loop/NAME_backward.cpp)
 attncheck_variant_sources(optimized optimized/eigen/variants.inc eigen/NAME.cpp)
+
+attncheck_test(optimized
+  SOURCES paging_test.cpp
+  LIBRARIES attncheck_cuda_host attncheck_judge attncheck_optimized)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "optimized/common/sequences.h"
 #include "optimized/cuda/gpu.h"
 #include "optimized/cuda_host/host.h"
 #include "optimized/eigen/kernels.h"
@@ -12,11 +13,12 @@ namespace attncheck {
 namespace {
 
 ImplementationPtr on_cpu(std::string name, std::string summary, KernelTable kernels,
-                         KernelTable with_gradients = {}) {
+                         KernelTable with_gradients = {}, Names asks_for = {}) {
   return make_implementation({.name = std::move(name),
                               .summary = std::move(summary),
                               .contract = Contract::strict(),
-                              .keeps_promises = true},
+                              .keeps_promises = true,
+                              .asks_for = std::move(asks_for)},
                              std::move(kernels), std::move(with_gradients));
 }
 
@@ -25,10 +27,10 @@ ImplementationPtr on_cpu(std::string name, std::string summary, KernelTable kern
 const std::vector<ImplementationPtr>& builtin_implementations() {
   static const std::vector<ImplementationPtr> implementations = {
       on_cpu("loop", "plain scalar loops and recurrences", loop::kernels(),
-             loop::kernels_with_gradients()),
+             loop::kernels_with_gradients(), page_tables()),
       on_cpu("eigen", "the whole-matrix form, on Eigen", eigen::kernels()),
       on_cpu("simd", "the tuned CPU kernels: tiled, vectorized and threaded", simd::kernels(),
-             simd::kernels_with_gradients()),
+             simd::kernels_with_gradients(), page_tables()),
       cuda::gpu_implementation(),
       cuda::host::implementation(),
   };

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "optimized/common/sequences.h"
+
 namespace attncheck {
 namespace {
 
@@ -75,7 +77,7 @@ void run_packed(const Kernel& kernel, const Problem& packed, const TensorMap& ou
 
 Kernel by_sequence(Kernel kernel) {
   return [inner = std::move(kernel)](const Problem& problem, const TensorMap& outputs) {
-    if (problem.find("cu_seqlens") == nullptr) {
+    if (problem.find("cu_seqlens") == nullptr || reads_pages(problem)) {
       inner(problem, outputs);
     } else {
       run_packed(inner, problem, outputs);

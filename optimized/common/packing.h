@@ -5,7 +5,8 @@
 
 namespace attncheck {
 
-// A kernel that also takes cu_seqlens. The kernel inside sees only plain problems.
+// A kernel that also takes cu_seqlens. The kernel inside sees only plain problems, and paged ones
+// whole, because their sequences share the pools.
 Kernel by_sequence(Kernel kernel);
 
 }  // namespace attncheck

@@ -1,6 +1,6 @@
 # The host's side of each variant, which `cuda` and `cuda-host` share.
 attncheck_library(cuda_steps
-  SOURCES adapter.cpp forward.cpp steps.cpp
+  SOURCES adapter.cpp forward.cpp paged.cpp steps.cpp
   PUBLIC attncheck_backend_common)
 attncheck_variant_sources(cuda_steps optimized/cuda/variants.inc NAME.cpp)
 attncheck_variant_sources(cuda_steps optimized/cuda/backward_variants.inc NAME_backward.cpp)

@@ -1,7 +1,9 @@
 #include "optimized/cuda/adapter.h"
 
 #include "optimized/common/packing.h"
+#include "optimized/common/sequences.h"
 #include "optimized/cuda/forward.h"
+#include "optimized/cuda/paged.h"
 
 namespace attncheck::cuda {
 namespace {
@@ -17,17 +19,36 @@ DeviceTensor upload(Device& device, const Tensor& tensor) {
   return copy;
 }
 
+// A pool with its slots before its heads, as servers keep it, stays in that order.
+DeviceTensor upload_pool(Device& device, const Tensor& pool) {
+  if (!pool.swap_axes(1, 2).is_contiguous()) {
+    return upload(device, pool);
+  }
+  DeviceTensor copy = upload(device, pool.swap_axes(1, 2));
+  copy.shape = pool.shape();
+  copy.heads_inside = true;
+  return copy;
+}
+
 double run_on(Device& device, const Problem& problem, const TensorMap& outputs) {
+  const bool paged = reads_pages(problem);
   DeviceTensors sources;
   DeviceTensors results;
   for (const auto& [name, tensor] : problem.inputs) {
-    sources[name] = upload(device, tensor);
+    const bool is_pool = paged && (name == "k" || name == "v");
+    sources[name] = is_pool ? upload_pool(device, tensor) : upload(device, tensor);
   }
   for (const auto& [name, tensor] : outputs) {
     results[name] = allocate(device, tensor.dtype(), tensor.shape());
   }
-  const double seconds = device.timed(
-      [&] { forward(device, problem.variant->name, problem.params, sources, results); });
+  const auto sequences = paged ? softmax_sequences(problem) : std::vector<SoftmaxSequence>();
+  const double seconds = device.timed([&] {
+    if (paged) {
+      paged_softmax(device, problem.params, sources, results, sequences);
+    } else {
+      forward(device, problem.variant->name, problem.params, sources, results);
+    }
+  });
   for (const auto& [name, tensor] : outputs) {
     if (tensor.size() > 0) {
       device.download(tensor.data(), results[name].array.data, tensor.byte_count());
@@ -81,6 +102,7 @@ ImplementationPtr implementation_on(Traits traits, DeviceFactory open_device) {
   traits.differentiates = backward_variants();
   traits.contract = Contract::strict();
   traits.keeps_promises = true;
+  traits.asks_for = page_tables();
   return std::make_shared<DeviceImplementation>(std::move(traits), std::move(open_device));
 }
 

@@ -16,6 +16,7 @@ struct DeviceTensor {
   Array array;
   Shape shape;
   std::shared_ptr<std::byte> owner;  // may be null
+  bool heads_inside = false;         // a pool [P,H,S,D] that is stored as [P,S,H,D]
 };
 
 using DeviceTensors = std::map<std::string, DeviceTensor, std::less<>>;

@@ -51,6 +51,15 @@ constexpr int64_t ceil_div(int64_t count, int64_t size) {
 // Wider than any tensor, and far from overflowing when added to a position.
 inline constexpr int64_t kNoWindow = int64_t{1} << 60;
 
+// Where a paged cache keeps each sequence. The `outer` index of k and v is then a page.
+struct Pages {
+  uint32_t slots = 0;  // in a page; 0 if there are no pages
+  Array ids;           // i32 or i64, like the other arrays here
+  int64_t width = 0;   // of a block table
+  // With these, the sequences' ids lie end to end, and there are no `key_counts`.
+  Array starts, last_lengths;
+};
+
 struct Attention {
   Strided q, k, v, out;
   Array lse;
@@ -65,6 +74,7 @@ struct Attention {
   PerScore mask, bias;
   int64_t mask_period = kNoWindow;  // the mask repeats after this many batch items
   Array key_counts, sinks, slopes;
+  Pages pages;
   int64_t window_left = kNoWindow;
   int64_t window_right = kNoWindow;  // 0 is causal
   bool bottom_right = false;

@@ -13,11 +13,17 @@ constexpr int64_t kBlocksWanted = 256;
 constexpr int64_t kFewestKeysPerSplit = 512;
 
 // The batch size plays no part, so that an item gets the same bits alone as in a batch.
-int64_t wanted_splits(const Attention& a) {
+int64_t keys_per_split(const Attention& a) {
   if (a.linear_weights || a.queries * a.group > kTile) {
-    return 1;
+    return kNoWindow;
   }
-  return std::min(ceil_div(kBlocksWanted, a.kv_heads), a.keys / kFewestKeysPerSplit);
+  // Here `keys` is the length of the batch's longest sequence.
+  if (a.pages.slots > 0) {
+    return kFewestKeysPerSplit;
+  }
+  const int64_t wanted =
+      std::min(ceil_div(kBlocksWanted, a.kv_heads), a.keys / kFewestKeysPerSplit);
+  return wanted < 2 ? kNoWindow : ceil_div(a.keys, wanted * kTile) * kTile;
 }
 
 }  // namespace
@@ -31,6 +37,10 @@ Strided as_grid(const Array& array, int64_t inner, int64_t rows, int64_t columns
 }
 
 Strided as_heads(const DeviceTensor& tensor) {
+  if (tensor.heads_inside) {
+    const int64_t slot = tensor.shape[1] * tensor.shape[3];
+    return {tensor.array, tensor.shape[2] * slot, tensor.shape[3], slot};
+  }
   return as_grid(tensor.array, tensor.shape[1], tensor.shape[2], tensor.shape[3]);
 }
 
@@ -112,12 +122,11 @@ void Steps::layer_norm(const DeviceTensor& x, const Array& weight, const Array& 
 }
 
 void Steps::attend(Attention attention) const {
-  const int64_t wanted = wanted_splits(attention);
-  if (wanted < 2) {
+  attention.keys_per_split = keys_per_split(attention);
+  if (attention.keys <= attention.keys_per_split) {
     launch(attention);
     return;
   }
-  attention.keys_per_split = ceil_div(attention.keys, wanted * kTile) * kTile;
   attention.splits = ceil_div(attention.keys, attention.keys_per_split);
   const int64_t rows = attention.batch * attention.kv_heads * attention.group * attention.queries;
   const DeviceTensor out = f32_room({rows, attention.splits, attention.value_depth});

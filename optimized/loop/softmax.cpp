@@ -5,6 +5,7 @@
 #include "core/parallel.h"
 #include "optimized/common/parallel.h"
 #include "optimized/loop/kernels.h"
+#include "optimized/loop/paged_rows.h"
 
 namespace attncheck::loop {
 namespace {
@@ -12,27 +13,51 @@ namespace {
 template <class T>
 constexpr T kMinusInfinity = -std::numeric_limits<T>::infinity();
 
+// One head of one sequence, in each tensor that has a row for each query.
+struct QueryViews {
+  Tensor q;
+  Tensor out;
+  Tensor lse;
+};
+
+template <class T, class Rows>
+void attend_head(const SoftmaxHead<T>& head, const Rows& k, const Rows& v,
+                 const QueryViews& views) {
+  const Grid<T> q(views.q);
+  Grid<T> out(q.rows, v.columns);
+  Grid<T> lse(q.rows, 1);
+  for (int64_t query = 0; query < q.rows; ++query) {
+    stop_if_cancelled();
+    *lse[query] = head.attend(query, q[query], k, v, out[query]);
+  }
+  out.write_to(views.out);
+  lse.write_to(views.lse);
+}
+
 template <class T>
 void run_softmax(const Problem& problem, const TensorMap& outputs) {
   const SoftmaxHeads<T> all(problem);
+  const Tensor& k = problem.input("k");
+  const Tensor& v = problem.input("v");
   const int64_t heads = problem.dim("Hq");
   const int64_t group = heads / problem.dim("Hkv");
   const double work = static_cast<double>(problem.input("q").size()) * problem.dim("Lk");
-  parallel_for(problem.dim("B") * heads, work, [&](int64_t index) {
-    const int64_t b = index / heads;
+  parallel_for(std::ssize(all.sequences()) * heads, work, [&](int64_t index) {
+    const int64_t n = index / heads;
     const int64_t h = index % heads;
-    const Grid<T> q(head_of(problem.input("q"), b, h));
-    const Grid<T> k(head_of(problem.input("k"), b, h / group));
-    const Grid<T> v(head_of(problem.input("v"), b, h / group));
-    const SoftmaxHead<T> head = all.at(b, h);
-    Grid<T> out(q.rows, v.columns);
-    Grid<T> lse(q.rows, 1);
-    for (int64_t query = 0; query < q.rows; ++query) {
-      stop_if_cancelled();
-      *lse[query] = head.attend(query, q[query], k, v, out[query]);
+    const SoftmaxSequence& sequence = all.sequences()[n];
+    const auto own = [&](const Tensor& tensor) {
+      return head_of(tensor, sequence.item, h)
+          .slice(0, sequence.first_query, sequence.first_query + sequence.queries);
+    };
+    const QueryViews views{own(problem.input("q")), own(outputs.at("out")), own(outputs.at("lse"))};
+    if (reads_pages(problem)) {
+      attend_head(all.at(n, h), PagedRows<T>(k, h / group, sequence.pages),
+                  PagedRows<T>(v, h / group, sequence.pages), views);
+    } else {
+      attend_head(all.at(n, h), Grid<T>(head_of(k, n, h / group)),
+                  Grid<T>(head_of(v, n, h / group)), views);
     }
-    out.write_to(head_of(outputs.at("out"), b, h));
-    lse.write_to(head_of(outputs.at("lse"), b, h));
   });
 }
 
@@ -82,8 +107,8 @@ std::vector<int64_t> SoftmaxHead<T>::visible_keys(int64_t query) const {
 }
 
 template <class T>
-T SoftmaxHead<T>::attend(int64_t query, const T* q, const Grid<T>& k, const Grid<T>& v,
-                         T* out) const {
+template <class Rows>
+T SoftmaxHead<T>::attend(int64_t query, const T* q, const Rows& k, const Rows& v, T* out) const {
   const T lse_unit = options.lse_base_2 ? std::numbers::ln2_v<T> : 1;
   const std::vector<int64_t> keys = visible_keys(query);
   if (keys.empty()) {
@@ -109,6 +134,10 @@ T SoftmaxHead<T>::attend(int64_t query, const T* q, const Grid<T>& k, const Grid
 
 template struct SoftmaxHead<float>;
 template struct SoftmaxHead<double>;
+template float SoftmaxHead<float>::attend(int64_t, const float*, const Grid<float>&,
+                                          const Grid<float>&, float*) const;
+template double SoftmaxHead<double>::attend(int64_t, const double*, const Grid<double>&,
+                                            const Grid<double>&, double*) const;
 
 Kernel softmax_kernel() {
   return by_storage(run_softmax<float>, run_softmax<double>);

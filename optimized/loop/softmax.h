@@ -4,6 +4,7 @@
 
 #include "optimized/common/operands.h"
 #include "optimized/common/options.h"
+#include "optimized/common/sequences.h"
 #include "optimized/loop/grid.h"
 
 namespace attncheck::loop {
@@ -26,8 +27,10 @@ struct SoftmaxHead {
   T score(int64_t query, int64_t key, T product) const;
   T score_slope(T product) const;
 
-  // Writes one query's result to `out`, which holds zeros, and returns its `lse`.
-  T attend(int64_t query, const T* q, const Grid<T>& k, const Grid<T>& v, T* out) const;
+  // Writes one query's result to `out`, which holds zeros, and returns its `lse`. Rows is Grid<T>
+  // or PagedRows<T>.
+  template <class Rows>
+  T attend(int64_t query, const T* q, const Rows& k, const Rows& v, T* out) const;
 };
 
 // The heads of a case of the variant `softmax`.
@@ -36,29 +39,30 @@ class SoftmaxHeads {
  public:
   explicit SoftmaxHeads(const Problem& problem)
       : options_(SoftmaxOptions::from(problem.params)),
-        query_count_(problem.dim("Lq")),
+        sequences_(softmax_sequences(problem)),
         mask_(problem.find("mask")),
         bias_(problem.find("bias")),
-        key_counts_(values_or<double>(problem.find("kv_len"), problem.dim("B"), problem.dim("Lk"))),
         slopes_(values_or<T>(problem.find("alibi_slopes"), problem.dim("Hq"), 0)),
         sinks_(values_or<T>(problem.find("sinks"), problem.dim("Hq"), -INFINITY)) {}
 
-  SoftmaxHead<T> at(int64_t b, int64_t h) const {
+  const std::vector<SoftmaxSequence>& sequences() const { return sequences_; }
+
+  SoftmaxHead<T> at(int64_t n, int64_t h) const {
+    const SoftmaxSequence& sequence = sequences_[n];
     return {.options = options_,
-            .query_count = query_count_,
-            .key_count = static_cast<int64_t>(key_counts_[b]),
-            .mask = mask_.at(b, h),
-            .bias = bias_.at(b, h),
+            .query_count = sequence.queries,
+            .key_count = sequence.keys,
+            .mask = mask_.at(sequence.item, h),
+            .bias = bias_.at(sequence.item, h),
             .slope = slopes_[h],
             .sink = sinks_[h]};
   }
 
  private:
   SoftmaxOptions options_;
-  int64_t query_count_;
+  std::vector<SoftmaxSequence> sequences_;
   Planes<uint8_t> mask_;
   Planes<T> bias_;
-  std::vector<double> key_counts_;
   std::vector<T> slopes_;
   std::vector<T> sinks_;
 };

@@ -1,8 +1,11 @@
 #include "optimized/simd/attention.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <memory>
 #include <numbers>
+#include <utility>
 
 #include "optimized/common/parallel.h"
 #include "optimized/simd/key_sight.h"
@@ -29,6 +32,13 @@ float exponent_scale(const Attention& attention) {
   return defers_scale(attention) ? static_cast<float>(attention.options.scale) : 1;
 }
 
+KeyRows rows_for(const Attention& attention, const QueryBlock& block, const Heads& stored) {
+  const SoftmaxSequence& sequence = attention.sequences[block.sequence];
+  const std::span<const int64_t> pages =
+      sequence.pages.empty() ? std::span(&sequence.item, 1) : std::span(sequence.pages);
+  return {stored, block.first_head / attention.group, pages, sequence.keys};
+}
+
 // A block's sums over some of the keys.
 struct Partial {
   Buffer sums;  // [Dv, lanes]
@@ -41,26 +51,22 @@ class BlockPass {
  public:
   BlockPass(const Attention& attention, const QueryBlock& block)
       : attention_(attention),
-        keys_(attention.k.at(block.batch, block.first_head / attention.group)),
-        values_(attention.v.at(block.batch, block.first_head / attention.group)),
+        keys_(rows_for(attention, block, attention.k)),
+        values_(rows_for(attention, block, attention.v)),
         size_(block.size()),
         lanes_(padded(size_)),
         decoding_(size_ <= kMostDecodeQueries),
         sight_(attention, block),
         scores_(Buffer::uninitialized(kKeyTile, lanes_)),
-        partial_{.sums = Buffer(values_.width, lanes_, 0)} {
+        partial_{.sums = Buffer(values_.width(), lanes_, 0)} {
     partial_.highest.fill(-INFINITY);
     rescales_.fill(1);
-    const int64_t tile_rows = std::min(kKeyTile, keys_.count);
-    if (!keys_.is_padded_floats() || attention.linear_weights) {
-      spare_keys_ = Buffer(tile_rows, keys_.width, 0);
-    }
-    if (!values_.is_padded_floats()) {
-      spare_values_ = Buffer(tile_rows, values_.width, 0);
+    if (attention.linear_weights) {
+      key_features_ = Buffer(kKeyTile, keys_.width(), 0);
     }
     if (decoding_) {
       scores_by_query_ = Buffer(kLanes, kKeyTile, 0);
-      sums_by_query_ = Buffer::uninitialized(size_, values_.width);
+      sums_by_query_ = Buffer::uninitialized(size_, values_.width());
     }
     load_queries(block);
   }
@@ -75,11 +81,12 @@ class BlockPass {
 
  private:
   void load_queries(const QueryBlock& block) {
-    const int64_t rows = decoding_ ? size_ : keys_.width;
-    queries_ = Buffer(rows, decoding_ ? keys_.width : lanes_, 0);
+    const int64_t rows = decoding_ ? size_ : keys_.width();
+    queries_ = Buffer(rows, decoding_ ? keys_.width() : lanes_, 0);
+    const SoftmaxSequence& sequence = attention_.sequences[block.sequence];
     for (int64_t head = 0; head < block.heads; ++head) {
-      const Rows q = attention_.q.at(block.batch, block.first_head + head)
-                         .slice(block.first_query, block.queries);
+      const Rows q = attention_.q.at(sequence.item, block.first_head + head)
+                         .slice(sequence.first_query + block.first_query, block.queries);
       if (decoding_) {
         q.read(queries_.from(head * block.queries));
       } else {
@@ -90,36 +97,35 @@ class BlockPass {
       map_features({}, queries_.data(), rows * queries_.stride(), queries_.data());
       // elu1 turned the padding into ones, and dot_rows sums over it.
       for (int64_t row = 0; decoding_ && row < rows; ++row) {
-        std::fill(queries_[row] + keys_.width, queries_[row + 1], 0.0F);
+        std::fill(queries_[row] + keys_.width(), queries_[row + 1], 0.0F);
       }
     }
   }
 
-  Source load_keys(int64_t first, int64_t count) const {
-    const Source keys = keys_.slice(first, count).floats(spare_keys_);
+  Source load_keys(int64_t first, int64_t count) {
+    const Source keys = keys_.tile(first, count);
     if (!attention_.linear_weights) {
       return keys;
     }
     for (int64_t key = 0; key < count; ++key) {
-      map_features({}, keys[key], spare_keys_.stride(), spare_keys_[key]);
+      map_features({}, keys[key], key_features_.stride(), key_features_[key]);
     }
-    return spare_keys_;
+    return key_features_;
   }
 
-  void compute_scores(int64_t first, int64_t count) const {
-    const Source keys = load_keys(first, count);
-    if (decoding_) {
-      // These take longest, so they fetch both the values and the next keys.
-      const int64_t half = std::min(count, kKeyTile / 2);
-      dot_rows(queries_, size_, keys, half, queries_.stride(), scores_by_query_,
+  // Each product fetches what the next one reads.
+  void compute_scores(int64_t first, int64_t count) {
+    if (!decoding_) {
+      multiply({count, lanes_, keys_.width(), as_is(load_keys(first, count)), queries_, scores_},
                values_.upcoming(first, count));
-      dot_rows(queries_, size_, keys.from(half), count - half, queries_.stride(),
-               scores_by_query_.from(0, half), keys_.upcoming(first + count, kKeyTile));
-      transpose(scores_by_query_, kLanes, padded(count), scores_);
-    } else {
-      multiply({count, lanes_, keys_.width, as_is(keys), queries_, scores_},
-               values_.upcoming(first, count));
+      return;
     }
+    const RowList keys = attention_.linear_weights
+                             ? list_rows(load_keys(first, count), count, addresses_)
+                             : keys_.list(first, count);
+    dot_rows(queries_, size_, keys, queries_.stride(), scores_by_query_,
+             values_.upcoming_rows(first, count));
+    transpose(scores_by_query_, kLanes, padded(count), scores_);
   }
 
   void weigh_scores(int64_t count) {
@@ -135,18 +141,23 @@ class BlockPass {
                  scores_, count, lanes_);
   }
 
-  void add_values(Source values, int64_t count, Upcoming upcoming) const {
-    const Buffer& sums = partial_.sums;
-    if (!decoding_) {
-      multiply(
-          {values_.width, lanes_, count, transposed(values), scores_, sums, sums, rescales_.data()},
-          upcoming);
+  void add_values(Source values, int64_t first, int64_t count) {
+    if (decoding_) {
+      add_listed_values(list_rows(values, count, addresses_), first);
       return;
     }
-    multiply({size_, sums_by_query_.stride(), count, transposed(scores_), values, sums_by_query_},
-             upcoming);
+    const Buffer& sums = partial_.sums;
+    multiply(
+        {values_.width(), lanes_, count, transposed(values), scores_, sums, sums, rescales_.data()},
+        keys_.upcoming(first + count, kKeyTile));
+  }
+
+  void add_listed_values(RowList values, int64_t first) {
+    const Buffer& sums = partial_.sums;
+    weigh_rows({size_, sums_by_query_.stride(), scores_, values, sums_by_query_},
+               keys_.upcoming_rows(first + std::ssize(values), kKeyTile));
     for (int64_t lane = 0; lane < size_; ++lane) {
-      for (int64_t channel = 0; channel < values_.width; ++channel) {
+      for (int64_t channel = 0; channel < values_.width(); ++channel) {
         sums[channel][lane] = sums[channel][lane] * rescales_[lane] + sums_by_query_[lane][channel];
       }
     }
@@ -170,19 +181,19 @@ class BlockPass {
     }
     weigh_scores(count);
 
-    const Source values = values_.slice(first, count).floats(spare_values_);
-    const Upcoming next_keys = decoding_ ? Upcoming() : keys_.upcoming(first + count, kKeyTile);
-    if (cover == KeySight::Cover::all) {
-      add_values(values, count, next_keys);
+    if (cover == KeySight::Cover::some) {
+      add_visible({scores_, values_.tile(first, count), count, size_, values_.width()}, edit,
+                  partial_.sums, [&](Source finite) { add_values(finite, first, count); });
+    } else if (decoding_) {
+      add_listed_values(values_.list(first, count), first);
     } else {
-      add_visible({scores_, values, count, size_, values_.width}, edit, partial_.sums,
-                  [&](Source finite) { add_values(finite, count, next_keys); });
+      add_values(values_.tile(first, count), first, count);
     }
   }
 
   const Attention& attention_;
-  Rows keys_;
-  Rows values_;
+  KeyRows keys_;
+  KeyRows values_;
   int64_t size_;
   int64_t lanes_;
   bool decoding_;
@@ -191,10 +202,10 @@ class BlockPass {
   Partial partial_;
   LaneValues rescales_;
   Buffer queries_;  // [D, lanes], or [queries, D] when decoding
-  Buffer spare_keys_;
-  Buffer spare_values_;
+  Buffer key_features_;
   Buffer scores_by_query_;
   Buffer sums_by_query_;
+  RowAddresses<float> addresses_ = {};
 };
 
 void merge(const Attention& attention, const QueryBlock& block, const Partial& next,
@@ -252,14 +263,16 @@ void finish(const Attention& attention, const QueryBlock& block, const Partial& 
     lse[lane] = row.lse;
   }
   divide_lanes(whole.sums, attention.v.first.width, padded(block.size()), divisors.data());
+  const SoftmaxSequence& sequence = attention.sequences[block.sequence];
+  const int64_t first_query = sequence.first_query + block.first_query;
   for (int64_t head = 0; head < block.heads; ++head) {
     const int64_t lane = head * block.queries;
-    attention.out.at(block.batch, block.first_head + head)
-        .slice(block.first_query, block.queries)
+    attention.out.at(sequence.item, block.first_head + head)
+        .slice(first_query, block.queries)
         .write_transposed(whole.sums.from(0, lane));
     if (attention.lse) {
-      attention.lse->at(block.batch, block.first_head + head)
-          .columns(block.first_query, block.queries)
+      attention.lse->at(sequence.item, block.first_head + head)
+          .columns(first_query, block.queries)
           .write({&lse[lane]});
     }
   }
@@ -268,15 +281,15 @@ void finish(const Attention& attention, const QueryBlock& block, const Partial& 
 // Short sequences put several heads of a group in one block. A head's last block comes first,
 // because under a causal mask it takes longest.
 std::vector<QueryBlock> blocks_for(const Attention& attention) {
-  const int64_t length = attention.q.first.count;
-  const int64_t most_heads = std::max<int64_t>(kQueryTile / std::max<int64_t>(length, 1), 1);
   std::vector<QueryBlock> blocks;
-  for (int64_t b = 0; b < attention.batch; ++b) {
+  for (int64_t n = 0; n < std::ssize(attention.sequences); ++n) {
+    const int64_t length = attention.sequences[n].queries;
+    const int64_t most_heads = std::max<int64_t>(kQueryTile / std::max<int64_t>(length, 1), 1);
     for (int64_t head = 0; head < attention.heads;) {
       const int64_t heads = std::min(most_heads, attention.group - head % attention.group);
       for (int64_t tile = blocks_of(kQueryTile, length) - 1; tile >= 0; --tile) {
         const int64_t first = tile * kQueryTile;
-        blocks.push_back({b, head, heads, first, std::min(kQueryTile, length - first)});
+        blocks.push_back({n, head, heads, first, std::min(kQueryTile, length - first)});
       }
       head += heads;
     }
@@ -284,31 +297,53 @@ std::vector<QueryBlock> blocks_for(const Attention& attention) {
   return blocks;
 }
 
+// One of the equal spans of a block's keys.
+struct Task {
+  QueryBlock block;
+  int64_t span;
+  int64_t spans;
+};
+
+std::vector<Task> tasks_for(const Attention& attention) {
+  std::vector<Task> tasks;
+  for (const QueryBlock& block : blocks_for(attention)) {
+    const SoftmaxSequence& sequence = attention.sequences[block.sequence];
+    const bool whole = sequence.queries > kQueryTile || sequence.keys <= kKeySpan;
+    const int64_t spans = whole ? 1 : blocks_of(kKeySpan, sequence.keys);
+    for (int64_t span = 0; span < spans; ++span) {
+      tasks.push_back({block, span, spans});
+    }
+  }
+  return tasks;
+}
+
 }  // namespace
 
 void attend(const Attention& attention) {
-  const std::vector<QueryBlock> blocks = blocks_for(attention);
-  const int64_t keys = attention.k.first.count;
-  const double work = static_cast<double>(blocks.size()) * kLanes * keys * attention.k.first.width;
-  if (attention.q.first.count > kQueryTile || keys <= kKeySpan) {
-    parallel_for(std::ssize(blocks), work, [&](int64_t index) {
-      finish(attention, blocks[index], BlockPass(attention, blocks[index]).over_keys(0, keys));
-    });
-    return;
+  const std::vector<Task> tasks = tasks_for(attention);
+  double work = 0;
+  // Those of a split block's tasks that have yet to finish. It is kept at the first of them.
+  std::vector<std::atomic<int64_t>> unfinished(tasks.size());
+  for (size_t index = 0; index < tasks.size(); ++index) {
+    const auto keys = static_cast<double>(attention.sequences[tasks[index].block.sequence].keys);
+    work += keys / tasks[index].spans * kLanes * attention.k.first.width;
+    unfinished[index] = tasks[index].spans;
   }
-  const int64_t spans = blocks_of(kKeySpan, keys);
-  std::vector<Partial> partials(blocks.size() * spans);
-  parallel_for(std::ssize(partials), work, [&](int64_t index) {
-    const int64_t begin = index % spans * kKeySpan;
+  std::vector<std::unique_ptr<Partial>> partials(tasks.size());
+  parallel_for(std::ssize(tasks), work, [&](int64_t index) {
+    const auto& [block, span, spans] = tasks[index];
+    const int64_t end = spans > 1 ? (span + 1) * kKeySpan : INT64_MAX;
     partials[index] =
-        BlockPass(attention, blocks[index / spans]).over_keys(begin, begin + kKeySpan);
-  });
-  parallel_for(std::ssize(blocks), work, [&](int64_t index) {
-    Partial& whole = partials[index * spans];
-    for (int64_t span = 1; span < spans; ++span) {
-      merge(attention, blocks[index], partials[index * spans + span], whole);
+        std::make_unique<Partial>(BlockPass(attention, block).over_keys(span * kKeySpan, end));
+    // Whichever task is last merges the spans, always in their order.
+    const int64_t first = index - span;
+    if (--unfinished[first] == 0) {
+      const std::unique_ptr<Partial> whole = std::move(partials[first]);
+      for (int64_t next = first + 1; next < first + spans; ++next) {
+        merge(attention, block, *std::exchange(partials[next], nullptr), *whole);
+      }
+      finish(attention, block, *whole);
     }
-    finish(attention, blocks[index], whole);
   });
 }
 

@@ -7,24 +7,25 @@
 
 #include "optimized/common/operands.h"
 #include "optimized/common/options.h"
+#include "optimized/common/sequences.h"
+#include "optimized/simd/key_rows.h"
 #include "optimized/simd/rows.h"
 
 namespace attncheck::simd {
 
 struct Attention {
   SoftmaxOptions options;
-  int64_t batch;
+  std::vector<SoftmaxSequence> sequences;
   int64_t heads;
   int64_t group = 1;  // query heads for each key head
   Heads q;
-  Heads k;
+  Heads k;  // with a page in place of each batch item, if the sequences list pages
   Heads v;
   Heads out;
   std::optional<Heads> lse;  // one row
   Planes<uint8_t> mask{nullptr};
   Planes<float> bias{nullptr};
   // Each of these may be empty.
-  std::vector<double> key_counts;
   std::vector<float> slopes;
   std::vector<float> sinks;
   // Weigh by elu1(q)·elu1(k) in place of the softmax: the hybrid layer's masked linear path.
@@ -38,15 +39,13 @@ void attend(const Attention& attention);
 
 // Four vectors of queries fill the registers of a product.
 inline constexpr int64_t kQueryTile = 64;
-// With 64 channels, a tile's scores, queries and sums together fill 48 KiB of first-level cache.
-inline constexpr int64_t kKeyTile = 64;
 
 // The queries of one task. They take up lanes head by head, and share their keys.
 struct QueryBlock {
-  int64_t batch;
+  int64_t sequence;
   int64_t first_head;
   int64_t heads;
-  int64_t first_query;
+  int64_t first_query;  // in its sequence
   int64_t queries;
 
   int64_t size() const { return heads * queries; }

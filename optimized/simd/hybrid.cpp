@@ -83,7 +83,7 @@ class HybridPass {
     Attention attention{.options = {.scale = 1 / std::sqrt(width_),
                                     .causal = options_.causal,
                                     .softcap = options_.softcap},
-                        .batch = batch_,
+                        .sequences = whole_items(batch_, length_, keys_.heads().first.count),
                         .heads = heads_,
                         .q = queries_,
                         .k = keys_.heads(),

@@ -47,10 +47,8 @@ int count_hidden(const float* row, int64_t keys) {
 KeySight::KeySight(const Attention& attention, const QueryBlock& block)
     : attention_(attention), block_(block) {
   const SoftmaxOptions& options = attention.options;
-  const int64_t query_count = attention.q.first.count;
-  const int64_t key_count = attention.key_counts.empty()
-                                ? attention.k.first.count
-                                : static_cast<int64_t>(attention.key_counts[block.batch]);
+  const int64_t query_count = attention.sequences[block.sequence].queries;
+  const int64_t key_count = attention.sequences[block.sequence].keys;
   const auto reach = [&](std::optional<int64_t> window) {
     return std::min(window.value_or(INT64_MAX), query_count + key_count);
   };
@@ -73,10 +71,11 @@ KeySight::KeySight(const Attention& attention, const QueryBlock& block)
 }
 
 int64_t KeySight::load_bias(int64_t first_key, int64_t keys) {
+  const int64_t item = attention_.sequences[block_.sequence].item;
   int64_t hidden = 0;
   for (int64_t head = 0; head < block_.heads; ++head) {
-    const Plane<uint8_t> mask = attention_.mask.at(block_.batch, block_.first_head + head);
-    const Plane<float> bias = attention_.bias.at(block_.batch, block_.first_head + head);
+    const Plane<uint8_t> mask = attention_.mask.at(item, block_.first_head + head);
+    const Plane<float> bias = attention_.bias.at(item, block_.first_head + head);
     const bool same_rows = mask.query_stride == 0 && bias.query_stride == 0;
     int hidden_in_row = 0;
     for (int64_t query = 0; query < block_.queries; ++query) {

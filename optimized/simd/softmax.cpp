@@ -7,7 +7,7 @@ Attention attention_of(const Problem& problem, const TensorMap& outputs) {
   const int64_t batch = problem.dim("B");
   const int64_t heads = problem.dim("Hq");
   return {.options = SoftmaxOptions::from(problem.params),
-          .batch = batch,
+          .sequences = softmax_sequences(problem),
           .heads = heads,
           .group = heads / problem.dim("Hkv"),
           .q = Heads::of(problem.input("q")),
@@ -17,7 +17,6 @@ Attention attention_of(const Problem& problem, const TensorMap& outputs) {
           .lse = Heads::of(outputs.at("lse").reshape({batch, heads, 1, problem.dim("Lq")})),
           .mask = Planes<uint8_t>(problem.find("mask")),
           .bias = Planes<float>(problem.find("bias")),
-          .key_counts = values_or<double>(problem.find("kv_len"), 0, 0),
           .slopes = values_or<float>(problem.find("alibi_slopes"), 0, 0),
           .sinks = values_or<float>(problem.find("sinks"), 0, 0)};
 }

@@ -72,7 +72,7 @@ class BackwardPass {
 
  private:
   static Rows rows_of(const Heads& heads, const QueryBlock& block) {
-    return heads.at(block.batch, block.first_head).slice(block.first_query, block.queries);
+    return heads.at(block.sequence, block.first_head).slice(block.first_query, block.queries);
   }
 
   void load_block(const QueryBlock& block) {
@@ -90,7 +90,7 @@ class BackwardPass {
         means_[lane] += grad_out_lanes_[channel][lane] * out_lanes_[channel][lane];
       }
     }
-    const Rows lse = attention_.lse.value().at(block.batch, block.first_head);
+    const Rows lse = attention_.lse.value().at(block.sequence, block.first_head);
     lse.columns(block.first_query, block.queries).read({lse_.data()});
     const float unit = attention_.options.lse_base_2 ? std::numbers::ln2_v<float> : 1;
     for (int64_t lane = 0; lane < block.queries; ++lane) {
@@ -146,8 +146,8 @@ class BackwardPass {
     for (int64_t lane = 0; lane < block.queries; ++lane) {
       for (int64_t row = 0; row < count; ++row) {
         const int64_t distance = std::abs(static_cast<int64_t>(edit.origin) + row - lane);
-        gradients_.options.add(block.batch, block.first_head, block.first_query + lane, first + row,
-                               distance, grad_scores_[row][lane]);
+        gradients_.options.add(block.sequence, block.first_head, block.first_query + lane,
+                               first + row, distance, grad_scores_[row][lane]);
       }
     }
   }
@@ -192,7 +192,7 @@ void run_softmax_backward(const Problem& problem, const TensorMap& outputs) {
   const int64_t key_heads = problem.dim("Hkv");
   const int64_t queries = problem.dim("Lq");
   const double work = static_cast<double>(problem.input("q").size()) * problem.dim("Lk");
-  parallel_for(attention.batch * key_heads, options.any() ? 0 : work, [&](int64_t index) {
+  parallel_for(problem.dim("B") * key_heads, options.any() ? 0 : work, [&](int64_t index) {
     const int64_t b = index / key_heads;
     const int64_t key_head = index % key_heads;
     BackwardPass pass(attention, gradients, b, key_head);

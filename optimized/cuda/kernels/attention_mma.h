@@ -1,8 +1,8 @@
 // Softmax attention on tensor cores. A block keeps its queries in shared memory and walks the keys.
 // A tile of v is fetched while the scores are computed, and the next tile of k while v is used.
 //
-// The lean form takes only windows, lengths and sinks, and heads of exactly kDepth. That leaves
-// registers for 32 rows per warp, which halves the shared-memory traffic per product.
+// The lean form takes only windows, lengths and sinks, heads of exactly kDepth, and no pages. That
+// leaves registers for 32 rows per warp, which halves the shared-memory traffic per product.
 #pragma once
 
 #include "optimized/cuda/kernels/online_softmax.h"
@@ -77,9 +77,23 @@ class MmaAttention {
     });
   }
 
+  ATTNCHECK_DEVICE void fetch_from_pages(const KeyTile& tile, const Strided& from, int64_t columns,
+                                         int64_t key, int keys) const {
+    each_own_octet<kKeys>(keys, columns, [&](int row, int column) {
+      const bool padding = row >= keys || !needed(column, columns);
+      const int64_t index = padding ? 0 : block_.row_of(a_, from, key + row) + column;
+      copy_async(tile.at(row, column, kOctet), address<uint16_t>(from.array, index, kOctet),
+                 padding);
+    });
+  }
+
   ATTNCHECK_DEVICE void fetch(const KeyTile& tile, const Strided& from, int64_t columns,
                               int64_t key) const {
     const int keys = clip(block_.keys.end - key, kKeys);
+    if (!kLean && a_.pages.slots > 0) {
+      fetch_from_pages(tile, from, columns, key, keys);
+      return;
+    }
     const int thread = fresh_thread_index();
     const int own_row = thread / kOctetsPerRow;
     int64_t index = offset_of(from, block_.batch, block_.kv_head, key + own_row);

@@ -7,6 +7,27 @@
 
 namespace attncheck::cuda::ATTNCHECK_TARGET {
 
+// A Window on k or v, whose rows may lie in several pages.
+struct KeyWindow {
+  const Attention& attention;
+  const AttentionBlock& block;
+  const Strided& from;
+  int64_t first_key;
+  int64_t first_column;
+  int rows;
+  int columns;
+  const Array& array = from.array;
+
+  ATTNCHECK_DEVICE int64_t index(int row, int column) const {
+    return block.row_of(attention, from, first_key + row) + first_column + column;
+  }
+
+  ATTNCHECK_DEVICE bool is_whole_octets() const {
+    return columns % kOctet == 0 && from.outer % kOctet == 0 && from.inner % kOctet == 0 &&
+           from.row % kOctet == 0 && is_whole_octet(array, first_column, kOctet);
+  }
+};
+
 class PlainAttention {
   static constexpr DType kType = DType::f32;
   using Rows = Shared<QueryRow, kTile>;
@@ -36,7 +57,6 @@ class PlainAttention {
   ATTNCHECK_DEVICE float feature(float x) const { return a_.linear_weights ? elu1(x) : x; }
 
   ATTNCHECK_DEVICE void score(TileSums& scores, int64_t key, int keys) const {
-    const int64_t k_row = offset_of(a_.k, block_.batch, block_.kv_head, key);
     for (int64_t term = 0; term < a_.depth; term += kTile) {
       const int depth = clip(a_.depth - term, kTile);
       sync_block();
@@ -45,7 +65,7 @@ class PlainAttention {
         update(q, [&](int i, float x) { return i < count ? feature(x) : 0; });
         return q;
       });
-      stage<kType>(right_, {a_.k.array, k_row + term, a_.k.row, keys, depth},
+      stage<kType>(right_, KeyWindow{a_, block_, a_.k, key, term, keys, depth},
                    [&](int, int, float x) { return feature(x); });
       sync_block();
       multiply<kType, Sum::over_columns>(scores, left_, right_, {block_.rows, keys, depth});
@@ -95,9 +115,8 @@ class PlainAttention {
       }
       sync_block();
       put<kType>(left_, scores, block_.rows, keys);
-      const int64_t v_row = offset_of(a_.v, block_.batch, block_.kv_head, key);
       non_finite |=
-          stage_finite<kType>(right_, {a_.v.array, v_row + column_, a_.v.row, keys, columns_});
+          stage_finite<kType>(right_, KeyWindow{a_, block_, a_.v, key, column_, keys, columns_});
       sync_block();
       multiply<kType, Sum::over_rows>(out_, left_, right_, {block_.rows, columns_, keys});
     }

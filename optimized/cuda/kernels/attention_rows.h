@@ -33,8 +33,9 @@ struct AttentionBlock {
   int64_t batch;
   int rows;
   int64_t key_count;
-  KeyRange keys;    // seen by some row
-  KeyRange common;  // seen by every row
+  int64_t first_entry;  // of its sequence, among the ids of pages
+  KeyRange keys;        // seen by some row
+  KeyRange common;      // seen by every row
 
   static int64_t count(const Attention& a, int block_rows) {
     return a.batch * a.kv_heads * ceil_div(a.queries * a.group, block_rows) * a.splits;
@@ -48,11 +49,35 @@ struct AttentionBlock {
     kv_head = peel(block, a.kv_heads);
     batch = block;
     rows = clip(a.queries * a.group - first_row, block_rows);
-    key_count = exists(a.key_counts) ? *address<int64_t>(a.key_counts, batch) : a.keys;
+    find_keys(a);
     const KeyRange top = keys_of(a, first_row / a.group);
     const KeyRange bottom = keys_of(a, (first_row + rows - 1) / a.group);
     keys = {top.first, bottom.end};
     common = {bottom.first, top.end};
+  }
+
+  ATTNCHECK_DEVICE void find_keys(const Attention& a) {
+    const Pages& pages = a.pages;
+    if (!exists(pages.starts)) {
+      first_entry = batch * pages.width;
+      key_count = exists(a.key_counts) ? load_index(a.key_counts, batch) : a.keys;
+      return;
+    }
+    first_entry = load_index(pages.starts, batch);
+    const int64_t full_pages = load_index(pages.starts, batch + 1) - first_entry - 1;
+    key_count =
+        full_pages < 0 ? 0 : full_pages * pages.slots + load_index(pages.last_lengths, batch);
+  }
+
+  // Where a key's row starts in k or v. The key is below `key_count`, so no unused entry is read.
+  ATTNCHECK_DEVICE int64_t row_of(const Attention& a, const Strided& x, int64_t key) const {
+    if (a.pages.slots == 0) {
+      return offset_of(x, batch, kv_head, key);
+    }
+    // A division in 64 bits is a subroutine, which takes many registers.
+    const uint32_t entry = static_cast<uint32_t>(key) / a.pages.slots;
+    const uint32_t slot = static_cast<uint32_t>(key) - entry * a.pages.slots;
+    return offset_of(x, load_index(a.pages.ids, first_entry + entry), kv_head, slot);
   }
 
   ATTNCHECK_DEVICE int64_t position_of(const Attention& a, int64_t query) const {
@@ -171,7 +196,7 @@ ATTNCHECK_DEVICE void restore_non_finite(const Attention& a, const AttentionBloc
     const int64_t column = first_column + c;
     ATTNCHECK_KEEP_LOOP
     for (int64_t key = block.keys.first; key < block.keys.end; ++key) {
-      const float v = load(a.v.array, offset_of(a.v, block.batch, block.kv_head, key) + column);
+      const float v = load(a.v.array, block.row_of(a, a.v, key) + column);
       ATTNCHECK_KEEP_LOOP
       for (int r = 0; r < block.rows && !is_finite(v); ++r) {
         const QueryRow& row = *rows.at(r);

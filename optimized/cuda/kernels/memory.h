@@ -52,6 +52,11 @@ ATTNCHECK_DEVICE bool load_flag(const Array& array, int64_t index) {
   return *address<uint8_t>(array, index) != 0;
 }
 
+ATTNCHECK_DEVICE int64_t load_index(const Array& array, int64_t index) {
+  return array.dtype == DType::i32 ? *address<int32_t>(array, index)
+                                   : *address<int64_t>(array, index);
+}
+
 ATTNCHECK_DEVICE float load(const Array& array, int64_t index) {
   if (array.dtype == DType::f32) {
     return *address<float>(array, index);

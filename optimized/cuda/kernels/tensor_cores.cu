@@ -25,7 +25,7 @@ bool suits_tensor_cores(const Attention& a) {
 bool suits_lean_kernel(const Attention& a) {
   return a.depth == a.value_depth && a.queries * a.group > kTile && a.scale > 0 &&
          std::isnormal(a.scale * kLog2E) && a.softcap == 0 && !exists(a.mask.array) &&
-         !exists(a.bias.array) && !exists(a.slopes);
+         !exists(a.bias.array) && !exists(a.slopes) && a.pages.slots == 0;
 }
 
 template <DType kType>

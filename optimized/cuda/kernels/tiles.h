@@ -80,9 +80,8 @@ ATTNCHECK_DEVICE void fill(const Tile<kType>& tile, int rows, int columns, Read 
 }
 
 // As stage(), with all of a thread's loads in flight before it uses the first.
-template <DType kType, class Change>
-ATTNCHECK_DEVICE void stage_whole_octets(const Tile<kType>& tile, const Window& from,
-                                         Change change) {
+template <DType kType, class Change, class From>
+ATTNCHECK_DEVICE void stage_whole_octets(const Tile<kType>& tile, const From& from, Change change) {
   const FirstOctet first;
   const int column = first.column;
   if (column >= whole_steps(from.columns)) {
@@ -112,8 +111,8 @@ ATTNCHECK_DEVICE void stage_whole_octets(const Tile<kType>& tile, const Window& 
 }
 
 // As stage(), one octet at a time. It needs fewer registers, and takes any window.
-template <DType kType, class Change>
-ATTNCHECK_DEVICE void stage_in_turn(const Tile<kType>& tile, const Window& from, Change change) {
+template <DType kType, class Change, class From = Window>
+ATTNCHECK_DEVICE void stage_in_turn(const Tile<kType>& tile, const From& from, Change change) {
   fill<kType>(tile, from.rows, from.columns, [&](int row, int column, int count) {
     Octet octet = load_octet(from.array, from.index(row, column), count);
     update(octet, [&](int i, float x) { return i < count ? change(row, column + i, x) : 0; });
@@ -121,9 +120,9 @@ ATTNCHECK_DEVICE void stage_in_turn(const Tile<kType>& tile, const Window& from,
   });
 }
 
-// Fills a tile with change(row, column, element).
-template <DType kType, class Change>
-ATTNCHECK_DEVICE void stage(const Tile<kType>& tile, const Window& from, Change change) {
+// Fills a tile with change(row, column, element). From is Window, or a type with its members.
+template <DType kType, class Change, class From = Window>
+ATTNCHECK_DEVICE void stage(const Tile<kType>& tile, const From& from, Change change) {
   if (from.is_whole_octets()) {
     stage_whole_octets<kType>(tile, from, change);
   } else {
@@ -150,8 +149,8 @@ ATTNCHECK_DEVICE void stage_async(const Tile<kType>& tile, const Window& from) {
 
 // Fills a tile with 0 in place of NaN and Inf, which would get past a weight of 0. Returns whether
 // this thread met any.
-template <DType kType>
-ATTNCHECK_DEVICE bool stage_finite(const Tile<kType>& tile, const Window& from) {
+template <DType kType, class From = Window>
+ATTNCHECK_DEVICE bool stage_finite(const Tile<kType>& tile, const From& from) {
   bool found = false;
   stage<kType>(tile, from, [&](int, int, float x) {
     found = found || !is_finite(x);

@@ -24,6 +24,13 @@ using Floats = hn::CappedTag<float, kLanes>;
 using Vector = hn::Vec<Floats>;
 constexpr int64_t kWidth = hn::MaxLanes(Floats());
 
+// A product's sums, one row of its right factor and one number of its left one fill the 32 or 16
+// vector registers.
+constexpr int kMostRows = 6;
+constexpr int kMostVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
+
+constexpr int64_t kCacheLine = 64;
+
 HWY_INLINE Vector splat(float value) {
   return hn::Set(Floats(), value);
 }

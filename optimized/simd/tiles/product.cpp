@@ -12,12 +12,6 @@ HWY_BEFORE_NAMESPACE();
 namespace attncheck::simd::HWY_NAMESPACE {
 namespace {
 
-// The sums, one row of `right` and one number of `left` fill the 32 or 16 vector registers.
-constexpr int kMostRows = 6;
-constexpr int kMostVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
-
-constexpr int64_t kCacheLine = 64;
-
 // Walks through upcoming memory in a given number of steps. With none it stays on `idle`, which
 // costs less than a branch would.
 struct Prefetcher {
@@ -104,16 +98,6 @@ HWY_INLINE void multiply_columns(const Product& product, int64_t column, Prefetc
   }
 }
 
-// Lane i of the result is the sum of the lanes of parts[i].
-HWY_INLINE Vector sum_each(Vector (&parts)[kWidth]) {
-  ATTNCHECK_UNROLL for (int64_t count = kWidth / 2; count > 0; count /= 2) {
-    ATTNCHECK_UNROLL for (int64_t i = 0; i < count; ++i) {
-      parts[i] = evens(parts[2 * i], parts[2 * i + 1]) + odds(parts[2 * i], parts[2 * i + 1]);
-    }
-  }
-  return parts[0];
-}
-
 }  // namespace
 
 void multiply(const Product& product, Upcoming upcoming) {
@@ -121,33 +105,6 @@ void multiply(const Product& product, Upcoming upcoming) {
       blocks_of(kMostRows, product.rows) * blocks_of(kMostVectors * kWidth, product.columns);
   Prefetcher prefetcher(upcoming, blocks * product.depth, &product);
   multiply_columns<kMostVectors>(product, 0, prefetcher);
-}
-
-void dot_rows(Source left, int64_t left_rows, Source right, int64_t right_rows, int64_t depth,
-              Target out, Upcoming upcoming) {
-  const int64_t steps = blocks_of(kWidth, right_rows) * left_rows * depth;
-  Prefetcher prefetcher(upcoming, steps, left.data);
-  for (int64_t first = 0; first < right_rows; first += kWidth) {
-    // The last row stands in for those past the end.
-    const float* rows[kWidth];
-    for (int64_t i = 0; i < kWidth; ++i) {
-      rows[i] = right[std::min(first + i, right_rows - 1)];
-    }
-    for (int64_t row = 0; row < left_rows; ++row) {
-      Vector sums[kWidth];
-      ATTNCHECK_UNROLL for (Vector& sum : sums) {
-        sum = splat(0);
-      }
-      for (int64_t step = 0; step < depth; step += kWidth) {
-        const Vector factor = load(left[row] + step);
-        ATTNCHECK_UNROLL for (int64_t i = 0; i < kWidth; ++i) {
-          sums[i] = hn::MulAdd(factor, load(rows[i] + step), sums[i]);
-          prefetcher.step();
-        }
-      }
-      store(sum_each(sums), out[row] + first);
-    }
-  }
 }
 
 double multiply_add_burst(int64_t rounds) {
@@ -181,17 +138,11 @@ HWY_AFTER_NAMESPACE();
 namespace attncheck::simd {
 
 HWY_EXPORT(multiply);
-HWY_EXPORT(dot_rows);
 HWY_EXPORT(multiply_add_burst);
 HWY_EXPORT(target_name);
 
 void multiply(const Product& product, Upcoming upcoming) {
   HWY_DYNAMIC_DISPATCH(multiply)(product, upcoming);
-}
-
-void dot_rows(Source left, int64_t left_rows, Source right, int64_t right_rows, int64_t depth,
-              Target out, Upcoming upcoming) {
-  HWY_DYNAMIC_DISPATCH(dot_rows)(left, left_rows, right, right_rows, depth, out, upcoming);
 }
 
 double multiply_add_burst(int64_t rounds) {

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/dtype.h"
 
@@ -72,10 +73,30 @@ struct Product {
 
 void multiply(const Product& product, Upcoming upcoming = {});
 
+// Padded rows that may lie anywhere, as in the pages of a cache.
+using RowList = std::span<const float* const>;
+
+// As Upcoming, for such rows in any type.
+struct UpcomingRows {
+  std::span<const std::byte* const> rows;
+  int64_t bytes = 0;  // of each
+};
+
 // out[i][j] = left[i]·right[j]: for so few rows that transposing `right` would cost more than the
-// product. Only `depth` is padded here, with zeros. Writes padded(right_rows) columns.
-void dot_rows(Source left, int64_t left_rows, Source right, int64_t right_rows, int64_t depth,
-              Target out, Upcoming upcoming = {});
+// product. Only `depth` is padded here, with zeros. Writes padded(right.size()) columns.
+void dot_rows(Source left, int64_t left_rows, RowList right, int64_t depth, Target out,
+              UpcomingRows upcoming = {});
+
+// out[i] = Σ weights[j][i] · terms[j], summed in order of j, for `rows` values of i.
+struct WeightedRows {
+  int64_t rows;
+  int64_t columns;
+  Source weights;
+  RowList terms;
+  Target out;
+};
+
+void weigh_rows(const WeightedRows& sum, UpcomingRows upcoming = {});
 
 // Runs independent multiply-adds from registers, and returns the number of floating operations.
 double multiply_add_burst(int64_t rounds);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "optimized/simd/each_target.h"
+#include "optimized/simd/key_rows.h"
 #include "optimized/simd/rows.h"
 
 namespace attncheck::simd {
@@ -55,7 +56,8 @@ TEST_P(Tiles, DotsAndTransposesRaggedShapes) {
   const Buffer right = integers(kRows, kDepth, 2);
   const Buffer dots(3, kRows, NAN);
   const Buffer flipped(kDepth, kRows, NAN);
-  dot_rows(left, 3, right, kRows, padded(kDepth), dots);
+  RowAddresses<float> addresses;
+  dot_rows(left, 3, list_rows(right, kRows, addresses), padded(kDepth), dots);
   transpose(right, kRows, kDepth, flipped);
   for (int64_t row = 0; row < kRows; ++row) {
     EXPECT_EQ(dots[2][row], std::inner_product(left[2], left[2] + kDepth, right[row], 0.0F));
@@ -64,6 +66,26 @@ TEST_P(Tiles, DotsAndTransposesRaggedShapes) {
     }
   }
   EXPECT_TRUE(std::isnan(flipped[0][kRows]));
+}
+
+TEST_P(Tiles, WeighsListedRowsInEveryBlockShape) {
+  constexpr int64_t kTerms = 5;
+  for (int64_t rows = 1; rows <= 8; ++rows) {
+    for (const int64_t columns : {16, 48, 112}) {
+      const Buffer weights = integers(kTerms, rows, 1);
+      const Buffer stored = integers(kTerms, columns, 2);
+      const float* const terms[kTerms] = {stored[3], stored[0], stored[4], stored[4], stored[1]};
+      const Buffer out(rows, columns, NAN);
+      weigh_rows({rows, columns, weights, terms, out});
+      for (int64_t i = 0; i < rows * columns; ++i) {
+        float expected = 0;
+        for (int64_t term = 0; term < kTerms; ++term) {
+          expected += weights[term][i / columns] * terms[term][i % columns];
+        }
+        ASSERT_EQ(out.data()[i], expected) << rows << " by " << columns << " at " << i;
+      }
+    }
+  }
 }
 
 TEST_P(Tiles, ConvertsEvery16BitValueAndTieAsCoreDoes) {

@@ -1,0 +1,56 @@
+// One head's keys or values where they lie: in one matrix, or in the pages of a pool.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "optimized/simd/rows.h"
+
+namespace attncheck::simd {
+
+// With 64 channels, a tile's scores, queries and sums together fill 48 KiB of first-level cache.
+inline constexpr int64_t kKeyTile = 64;
+
+// Room for the address of each row of a tile.
+template <class T>
+using RowAddresses = std::array<const T*, kKeyTile>;
+
+RowList list_rows(Source tile, int64_t count, RowAddresses<float>& addresses);
+
+// Each method takes up to a tile of rows.
+class KeyRows {
+ public:
+  // Row j is row j mod S of matrix pages[j div S], where the matrices of `pool` have S rows. A
+  // plain tensor is a pool with one long page for each batch item.
+  KeyRows(const Heads& pool, int64_t head, std::span<const int64_t> pages, int64_t count);
+
+  int64_t width() const { return first_page_.width; }
+
+  // As padded floats with one stride: in place if one page holds them so, or else in a copy that
+  // lasts until the next call.
+  Source tile(int64_t first, int64_t rows);
+
+  // As padded floats too, but in place even across pages.
+  RowList list(int64_t first, int64_t rows);
+
+  // These may reach past the last row. The first gives only what lies in the page of `first`.
+  Upcoming upcoming(int64_t first, int64_t rows) const;
+  UpcomingRows upcoming_rows(int64_t first, int64_t rows);
+
+ private:
+  // The rows from `first` on that lie in its page, `rows` at most.
+  Rows run_at(int64_t first, int64_t rows) const;
+
+  template <class T>
+  void locate(int64_t first, int64_t rows, RowAddresses<T>& addresses) const;
+
+  Rows first_page_;
+  int64_t page_stride_;
+  std::span<const int64_t> pages_;
+  int64_t count_;
+  Buffer spare_;
+  RowAddresses<float> listed_ = {};
+  RowAddresses<std::byte> upcoming_ = {};
+};
+
+}  // namespace attncheck::simd
