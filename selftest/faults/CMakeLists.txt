@@ -16,6 +16,9 @@ attncheck_library(faults
     misreading.cpp
     packing.cpp
     packing_table.cpp
+    page_walk.cpp
+    paged_softmax.cpp
+    paging_table.cpp
     quirks.cpp
     real_shape_table.cpp
     real_value_table.cpp

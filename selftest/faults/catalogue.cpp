@@ -24,6 +24,18 @@ std::vector<DType> dtypes_of(faults::Types types) {
   }
 }
 
+ImplementationPtr implementation_of(const faults::Group& group, const faults::Entry& entry,
+                                    const Traits& traits) {
+  if (entry.own_kernel != nullptr) {
+    return make_implementation(traits, {{group.variant, entry.own_kernel}});
+  }
+  if (group.paged) {
+    return faults::paged_with_quirks(traits, entry.quirks);
+  }
+  return faults::with_quirks(traits, entry.quirks,
+                             std::string_view(group.kind) == faults::kBackward);
+}
+
 FaultyKernel make_kernel(const faults::Group& group, const faults::Entry& entry) {
   const faults::Conditions& conditions = entry.conditions;
   const Traits traits{.name = entry.name,
@@ -36,11 +48,7 @@ FaultyKernel make_kernel(const faults::Group& group, const faults::Entry& entry)
           .variant = group.variant,
           .dtypes = dtypes_of(conditions.types),
           .required = conditions.required == nullptr ? Names{} : Names{conditions.required},
-          .implementation =
-              entry.own_kernel != nullptr
-                  ? make_implementation(traits, {{group.variant, entry.own_kernel}})
-                  : faults::with_quirks(traits, entry.quirks,
-                                        std::string_view(group.kind) == faults::kBackward)};
+          .implementation = implementation_of(group, entry, traits)};
 }
 
 std::vector<FaultyKernel> make_catalogue() {
@@ -48,9 +56,9 @@ std::vector<FaultyKernel> make_catalogue() {
   const std::vector tables = {
 #define ATTNCHECK_VARIANT(name) faults::name##_faults,
 #include "selftest/faults/tables.inc"
-      faults::core_faults,      faults::packing_faults,  faults::layer_faults,
-      faults::backward_faults,  faults::autograd_faults, faults::real_shape_faults,
-      faults::real_value_faults};
+      faults::core_faults,       faults::packing_faults,  faults::layer_faults,
+      faults::backward_faults,   faults::autograd_faults, faults::real_shape_faults,
+      faults::real_value_faults, faults::paging_faults};
   for (const auto table : tables) {
     for (const faults::Group& group : table()) {
       for (const faults::Entry& entry : group.entries) {

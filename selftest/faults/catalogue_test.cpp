@@ -6,6 +6,9 @@
 #include <cmath>
 #include <set>
 
+#include "core/presentations/pager.h"
+#include "core/presentations/presentation.h"
+
 namespace attncheck {
 namespace {
 
@@ -36,12 +39,19 @@ double relative_error(const Tensor& got, const Tensor& expected) {
   return error == 0 ? 0 : error / size;
 }
 
+// The paged kernels take no other form.
+Problem in_form_for(const Implementation& kernel, const Problem& problem) {
+  return kernel.traits().asks_for.empty()
+             ? problem
+             : as_presented(validate(paged_case(problem, {.page_size = 3})));
+}
+
 TensorMap outputs_of(const Implementation& kernel, const Problem& problem) {
   TensorMap outputs = problem.allocate_outputs();
   for (const auto& output : outputs) {
     output.second.fill(NAN);
   }
-  const RunResult result = kernel.run(problem, outputs);
+  const RunResult result = kernel.run(in_form_for(kernel, problem), outputs);
   EXPECT_EQ(result.status, Status::done) << kernel.name() << ": " << result.message;
   return outputs;
 }

@@ -160,9 +160,27 @@ std::vector<ImplementationPtr> backward_controls() {
   };
 }
 
+std::vector<ImplementationPtr> paged_controls() {
+  const auto paged = [](const char* name, const char* summary, const faults::Quirks& quirks) {
+    return faults::paged_with_quirks(
+        {.name = name, .summary = summary, .contract = Contract::strict(), .keeps_promises = true},
+        quirks);
+  };
+  return {
+      paged("page-by-page", "each page is one tile, with its weights rounded",
+            {.tiles_are_pages = true, .rounds_operands = true}),
+      paged("split-by-page", "each page is a split, and the splits are merged through their lse",
+            {.split_pages = 1}),
+      paged("paged-flash-decoding",
+            "splits of four pages, weighed by the lse of all and not divided again",
+            {.split_pages = 4, .merge = Merge::through_total}),
+  };
+}
+
 std::vector<ImplementationPtr> make_controls() {
   std::vector<ImplementationPtr> all;
-  for (const auto group : {forward_controls, hardware_controls, backward_controls}) {
+  for (const auto group :
+       {forward_controls, hardware_controls, backward_controls, paged_controls}) {
     std::ranges::move(group(), std::back_inserter(all));
   }
   return all;

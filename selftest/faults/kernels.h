@@ -27,4 +27,7 @@ Names autograd_variants();
 // The kernels of `traits.variants` with these quirks. They decline f64.
 ImplementationPtr with_quirks(Traits traits, const Quirks& quirks, bool differentiates = false);
 
+// A softmax kernel that takes only a paged cache, in either spelling.
+ImplementationPtr paged_with_quirks(Traits traits, const Quirks& quirks);
+
 }  // namespace attncheck::faults

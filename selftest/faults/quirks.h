@@ -43,6 +43,8 @@ struct Quirks {
   int64_t tile_keys = 64;   // also the chunk of gated_delta
   int64_t split_keys = 0;   // 0 leaves the keys whole
   int64_t split_count = 0;  // equal parts, in place of split_keys
+  int64_t split_pages = 0;  // in place of both, on a paged cache
+  bool tiles_are_pages = false;
   Merge merge = Merge::by_softmax;
   bool weights_from_lse = false;  // in a second pass, with no division
   bool reversed_tiles = false;

@@ -197,10 +197,16 @@ void for_each_head(const Problem& problem, const Quirks& quirks,
 }
 
 void run_softmax(const Problem& problem, const TensorMap& outputs, const Quirks& quirks) {
+  run_adjusted_softmax(problem, outputs, quirks, [](SoftmaxHead&) {});
+}
+
+void run_adjusted_softmax(const Problem& problem, const TensorMap& outputs, const Quirks& quirks,
+                          const std::function<void(SoftmaxHead&)>& adjust) {
   const Quirks schedule = scheduled(problem, quirks);
   const Tensor& out = outputs.at("out");
   SoftmaxHead first_head;
   for_each_head(problem, quirks, [&](int64_t b, int64_t h, SoftmaxHead head) {
+    adjust(head);
     if (quirks.has(merged_with_lse_of_first_head) && h == 0) {
       first_head = head;
     } else if (quirks.has(merged_with_lse_of_first_head)) {

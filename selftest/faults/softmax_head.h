@@ -84,4 +84,8 @@ SoftmaxResult attend(SoftmaxHead head, const Quirks& quirks);
 void for_each_head(const Problem& problem, const Quirks& quirks,
                    const std::function<void(int64_t, int64_t, SoftmaxHead)>& visit);
 
+// As run_softmax, with each head changed by `adjust` first.
+void run_adjusted_softmax(const Problem& problem, const TensorMap& outputs, const Quirks& quirks,
+                          const std::function<void(SoftmaxHead&)>& adjust);
+
 }  // namespace attncheck::faults

@@ -37,6 +37,7 @@ struct Group {
   const char* variant;
   const char* kind;
   std::span<const Entry> entries;
+  bool paged = false;  // its kernels take a paged cache
 };
 
 #define ATTNCHECK_VARIANT(name) std::vector<Group> name##_faults();
@@ -45,6 +46,7 @@ struct Group {
 // Tables that span variants.
 std::vector<Group> core_faults();  // of the other cores
 std::vector<Group> packing_faults();
+std::vector<Group> paging_faults();
 std::vector<Group> layer_faults();
 std::vector<Group> backward_faults();  // of softmax and linear
 std::vector<Group> autograd_faults();  // of the other variants' gradients
