@@ -33,6 +33,7 @@ TARGETS = {
     "softmax-bf16": 1.5,
     "softmax-long": 1.2,
     "softmax-decode": 1.2,
+    "softmax-paged-decode": 2.0,
     "softmax-backward": 1.2,
     "linear": 3.0,
     "fractal": 1.5,
@@ -41,6 +42,7 @@ TARGETS = {
     "axial-pooled": 2.0,
 }
 VERDICT_TARGET = 2.0
+PAGING_LIMIT = 1.15
 MEMORY_LIMIT = 2**30
 SCALING_LIMIT = 12
 RUNS_PER_ROUND = 5
@@ -53,6 +55,9 @@ def peer_forms(workload: str, inputs: Inputs) -> list[Form]:
     if workload == "softmax-decode":
         plain = partial(peers.sdpa, causal=False, **inputs)
         return [plain, partial(peers.sdpa_folded_decode, **inputs)]
+    if workload == "softmax-paged-decode":
+        gathers = (peers.gather_pages, peers.gather_head_pages)
+        return [partial(peers.paged_decode, gather=gather, **inputs) for gather in gathers]
     if workload == "softmax-backward":
         return [partial(peers.causal_sdpa_with_gradients, **inputs)]
     if workload.startswith("softmax"):
@@ -178,6 +183,19 @@ class Runner:
                 theirs += time_form(partial(peers.sdpa, causal=True, **doubles), 1)
         print_ratio("verdict", ours, theirs, VERDICT_TARGET, "-")
 
+    def measure_paging(self) -> None:
+        """The least time of each counts, because noise only adds and the two are close."""
+        cases = [self.load(name)[0] for name in ("softmax-decode", "softmax-paged-decode")]
+        seconds: list[list[float]] = [[], []]
+        for _ in range(self.rounds):
+            for case, own in zip(cases, seconds, strict=True):
+                own += self.time_simd(case)["results"][0]["seconds"]
+        plain, paged = (min(own) for own in seconds)
+        measured = f"{paged / plain:.2f}x ({paged * 1e3:.1f} ms, {plain * 1e3:.1f} ms)"
+        limit = against(f"{PAGING_LIMIT}x", paged / plain <= PAGING_LIMIT)
+        print_header("check", "measured", "limit")
+        print_row("paged decoding's time over contiguous", measured, limit)
+
     def measure_limits(self) -> None:
         print_header("check", "measured", "limit")
         long_head = self.causal_case("softmax", (1, 1, 32768, 128))
@@ -198,7 +216,7 @@ class Runner:
 
 
 def main() -> None:
-    parts = [*TARGETS, "verdict", "limits"]
+    parts = [*TARGETS, "verdict", "paging", "limits"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=Path("build/attncheck"))
     parser.add_argument("--only", action="append", choices=parts, help="repeatable")
@@ -218,13 +236,15 @@ def main() -> None:
     print(f"PyTorch {torch.__version__}, {options.threads} threads")
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         runner = Runner(options.program.resolve(), Path(folder), options.threads, options.rounds)
-        if chosen != ["limits"]:
+        if set(chosen) - {"paging", "limits"}:
             print_header("work", "attncheck", "PyTorch", "ratio", "target", "GFLOP/s (of peak)")
         for workload in TARGETS:
             if workload in chosen:
                 runner.race_kernels(workload, verify=not options.unverified)
         if "verdict" in chosen:
             runner.race_verdict()
+        if "paging" in chosen:
+            runner.measure_paging()
         if "limits" in chosen:
             runner.measure_limits()
 

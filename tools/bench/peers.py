@@ -38,6 +38,30 @@ def sdpa_folded_decode(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return sdpa(folded, k, v, causal=False).reshape(batch, heads, 1, -1)
 
 
+def gather_pages(pool: Tensor, pages: Tensor) -> Tensor:
+    """One sequence's keys [1,Hkv,L,D] from a pool [P,Hkv,S,D], in a single copy."""
+    return pool.transpose(0, 1).index_select(1, pages).flatten(1, 2)[None]
+
+
+def gather_head_pages(pool: Tensor, pages: Tensor) -> Tensor:
+    """The same, with each head's part of a page as one row to select."""
+    _, heads, _, width = pool.shape
+    rows = pages * heads + torch.arange(heads, device=pool.device)[:, None]
+    return pool.flatten(0, 1).index_select(0, rows.flatten()).view(1, heads, -1, width)
+
+
+def paged_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_table: Tensor,
+    kv_len: Tensor,
+    gather: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    keys, values = (gather(pool, block_table[0])[:, :, : int(kv_len)] for pool in (k, v))
+    return sdpa_folded_decode(q, keys, values)
+
+
 def elu1(x: Tensor) -> Tensor:
     return functional.elu(x).add_(1)
 

@@ -2,7 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 namespace attncheck {
@@ -26,6 +28,18 @@ class CaseBuilder {
   void flags(const std::string& name, const Shape& shape, double share) {
     std::bernoulli_distribution coin(share);
     fill(name, DType::boolean, shape, [&] { return coin(random_) ? 1 : 0; });
+  }
+
+  // 0, 1, 2 and so on, in a random order.
+  void shuffled(const std::string& name, const Shape& shape) {
+    std::vector<double> values(element_count(shape));
+    std::iota(values.begin(), values.end(), 0);
+    std::ranges::shuffle(values, random_);
+    case_.inputs[name] = Tensor::from_values(DType::i32, shape, values);
+  }
+
+  void lengths(const std::string& name, const std::vector<double>& values) {
+    case_.inputs[name] = Tensor::from_values(DType::i32, {std::ssize(values)}, values);
   }
 
   const Case& built() const { return case_; }
@@ -78,6 +92,21 @@ Case softmax_with_gradients() {
   for (const char* name : {"q", "k", "v", "grad_out"}) {
     builder.gaussian(name, {1, 8, 2048, 64});
   }
+  return builder.built();
+}
+
+constexpr int64_t kDecodeKeys = 16384;
+
+// The work of softmax-decode, with the keys in shuffled pages.
+Case paged_decode() {
+  constexpr int64_t kPageSize = 16;
+  constexpr int64_t kPages = kDecodeKeys / kPageSize;
+  CaseBuilder builder("softmax", "{}");
+  builder.gaussian("q", {1, 32, 1, 128});
+  builder.gaussian("k", {kPages, 8, kPageSize, 128});
+  builder.gaussian("v", {kPages, 8, kPageSize, 128});
+  builder.shuffled("block_table", {1, kPages});
+  builder.lengths("kv_len", {kDecodeKeys});
   return builder.built();
 }
 
@@ -137,7 +166,9 @@ const std::vector<Workload>& all_workloads() {
       causal("softmax-f32", "softmax", DType::f32, {1, 8, 2048, 64}),
       causal("softmax-bf16", "softmax", DType::bf16, {1, 8, 2048, 64}),
       causal("softmax-long", "softmax", DType::f32, {1, 2, 8192, 128}),
-      core("softmax-decode", "softmax", "{}", DType::f32, {1, 32, 1, 128}, {1, 8, 16384, 128}),
+      core("softmax-decode", "softmax", "{}", DType::f32, {1, 32, 1, 128},
+           {1, 8, kDecodeKeys, 128}),
+      {"softmax-paged-decode", "softmax", paged_decode},
       {"softmax-backward", "softmax", softmax_with_gradients},
       causal("linear", "linear", DType::f32, {1, 8, 4096, 64}),
       {"gated-delta", "gated_delta", gated_delta_core},
