@@ -1,6 +1,7 @@
 attncheck_library(simd
   SOURCES
     attention.cpp
+    attention_tasks.cpp
     axial_attention.cpp
     feed_forward.cpp
     kernels.cpp

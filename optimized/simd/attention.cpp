@@ -3,22 +3,16 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <memory>
 #include <numbers>
 #include <utility>
 
 #include "optimized/common/parallel.h"
+#include "optimized/simd/attention_tasks.h"
 #include "optimized/simd/key_sight.h"
 #include "optimized/simd/visible_sum.h"
 
 namespace attncheck::simd {
 namespace {
-
-// Up to half a vector of queries, the decode path runs its vectors along the channels instead.
-constexpr int64_t kMostDecodeQueries = kLanes / 2;
-// A head with one block of queries splits its keys among tasks. The span is fixed, so that the
-// result does not depend on the number of threads, and long enough to hide the cost of merging.
-constexpr int64_t kKeySpan = 2048;
 
 // Where only the scale changes a score, it is left to the exponential and a tile that hides
 // nothing needs no pass of its own.
@@ -32,11 +26,12 @@ float exponent_scale(const Attention& attention) {
   return defers_scale(attention) ? static_cast<float>(attention.options.scale) : 1;
 }
 
-KeyRows rows_for(const Attention& attention, const QueryBlock& block, const Heads& stored) {
+KeyRows rows_for(const Attention& attention, const QueryBlock& block, const Heads& stored,
+                 Buffer& spare) {
   const SoftmaxSequence& sequence = attention.sequences[block.sequence];
   const std::span<const int64_t> pages =
       sequence.pages.empty() ? std::span(&sequence.item, 1) : std::span(sequence.pages);
-  return {stored, block.first_head / attention.group, pages, sequence.keys};
+  return {stored, block.first_head / attention.group, pages, sequence.keys, spare};
 }
 
 // A block's sums over some of the keys.
@@ -47,36 +42,91 @@ struct Partial {
   LaneValues seen;
 };
 
+// What a block needs only while it works on one tile. A task's blocks have one size and share it.
+struct Scratch {
+  Buffer keys;  // this and `values` hold a tile that cannot be read in place
+  Buffer values;
+  Buffer scores;
+  Buffer scores_by_query;  // this and `sums_by_query` are for decoding
+  Buffer sums_by_query;
+
+  Scratch(int64_t queries, int64_t width) : scores(Buffer::uninitialized(kKeyTile, queries)) {
+    if (queries <= kMostDecodeQueries) {
+      scores_by_query = Buffer(kLanes, kKeyTile, 0);
+      sums_by_query = Buffer::uninitialized(queries, width);
+    }
+  }
+};
+
+// The tile that the task reads next.
+struct NextTile {
+  KeyRows& keys;
+  KeyRows& values;
+  int64_t first;
+};
+
 class BlockPass {
  public:
-  BlockPass(const Attention& attention, const QueryBlock& block)
+  BlockPass(const Attention& attention, const QueryBlock& block, Scratch& scratch)
       : attention_(attention),
-        keys_(rows_for(attention, block, attention.k)),
-        values_(rows_for(attention, block, attention.v)),
+        keys_(rows_for(attention, block, attention.k, scratch.keys)),
+        values_(rows_for(attention, block, attention.v, scratch.values)),
         size_(block.size()),
         lanes_(padded(size_)),
         decoding_(size_ <= kMostDecodeQueries),
         sight_(attention, block),
-        scores_(Buffer::uninitialized(kKeyTile, lanes_)),
-        partial_{.sums = Buffer(values_.width(), lanes_, 0)} {
+        scores_(scratch.scores),
+        scores_by_query_(scratch.scores_by_query),
+        sums_by_query_(scratch.sums_by_query),
+        sums_(decoding_ ? Buffer(size_, values_.width(), 0) : Buffer(values_.width(), lanes_, 0)) {
     partial_.highest.fill(-INFINITY);
     rescales_.fill(1);
     if (attention.linear_weights) {
       key_features_ = Buffer(kKeyTile, keys_.width(), 0);
     }
-    if (decoding_) {
-      scores_by_query_ = Buffer(kLanes, kKeyTile, 0);
-      sums_by_query_ = Buffer::uninitialized(size_, values_.width());
-    }
     load_queries(block);
   }
 
-  Partial over_keys(int64_t begin, int64_t end) && {
-    end = std::min(end, sight_.end());
-    for (int64_t first = std::max(begin, sight_.begin()); first < end; first += kKeyTile) {
-      add_tile(first, std::min(kKeyTile, end - first));
+  const KeySight& sight() const { return sight_; }
+  NextTile tile_at(int64_t first) { return {keys_, values_, first}; }
+
+  Partial result() && {
+    if (decoding_) {
+      partial_.sums = Buffer(values_.width(), lanes_, 0);
+      transpose(sums_, size_, values_.width(), partial_.sums);
+    } else {
+      partial_.sums = std::move(sums_);
     }
     return std::move(partial_);
+  }
+
+  void add_tile(int64_t first, int64_t count, const NextTile& next) {
+    const bool deferred = defers_scale(attention_);
+    ScoreEdit edit{.hidden = attention_.linear_weights ? 0 : -INFINITY,
+                   .scale = deferred ? 1 : static_cast<float>(attention_.options.scale),
+                   .softcap = static_cast<float>(attention_.options.softcap),
+                   .seen = partial_.seen.data()};
+    const KeySight::Cover cover = sight_.look_at(first, count, edit);
+    if (cover == KeySight::Cover::none) {
+      return;
+    }
+    compute_scores(first, count, next);
+    if (cover == KeySight::Cover::all && deferred) {
+      partial_.seen.fill(1);
+    } else {
+      edit_scores(edit, scores_, count, lanes_);
+    }
+    weigh_scores(count);
+
+    if (cover == KeySight::Cover::some) {
+      add_visible({scores_, values_.tile(first, count), count, size_, values_.width()}, edit,
+                  decoding_ ? ValueSums::by_query(sums_) : ValueSums::by_channel(sums_),
+                  [&](Source finite) { add_values(finite, count, next); });
+    } else if (decoding_) {
+      add_listed_values(values_.list(first, count), next);
+    } else {
+      add_values(values_.tile(first, count), count, next);
+    }
   }
 
  private:
@@ -113,8 +163,8 @@ class BlockPass {
     return key_features_;
   }
 
-  // Each product fetches what the next one reads.
-  void compute_scores(int64_t first, int64_t count) {
+  // When decoding, each product fetches its rows of the next tile.
+  void compute_scores(int64_t first, int64_t count, const NextTile& next) {
     if (!decoding_) {
       multiply({count, lanes_, keys_.width(), as_is(load_keys(first, count)), queries_, scores_},
                values_.upcoming(first, count));
@@ -124,7 +174,7 @@ class BlockPass {
                              ? list_rows(load_keys(first, count), count, addresses_)
                              : keys_.list(first, count);
     dot_rows(queries_, size_, keys, queries_.stride(), scores_by_query_,
-             values_.upcoming_rows(first, count));
+             next.keys.upcoming_rows(next.first, kKeyTile));
     transpose(scores_by_query_, kLanes, padded(count), scores_);
   }
 
@@ -141,53 +191,24 @@ class BlockPass {
                  scores_, count, lanes_);
   }
 
-  void add_values(Source values, int64_t first, int64_t count) {
+  void add_values(Source values, int64_t count, const NextTile& next) {
     if (decoding_) {
-      add_listed_values(list_rows(values, count, addresses_), first);
+      add_listed_values(list_rows(values, count, addresses_), next);
       return;
     }
-    const Buffer& sums = partial_.sums;
-    multiply(
-        {values_.width(), lanes_, count, transposed(values), scores_, sums, sums, rescales_.data()},
-        keys_.upcoming(first + count, kKeyTile));
+    multiply({values_.width(), lanes_, count, transposed(values), scores_, sums_, sums_,
+              rescales_.data()},
+             next.keys.upcoming(next.first, kKeyTile));
   }
 
-  void add_listed_values(RowList values, int64_t first) {
-    const Buffer& sums = partial_.sums;
+  void add_listed_values(RowList values, const NextTile& next) {
     weigh_rows({size_, sums_by_query_.stride(), scores_, values, sums_by_query_},
-               keys_.upcoming_rows(first + std::ssize(values), kKeyTile));
+               next.values.upcoming_rows(next.first, kKeyTile));
     for (int64_t lane = 0; lane < size_; ++lane) {
+      const float rescale = rescales_[lane];
       for (int64_t channel = 0; channel < values_.width(); ++channel) {
-        sums[channel][lane] = sums[channel][lane] * rescales_[lane] + sums_by_query_[lane][channel];
+        sums_[lane][channel] = sums_[lane][channel] * rescale + sums_by_query_[lane][channel];
       }
-    }
-  }
-
-  void add_tile(int64_t first, int64_t count) {
-    const bool deferred = defers_scale(attention_);
-    ScoreEdit edit{.hidden = attention_.linear_weights ? 0 : -INFINITY,
-                   .scale = deferred ? 1 : static_cast<float>(attention_.options.scale),
-                   .softcap = static_cast<float>(attention_.options.softcap),
-                   .seen = partial_.seen.data()};
-    const KeySight::Cover cover = sight_.look_at(first, count, edit);
-    if (cover == KeySight::Cover::none) {
-      return;
-    }
-    compute_scores(first, count);
-    if (cover == KeySight::Cover::all && deferred) {
-      partial_.seen.fill(1);
-    } else {
-      edit_scores(edit, scores_, count, lanes_);
-    }
-    weigh_scores(count);
-
-    if (cover == KeySight::Cover::some) {
-      add_visible({scores_, values_.tile(first, count), count, size_, values_.width()}, edit,
-                  partial_.sums, [&](Source finite) { add_values(finite, first, count); });
-    } else if (decoding_) {
-      add_listed_values(values_.list(first, count), first);
-    } else {
-      add_values(values_.tile(first, count), first, count);
     }
   }
 
@@ -198,15 +219,41 @@ class BlockPass {
   int64_t lanes_;
   bool decoding_;
   KeySight sight_;
-  Buffer scores_;
-  Partial partial_;
+  const Buffer& scores_;
+  const Buffer& scores_by_query_;
+  const Buffer& sums_by_query_;
+  Buffer sums_;           // [Dv, lanes], or [queries, Dv] when decoding
+  Partial partial_ = {};  // its sums are set last
   LaneValues rescales_;
   Buffer queries_;  // [D, lanes], or [queries, D] when decoding
   Buffer key_features_;
-  Buffer scores_by_query_;
-  Buffer sums_by_query_;
   RowAddresses<float> addresses_ = {};
 };
+
+// One for each of the task's blocks.
+std::vector<Partial> partials_of(const Attention& attention, const AttentionTask& task) {
+  Scratch scratch(task.blocks.front().size(), attention.v.first.width);
+  std::vector<BlockPass> passes;
+  passes.reserve(task.blocks.size());
+  for (const QueryBlock& block : task.blocks) {
+    passes.emplace_back(attention, block, scratch);
+  }
+  const KeySight& sight = passes.front().sight();
+  const int64_t end = std::min(task.end_key, sight.end());
+  for (int64_t first = std::max(task.first_key, sight.begin()); first < end; first += kKeyTile) {
+    const int64_t count = std::min(kKeyTile, end - first);
+    for (size_t turn = 0; turn + 1 < passes.size(); ++turn) {
+      passes[turn].add_tile(first, count, passes[turn + 1].tile_at(first));
+    }
+    passes.back().add_tile(first, count, passes.front().tile_at(first + count));
+  }
+  std::vector<Partial> partials;
+  partials.reserve(passes.size());
+  for (BlockPass& pass : passes) {
+    partials.push_back(std::move(pass).result());
+  }
+  return partials;
+}
 
 void merge(const Attention& attention, const QueryBlock& block, const Partial& next,
            Partial& whole) {
@@ -278,71 +325,39 @@ void finish(const Attention& attention, const QueryBlock& block, const Partial& 
   }
 }
 
-// Short sequences put several heads of a group in one block. A head's last block comes first,
-// because under a causal mask it takes longest.
-std::vector<QueryBlock> blocks_for(const Attention& attention) {
-  std::vector<QueryBlock> blocks;
-  for (int64_t n = 0; n < std::ssize(attention.sequences); ++n) {
-    const int64_t length = attention.sequences[n].queries;
-    const int64_t most_heads = std::max<int64_t>(kQueryTile / std::max<int64_t>(length, 1), 1);
-    for (int64_t head = 0; head < attention.heads;) {
-      const int64_t heads = std::min(most_heads, attention.group - head % attention.group);
-      for (int64_t tile = blocks_of(kQueryTile, length) - 1; tile >= 0; --tile) {
-        const int64_t first = tile * kQueryTile;
-        blocks.push_back({n, head, heads, first, std::min(kQueryTile, length - first)});
-      }
-      head += heads;
+// Merges the spans of a task's blocks in their order, and frees them.
+void finish_spans(const Attention& attention, const AttentionTask& task,
+                  std::span<std::vector<Partial>> spans) {
+  for (size_t block = 0; block < task.blocks.size(); ++block) {
+    Partial whole = std::move(spans.front()[block]);
+    for (const std::vector<Partial>& next : spans.subspan(1)) {
+      merge(attention, task.blocks[block], next[block], whole);
     }
+    finish(attention, task.blocks[block], whole);
   }
-  return blocks;
-}
-
-// One of the equal spans of a block's keys.
-struct Task {
-  QueryBlock block;
-  int64_t span;
-  int64_t spans;
-};
-
-std::vector<Task> tasks_for(const Attention& attention) {
-  std::vector<Task> tasks;
-  for (const QueryBlock& block : blocks_for(attention)) {
-    const SoftmaxSequence& sequence = attention.sequences[block.sequence];
-    const bool whole = sequence.queries > kQueryTile || sequence.keys <= kKeySpan;
-    const int64_t spans = whole ? 1 : blocks_of(kKeySpan, sequence.keys);
-    for (int64_t span = 0; span < spans; ++span) {
-      tasks.push_back({block, span, spans});
-    }
+  for (std::vector<Partial>& span : spans) {
+    span = std::vector<Partial>();
   }
-  return tasks;
 }
 
 }  // namespace
 
 void attend(const Attention& attention) {
-  const std::vector<Task> tasks = tasks_for(attention);
+  const std::vector<AttentionTask> tasks = tasks_for(attention);
   double work = 0;
-  // Those of a split block's tasks that have yet to finish. It is kept at the first of them.
-  std::vector<std::atomic<int64_t>> unfinished(tasks.size());
-  for (size_t index = 0; index < tasks.size(); ++index) {
-    const auto keys = static_cast<double>(attention.sequences[tasks[index].block.sequence].keys);
-    work += keys / tasks[index].spans * kLanes * attention.k.first.width;
-    unfinished[index] = tasks[index].spans;
+  for (const AttentionTask& task : tasks) {
+    work += static_cast<double>(task.blocks.size()) * kLanes * (task.end_key - task.first_key) *
+            attention.k.first.width;
   }
-  std::vector<std::unique_ptr<Partial>> partials(tasks.size());
+  std::vector<std::vector<Partial>> partials(tasks.size());
+  // How many spans are done, at the place of the first. The task that ends last merges them.
+  std::vector<std::atomic<int64_t>> done(tasks.size());
   parallel_for(std::ssize(tasks), work, [&](int64_t index) {
-    const auto& [block, span, spans] = tasks[index];
-    const int64_t end = spans > 1 ? (span + 1) * kKeySpan : INT64_MAX;
-    partials[index] =
-        std::make_unique<Partial>(BlockPass(attention, block).over_keys(span * kKeySpan, end));
-    // Whichever task is last merges the spans, always in their order.
-    const int64_t first = index - span;
-    if (--unfinished[first] == 0) {
-      const std::unique_ptr<Partial> whole = std::move(partials[first]);
-      for (int64_t next = first + 1; next < first + spans; ++next) {
-        merge(attention, block, *std::exchange(partials[next], nullptr), *whole);
-      }
-      finish(attention, block, *whole);
+    const AttentionTask& task = tasks[index];
+    partials[index] = partials_of(attention, task);
+    const int64_t first = index - task.span;
+    if (++done[first] == task.spans) {
+      finish_spans(attention, task, std::span(partials).subspan(first, task.spans));
     }
   });
 }

@@ -11,42 +11,59 @@ RowList list_rows(Source tile, int64_t count, RowAddresses<float>& addresses) {
   return RowList(addresses).first(count);
 }
 
-KeyRows::KeyRows(const Heads& pool, int64_t head, std::span<const int64_t> pages, int64_t count)
+KeyRows::KeyRows(const Heads& pool, int64_t head, std::span<const int64_t> pages, int64_t count,
+                 Buffer& spare)
     : first_page_(pool.at(0, head)),
-      page_stride_(pool.batch_stride),
+      page_bytes_(pool.batch_stride * byte_size(first_page_.dtype)),
+      row_bytes_(first_page_.stride * byte_size(first_page_.dtype)),
       pages_(pages),
-      count_(count) {}
+      count_(count),
+      spare_(spare) {}
 
-Rows KeyRows::run_at(int64_t first, int64_t rows) const {
+template <class Visit>
+void KeyRows::each_run(int64_t first, int64_t rows, const Visit& visit) const {
   const int64_t slots = first_page_.count;
-  const int64_t slot = first % slots;
-  return first_page_.moved(pages_[first / slots] * page_stride_)
-      .slice(slot, std::min(rows, slots - slot));
+  int64_t entry = first / slots;
+  int64_t slot = first % slots;
+  for (int64_t row = 0; row < rows; ++entry, slot = 0) {
+    const int64_t count = std::min(rows - row, slots - slot);
+    visit(first_page_.data + pages_[entry] * page_bytes_ + slot * row_bytes_, row, count);
+    row += count;
+  }
+}
+
+Rows KeyRows::run_at(std::byte* start, int64_t count) const {
+  return {start, first_page_.dtype, count, width(), first_page_.stride, first_page_.step};
+}
+
+Rows KeyRows::first_run(int64_t first, int64_t rows) const {
+  const int64_t slots = first_page_.count;
+  Rows run;
+  each_run(first, std::min(rows, slots - first % slots),
+           [&](std::byte* start, int64_t /*row*/, int64_t count) { run = run_at(start, count); });
+  return run;
 }
 
 template <class T>
 void KeyRows::locate(int64_t first, int64_t rows, RowAddresses<T>& addresses) const {
-  const int64_t row_bytes = first_page_.stride * byte_size(first_page_.dtype);
-  for (int64_t row = 0; row < rows;) {
-    const Rows run = run_at(first + row, rows - row);
-    for (int64_t slot = 0; slot < run.count; ++slot) {
-      addresses[row++] = reinterpret_cast<const T*>(run.data + slot * row_bytes);
+  const int64_t row_bytes = row_bytes_;
+  each_run(first, rows, [&](const std::byte* start, int64_t row, int64_t count) {
+    for (int64_t slot = 0; slot < count; ++slot) {
+      addresses[row + slot] = reinterpret_cast<const T*>(start + slot * row_bytes);
     }
-  }
+  });
 }
 
 Source KeyRows::tile(int64_t first, int64_t rows) {
-  if (const Rows run = run_at(first, rows); run.count == rows && run.is_padded_floats()) {
+  if (const Rows run = first_run(first, rows); run.count == rows && run.is_padded_floats()) {
     return run.in_place();
   }
   if (spare_.data() == nullptr) {
     spare_ = Buffer(std::min(kKeyTile, count_), width(), 0);
   }
-  for (int64_t row = 0; row < rows;) {
-    const Rows run = run_at(first + row, rows - row);
-    run.read(spare_.from(row));
-    row += run.count;
-  }
+  each_run(first, rows, [&](std::byte* start, int64_t row, int64_t count) {
+    run_at(start, count).read(spare_.from(row));
+  });
   return spare_;
 }
 
@@ -62,7 +79,7 @@ Upcoming KeyRows::upcoming(int64_t first, int64_t rows) const {
   if (first >= count_) {
     return {};
   }
-  return run_at(first, std::min(rows, count_ - first)).upcoming(0, rows);
+  return first_run(first, std::min(rows, count_ - first)).upcoming(0, rows);
 }
 
 UpcomingRows KeyRows::upcoming_rows(int64_t first, int64_t rows) {

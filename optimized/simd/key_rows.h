@@ -21,8 +21,10 @@ RowList list_rows(Source tile, int64_t count, RowAddresses<float>& addresses);
 class KeyRows {
  public:
   // Row j is row j mod S of matrix pages[j div S], where the matrices of `pool` have S rows. A
-  // plain tensor is a pool with one long page for each batch item.
-  KeyRows(const Heads& pool, int64_t head, std::span<const int64_t> pages, int64_t count);
+  // plain tensor is a pool with one long page for each batch item. Copies go to `spare`, which
+  // starts empty and which heads may share.
+  KeyRows(const Heads& pool, int64_t head, std::span<const int64_t> pages, int64_t count,
+          Buffer& spare);
 
   int64_t width() const { return first_page_.width; }
 
@@ -38,17 +40,21 @@ class KeyRows {
   UpcomingRows upcoming_rows(int64_t first, int64_t rows);
 
  private:
-  // The rows from `first` on that lie in its page, `rows` at most.
-  Rows run_at(int64_t first, int64_t rows) const;
+  // Calls visit(start, row, count) on each run of rows in one page. `row` counts from `first`.
+  template <class Visit>
+  void each_run(int64_t first, int64_t rows, const Visit& visit) const;
+  Rows first_run(int64_t first, int64_t rows) const;
+  Rows run_at(std::byte* start, int64_t count) const;
 
   template <class T>
   void locate(int64_t first, int64_t rows, RowAddresses<T>& addresses) const;
 
   Rows first_page_;
-  int64_t page_stride_;
+  int64_t page_bytes_;  // from one to the next
+  int64_t row_bytes_;
   std::span<const int64_t> pages_;
   int64_t count_;
-  Buffer spare_;
+  Buffer& spare_;
   RowAddresses<float> listed_ = {};
   RowAddresses<std::byte> upcoming_ = {};
 };

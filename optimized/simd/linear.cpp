@@ -95,9 +95,11 @@ void LinearScan::add_own_chunk(Target sums, int64_t count) const {
   const ScoreEdit causal{.hidden = 0, .offsets = kOffsets.data(), .lowest = -kChunk, .highest = 0};
   multiply({count, lanes, key_width_, as_is(key_features_), query_features_, weights_}, next_.v);
   edit_scores(causal, weights_, count, lanes);
-  add_visible({weights_, values_, count, count, value_width_}, causal, sums, [&](Source finite) {
-    multiply({value_width_, lanes, count, transposed(finite), weights_, sums, sums}, next_.q);
-  });
+  add_visible(
+      {weights_, values_, count, count, value_width_}, causal, ValueSums::by_channel(sums),
+      [&](Source finite) {
+        multiply({value_width_, lanes, count, transposed(finite), weights_, sums, sums}, next_.q);
+      });
   std::array<float, kChunk> totals;
   std::array<float, kChunk> magnitudes;
   sum_lanes(weights_, count, lanes, totals.data(), magnitudes.data());

@@ -16,11 +16,25 @@ struct WeightedValues {
   int64_t width;
 };
 
+// A sum for each channel and query, in either order.
+struct ValueSums {
+  float* data;
+  int64_t channel_stride;
+  int64_t query_stride;
+
+  static ValueSums by_channel(Target tile) { return {tile.data, tile.stride, 1}; }
+  static ValueSums by_query(Target tile) { return {tile.data, 1, tile.stride}; }
+
+  float& at(int64_t channel, int64_t query) const {
+    return data[channel * channel_stride + query * query_stride];
+  }
+};
+
 // Calls `add_product(values)`, which adds valuesᵀ·weights to `sums`. Since 0 times NaN is NaN,
 // values that are not finite are 0 there, and are added afterwards for the queries that see them.
 // The other queries thus get the same bits whatever is hidden.
 template <class AddProduct>
-void add_visible(const WeightedValues& tile, const ScoreEdit& edit, Target sums,
+void add_visible(const WeightedValues& tile, const ScoreEdit& edit, ValueSums sums,
                  const AddProduct& add_product) {
   if (all_finite(tile.values, tile.keys, tile.width)) {
     add_product(tile.values);
@@ -42,7 +56,7 @@ void add_visible(const WeightedValues& tile, const ScoreEdit& edit, Target sums,
       const int64_t channels = edit.shows(key, query) ? tile.width : 0;
       for (int64_t channel = 0; channel < channels; ++channel) {
         if (const float value = tile.values[key][channel]; !std::isfinite(value)) {
-          sums[channel][query] += tile.weights[key][query] * value;
+          sums.at(channel, query) += tile.weights[key][query] * value;
         }
       }
     }
