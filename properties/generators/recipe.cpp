@@ -30,8 +30,9 @@ bool has_argument(const Problem& problem, const std::string& name, const Limits&
     return contains(limits.needed, marker) &&
            contains(chosen_by(*problem.variant, marker).second, name);
   };
-  return problem.inputs.contains(name) || as_read(problem).inputs.contains(name) ||
-         contains(changed_params(problem), name) || std::ranges::any_of(limits.offered, states_it);
+  const bool is_spelled = problem.example && contains(problem.example->spelling, name);
+  return problem.inputs.contains(name) || is_spelled || contains(changed_params(problem), name) ||
+         std::ranges::any_of(limits.offered, states_it);
 }
 
 }  // namespace
