@@ -1,21 +1,18 @@
 #include "optimized/simd/attention.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 #include "optimized/common/parallel.h"
+#include "optimized/simd/attention_tasks.h"
 #include "optimized/simd/key_sight.h"
 #include "optimized/simd/visible_sum.h"
 
 namespace attncheck::simd {
 namespace {
-
-// Up to half a vector of queries, the decode path runs its vectors along the channels instead.
-constexpr int64_t kMostDecodeQueries = kLanes / 2;
-// A head with one block of queries splits its keys among tasks. The span is fixed, so that the
-// result does not depend on the number of threads, and long enough to hide the cost of merging.
-constexpr int64_t kKeySpan = 2048;
 
 // Where only the scale changes a score, it is left to the exponential and a tile that hides
 // nothing needs no pass of its own.
@@ -29,6 +26,14 @@ float exponent_scale(const Attention& attention) {
   return defers_scale(attention) ? static_cast<float>(attention.options.scale) : 1;
 }
 
+KeyRows rows_for(const Attention& attention, const QueryBlock& block, const Heads& stored,
+                 Buffer& spare) {
+  const SoftmaxSequence& sequence = attention.sequences[block.sequence];
+  const std::span<const int64_t> pages =
+      sequence.pages.empty() ? std::span(&sequence.item, 1) : std::span(sequence.pages);
+  return {stored, block.first_head / attention.group, pages, sequence.keys, spare};
+}
+
 // A block's sums over some of the keys.
 struct Partial {
   Buffer sums;  // [Dv, lanes]
@@ -37,49 +42,101 @@ struct Partial {
   LaneValues seen;
 };
 
+// What a block needs only while it works on one tile. A task's blocks have one size and share it.
+struct Scratch {
+  Buffer keys;  // this and `values` hold a tile that cannot be read in place
+  Buffer values;
+  Buffer scores;
+  Buffer scores_by_query;  // this and `sums_by_query` are for decoding
+  Buffer sums_by_query;
+
+  Scratch(int64_t queries, int64_t width) : scores(Buffer::uninitialized(kKeyTile, queries)) {
+    if (queries <= kMostDecodeQueries) {
+      scores_by_query = Buffer(kLanes, kKeyTile, 0);
+      sums_by_query = Buffer::uninitialized(queries, width);
+    }
+  }
+};
+
+// The tile that the task reads next.
+struct NextTile {
+  KeyRows& keys;
+  KeyRows& values;
+  int64_t first;
+};
+
 class BlockPass {
  public:
-  BlockPass(const Attention& attention, const QueryBlock& block)
+  BlockPass(const Attention& attention, const QueryBlock& block, Scratch& scratch)
       : attention_(attention),
-        keys_(attention.k.at(block.batch, block.first_head / attention.group)),
-        values_(attention.v.at(block.batch, block.first_head / attention.group)),
+        keys_(rows_for(attention, block, attention.k, scratch.keys)),
+        values_(rows_for(attention, block, attention.v, scratch.values)),
         size_(block.size()),
         lanes_(padded(size_)),
         decoding_(size_ <= kMostDecodeQueries),
         sight_(attention, block),
-        scores_(Buffer::uninitialized(kKeyTile, lanes_)),
-        partial_{.sums = Buffer(values_.width, lanes_, 0)} {
+        scores_(scratch.scores),
+        scores_by_query_(scratch.scores_by_query),
+        sums_by_query_(scratch.sums_by_query),
+        sums_(decoding_ ? Buffer(size_, values_.width(), 0) : Buffer(values_.width(), lanes_, 0)) {
     partial_.highest.fill(-INFINITY);
     rescales_.fill(1);
-    const int64_t tile_rows = std::min(kKeyTile, keys_.count);
-    if (!keys_.is_padded_floats() || attention.linear_weights) {
-      spare_keys_ = Buffer(tile_rows, keys_.width, 0);
-    }
-    if (!values_.is_padded_floats()) {
-      spare_values_ = Buffer(tile_rows, values_.width, 0);
-    }
-    if (decoding_) {
-      scores_by_query_ = Buffer(kLanes, kKeyTile, 0);
-      sums_by_query_ = Buffer::uninitialized(size_, values_.width);
+    if (attention.linear_weights) {
+      key_features_ = Buffer(kKeyTile, keys_.width(), 0);
     }
     load_queries(block);
   }
 
-  Partial over_keys(int64_t begin, int64_t end) && {
-    end = std::min(end, sight_.end());
-    for (int64_t first = std::max(begin, sight_.begin()); first < end; first += kKeyTile) {
-      add_tile(first, std::min(kKeyTile, end - first));
+  const KeySight& sight() const { return sight_; }
+  NextTile tile_at(int64_t first) { return {keys_, values_, first}; }
+
+  Partial result() && {
+    if (decoding_) {
+      partial_.sums = Buffer(values_.width(), lanes_, 0);
+      transpose(sums_, size_, values_.width(), partial_.sums);
+    } else {
+      partial_.sums = std::move(sums_);
     }
     return std::move(partial_);
   }
 
+  void add_tile(int64_t first, int64_t count, const NextTile& next) {
+    const bool deferred = defers_scale(attention_);
+    ScoreEdit edit{.hidden = attention_.linear_weights ? 0 : -INFINITY,
+                   .scale = deferred ? 1 : static_cast<float>(attention_.options.scale),
+                   .softcap = static_cast<float>(attention_.options.softcap),
+                   .seen = partial_.seen.data()};
+    const KeySight::Cover cover = sight_.look_at(first, count, edit);
+    if (cover == KeySight::Cover::none) {
+      return;
+    }
+    compute_scores(first, count, next);
+    if (cover == KeySight::Cover::all && deferred) {
+      partial_.seen.fill(1);
+    } else {
+      edit_scores(edit, scores_, count, lanes_);
+    }
+    weigh_scores(count);
+
+    if (cover == KeySight::Cover::some) {
+      add_visible({scores_, values_.tile(first, count), count, size_, values_.width()}, edit,
+                  decoding_ ? ValueSums::by_query(sums_) : ValueSums::by_channel(sums_),
+                  [&](Source finite) { add_values(finite, count, next); });
+    } else if (decoding_) {
+      add_listed_values(values_.list(first, count), next);
+    } else {
+      add_values(values_.tile(first, count), count, next);
+    }
+  }
+
  private:
   void load_queries(const QueryBlock& block) {
-    const int64_t rows = decoding_ ? size_ : keys_.width;
-    queries_ = Buffer(rows, decoding_ ? keys_.width : lanes_, 0);
+    const int64_t rows = decoding_ ? size_ : keys_.width();
+    queries_ = Buffer(rows, decoding_ ? keys_.width() : lanes_, 0);
+    const SoftmaxSequence& sequence = attention_.sequences[block.sequence];
     for (int64_t head = 0; head < block.heads; ++head) {
-      const Rows q = attention_.q.at(block.batch, block.first_head + head)
-                         .slice(block.first_query, block.queries);
+      const Rows q = attention_.q.at(sequence.item, block.first_head + head)
+                         .slice(sequence.first_query + block.first_query, block.queries);
       if (decoding_) {
         q.read(queries_.from(head * block.queries));
       } else {
@@ -90,36 +147,35 @@ class BlockPass {
       map_features({}, queries_.data(), rows * queries_.stride(), queries_.data());
       // elu1 turned the padding into ones, and dot_rows sums over it.
       for (int64_t row = 0; decoding_ && row < rows; ++row) {
-        std::fill(queries_[row] + keys_.width, queries_[row + 1], 0.0F);
+        std::fill(queries_[row] + keys_.width(), queries_[row + 1], 0.0F);
       }
     }
   }
 
-  Source load_keys(int64_t first, int64_t count) const {
-    const Source keys = keys_.slice(first, count).floats(spare_keys_);
+  Source load_keys(int64_t first, int64_t count) {
+    const Source keys = keys_.tile(first, count);
     if (!attention_.linear_weights) {
       return keys;
     }
     for (int64_t key = 0; key < count; ++key) {
-      map_features({}, keys[key], spare_keys_.stride(), spare_keys_[key]);
+      map_features({}, keys[key], key_features_.stride(), key_features_[key]);
     }
-    return spare_keys_;
+    return key_features_;
   }
 
-  void compute_scores(int64_t first, int64_t count) const {
-    const Source keys = load_keys(first, count);
-    if (decoding_) {
-      // These take longest, so they fetch both the values and the next keys.
-      const int64_t half = std::min(count, kKeyTile / 2);
-      dot_rows(queries_, size_, keys, half, queries_.stride(), scores_by_query_,
+  // When decoding, each product fetches its rows of the next tile.
+  void compute_scores(int64_t first, int64_t count, const NextTile& next) {
+    if (!decoding_) {
+      multiply({count, lanes_, keys_.width(), as_is(load_keys(first, count)), queries_, scores_},
                values_.upcoming(first, count));
-      dot_rows(queries_, size_, keys.from(half), count - half, queries_.stride(),
-               scores_by_query_.from(0, half), keys_.upcoming(first + count, kKeyTile));
-      transpose(scores_by_query_, kLanes, padded(count), scores_);
-    } else {
-      multiply({count, lanes_, keys_.width, as_is(keys), queries_, scores_},
-               values_.upcoming(first, count));
+      return;
     }
+    const RowList keys = attention_.linear_weights
+                             ? list_rows(load_keys(first, count), count, addresses_)
+                             : keys_.list(first, count);
+    dot_rows(queries_, size_, keys, queries_.stride(), scores_by_query_,
+             next.keys.upcoming_rows(next.first, kKeyTile));
+    transpose(scores_by_query_, kLanes, padded(count), scores_);
   }
 
   void weigh_scores(int64_t count) {
@@ -135,67 +191,69 @@ class BlockPass {
                  scores_, count, lanes_);
   }
 
-  void add_values(Source values, int64_t count, Upcoming upcoming) const {
-    const Buffer& sums = partial_.sums;
-    if (!decoding_) {
-      multiply(
-          {values_.width, lanes_, count, transposed(values), scores_, sums, sums, rescales_.data()},
-          upcoming);
+  void add_values(Source values, int64_t count, const NextTile& next) {
+    if (decoding_) {
+      add_listed_values(list_rows(values, count, addresses_), next);
       return;
     }
-    multiply({size_, sums_by_query_.stride(), count, transposed(scores_), values, sums_by_query_},
-             upcoming);
+    multiply({values_.width(), lanes_, count, transposed(values), scores_, sums_, sums_,
+              rescales_.data()},
+             next.keys.upcoming(next.first, kKeyTile));
+  }
+
+  void add_listed_values(RowList values, const NextTile& next) {
+    weigh_rows({size_, sums_by_query_.stride(), scores_, values, sums_by_query_},
+               next.values.upcoming_rows(next.first, kKeyTile));
     for (int64_t lane = 0; lane < size_; ++lane) {
-      for (int64_t channel = 0; channel < values_.width; ++channel) {
-        sums[channel][lane] = sums[channel][lane] * rescales_[lane] + sums_by_query_[lane][channel];
+      const float rescale = rescales_[lane];
+      for (int64_t channel = 0; channel < values_.width(); ++channel) {
+        sums_[lane][channel] = sums_[lane][channel] * rescale + sums_by_query_[lane][channel];
       }
     }
   }
 
-  void add_tile(int64_t first, int64_t count) {
-    const bool deferred = defers_scale(attention_);
-    ScoreEdit edit{.hidden = attention_.linear_weights ? 0 : -INFINITY,
-                   .scale = deferred ? 1 : static_cast<float>(attention_.options.scale),
-                   .softcap = static_cast<float>(attention_.options.softcap),
-                   .seen = partial_.seen.data()};
-    const KeySight::Cover cover = sight_.look_at(first, count, edit);
-    if (cover == KeySight::Cover::none) {
-      return;
-    }
-    compute_scores(first, count);
-    if (cover == KeySight::Cover::all && deferred) {
-      partial_.seen.fill(1);
-    } else {
-      edit_scores(edit, scores_, count, lanes_);
-    }
-    weigh_scores(count);
-
-    const Source values = values_.slice(first, count).floats(spare_values_);
-    const Upcoming next_keys = decoding_ ? Upcoming() : keys_.upcoming(first + count, kKeyTile);
-    if (cover == KeySight::Cover::all) {
-      add_values(values, count, next_keys);
-    } else {
-      add_visible({scores_, values, count, size_, values_.width}, edit, partial_.sums,
-                  [&](Source finite) { add_values(finite, count, next_keys); });
-    }
-  }
-
   const Attention& attention_;
-  Rows keys_;
-  Rows values_;
+  KeyRows keys_;
+  KeyRows values_;
   int64_t size_;
   int64_t lanes_;
   bool decoding_;
   KeySight sight_;
-  Buffer scores_;
-  Partial partial_;
+  const Buffer& scores_;
+  const Buffer& scores_by_query_;
+  const Buffer& sums_by_query_;
+  Buffer sums_;           // [Dv, lanes], or [queries, Dv] when decoding
+  Partial partial_ = {};  // its sums are set last
   LaneValues rescales_;
   Buffer queries_;  // [D, lanes], or [queries, D] when decoding
-  Buffer spare_keys_;
-  Buffer spare_values_;
-  Buffer scores_by_query_;
-  Buffer sums_by_query_;
+  Buffer key_features_;
+  RowAddresses<float> addresses_ = {};
 };
+
+// One for each of the task's blocks.
+std::vector<Partial> partials_of(const Attention& attention, const AttentionTask& task) {
+  Scratch scratch(task.blocks.front().size(), attention.v.first.width);
+  std::vector<BlockPass> passes;
+  passes.reserve(task.blocks.size());
+  for (const QueryBlock& block : task.blocks) {
+    passes.emplace_back(attention, block, scratch);
+  }
+  const KeySight& sight = passes.front().sight();
+  const int64_t end = std::min(task.end_key, sight.end());
+  for (int64_t first = std::max(task.first_key, sight.begin()); first < end; first += kKeyTile) {
+    const int64_t count = std::min(kKeyTile, end - first);
+    for (size_t turn = 0; turn + 1 < passes.size(); ++turn) {
+      passes[turn].add_tile(first, count, passes[turn + 1].tile_at(first));
+    }
+    passes.back().add_tile(first, count, passes.front().tile_at(first + count));
+  }
+  std::vector<Partial> partials;
+  partials.reserve(passes.size());
+  for (BlockPass& pass : passes) {
+    partials.push_back(std::move(pass).result());
+  }
+  return partials;
+}
 
 void merge(const Attention& attention, const QueryBlock& block, const Partial& next,
            Partial& whole) {
@@ -252,63 +310,55 @@ void finish(const Attention& attention, const QueryBlock& block, const Partial& 
     lse[lane] = row.lse;
   }
   divide_lanes(whole.sums, attention.v.first.width, padded(block.size()), divisors.data());
+  const SoftmaxSequence& sequence = attention.sequences[block.sequence];
+  const int64_t first_query = sequence.first_query + block.first_query;
   for (int64_t head = 0; head < block.heads; ++head) {
     const int64_t lane = head * block.queries;
-    attention.out.at(block.batch, block.first_head + head)
-        .slice(block.first_query, block.queries)
+    attention.out.at(sequence.item, block.first_head + head)
+        .slice(first_query, block.queries)
         .write_transposed(whole.sums.from(0, lane));
     if (attention.lse) {
-      attention.lse->at(block.batch, block.first_head + head)
-          .columns(block.first_query, block.queries)
+      attention.lse->at(sequence.item, block.first_head + head)
+          .columns(first_query, block.queries)
           .write({&lse[lane]});
     }
   }
 }
 
-// Short sequences put several heads of a group in one block. A head's last block comes first,
-// because under a causal mask it takes longest.
-std::vector<QueryBlock> blocks_for(const Attention& attention) {
-  const int64_t length = attention.q.first.count;
-  const int64_t most_heads = std::max<int64_t>(kQueryTile / std::max<int64_t>(length, 1), 1);
-  std::vector<QueryBlock> blocks;
-  for (int64_t b = 0; b < attention.batch; ++b) {
-    for (int64_t head = 0; head < attention.heads;) {
-      const int64_t heads = std::min(most_heads, attention.group - head % attention.group);
-      for (int64_t tile = blocks_of(kQueryTile, length) - 1; tile >= 0; --tile) {
-        const int64_t first = tile * kQueryTile;
-        blocks.push_back({b, head, heads, first, std::min(kQueryTile, length - first)});
-      }
-      head += heads;
+// Merges the spans of a task's blocks in their order, and frees them.
+void finish_spans(const Attention& attention, const AttentionTask& task,
+                  std::span<std::vector<Partial>> spans) {
+  for (size_t block = 0; block < task.blocks.size(); ++block) {
+    Partial whole = std::move(spans.front()[block]);
+    for (const std::vector<Partial>& next : spans.subspan(1)) {
+      merge(attention, task.blocks[block], next[block], whole);
     }
+    finish(attention, task.blocks[block], whole);
   }
-  return blocks;
+  for (std::vector<Partial>& span : spans) {
+    span = std::vector<Partial>();
+  }
 }
 
 }  // namespace
 
 void attend(const Attention& attention) {
-  const std::vector<QueryBlock> blocks = blocks_for(attention);
-  const int64_t keys = attention.k.first.count;
-  const double work = static_cast<double>(blocks.size()) * kLanes * keys * attention.k.first.width;
-  if (attention.q.first.count > kQueryTile || keys <= kKeySpan) {
-    parallel_for(std::ssize(blocks), work, [&](int64_t index) {
-      finish(attention, blocks[index], BlockPass(attention, blocks[index]).over_keys(0, keys));
-    });
-    return;
+  const std::vector<AttentionTask> tasks = tasks_for(attention);
+  double work = 0;
+  for (const AttentionTask& task : tasks) {
+    work += static_cast<double>(task.blocks.size()) * kLanes * (task.end_key - task.first_key) *
+            attention.k.first.width;
   }
-  const int64_t spans = blocks_of(kKeySpan, keys);
-  std::vector<Partial> partials(blocks.size() * spans);
-  parallel_for(std::ssize(partials), work, [&](int64_t index) {
-    const int64_t begin = index % spans * kKeySpan;
-    partials[index] =
-        BlockPass(attention, blocks[index / spans]).over_keys(begin, begin + kKeySpan);
-  });
-  parallel_for(std::ssize(blocks), work, [&](int64_t index) {
-    Partial& whole = partials[index * spans];
-    for (int64_t span = 1; span < spans; ++span) {
-      merge(attention, blocks[index], partials[index * spans + span], whole);
+  std::vector<std::vector<Partial>> partials(tasks.size());
+  // How many spans are done, at the place of the first. The task that ends last merges them.
+  std::vector<std::atomic<int64_t>> done(tasks.size());
+  parallel_for(std::ssize(tasks), work, [&](int64_t index) {
+    const AttentionTask& task = tasks[index];
+    partials[index] = partials_of(attention, task);
+    const int64_t first = index - task.span;
+    if (++done[first] == task.spans) {
+      finish_spans(attention, task, std::span(partials).subspan(first, task.spans));
     }
-    finish(attention, blocks[index], whole);
   });
 }
 
