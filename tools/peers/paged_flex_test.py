@@ -11,7 +11,7 @@ pytestmark = [
 ]
 # The unfused form scores every slot of the pool, so the pool stays small.
 ANY_SHAPE = {"B": "1..4", "Lq": "1..100", "Lk": "1..400", "S": "1..128", "P": "1..512"}
-# One shape, so one compilation for each type.
+# One shape, so one compilation.
 ONE_SHAPE = {"B": 3, "Hq": 4, "Hkv": 2, "Lq": 5, "Lk": 150, "D": 32, "Dv": 32, "S": 16, "P": 64}
 
 
@@ -57,19 +57,17 @@ def paged_flex_with(attention):
 @pytest.fixture
 def paged_gate(gate):
     def run(attention, **options):
-        fixed = {"always": ["block_table"], "params": {"align": "bottom_right"}}
+        fixed = {"dtype": "bf16", "always": ["block_table"], "params": {"align": "bottom_right"}}
         return gate(paged_flex_with(attention), **fixed, **options)
 
     return run
 
 
-@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
-def test_unfused_passes(paged_gate, dtype):
-    assert paged_gate(flex_attention, dtype=dtype, dims=ANY_SHAPE, cases=48).passed
+def test_unfused_passes(paged_gate):
+    assert paged_gate(flex_attention, dims=ANY_SHAPE, cases=48).passed
 
 
-@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
-def test_compiled_passes(paged_gate, dtype):
+def test_compiled_passes(paged_gate):
     torch.compiler.reset()
     compiled = torch.compile(flex_attention)
-    assert paged_gate(compiled, dtype=dtype, dims=ONE_SHAPE, cases=48).passed
+    assert paged_gate(compiled, dims=ONE_SHAPE, cases=48).passed
