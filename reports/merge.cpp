@@ -84,7 +84,7 @@ Names find_flaws(std::vector<SavedReport>& saved) {
   return flaws;
 }
 
-// The earliest sighting speaks for all that look alike, as in a whole run.
+// The earliest failure speaks for all that look alike, as in a whole run.
 std::vector<Failure> join_alike(std::vector<Failure> failures, const Names& implementations) {
   std::ranges::stable_sort(failures, {}, [&](const Failure& f) {
     return std::pair(f.first_case, place_in(implementations, f.implementation));

@@ -189,14 +189,14 @@ class Adviser {
 
  private:
   bool fails_a_focus(const Contract& contract) const {
-    return std::ranges::any_of(foci_, [&](const Hearing& focus) {
+    return std::ranges::any_of(foci_, [&](const JudgedResult& focus) {
       return is_past(deadline_) || focus.under(contract).outcome == Outcome::fail;
     });
   }
 
   bool fits_witnesses(const Contract& contract) const {
     for (const Witness& refuter : refuters_) {
-      if (Hearing(refuter).under(contract).outcome == Outcome::fail) {
+      if (JudgedResult(refuter).under(contract).outcome == Outcome::fail) {
         return false;
       }
     }
@@ -208,11 +208,11 @@ class Adviser {
       // A new expectation, since each keeps the allowances of all contracts that it has met.
       Witness afresh = evidence.witness;
       afresh.expectation = nullptr;
-      const Hearing hearing(afresh);
-      const Outcome outcome = hearing.under(contract).outcome;
+      const JudgedResult judged_result(afresh);
+      const Outcome outcome = judged_result.under(contract).outcome;
       const DType storage = afresh.problem.storage;
       if (outcome == Outcome::fail || outcome == Outcome::suspect ||
-          !is_spread_as_predicted(evidence, hearing.errors(evidence.output, contract),
+          !is_spread_as_predicted(evidence, judged_result.errors(evidence.output, contract),
                                   claimed_.for_storage(storage), contract.for_storage(storage))) {
         return false;
       }
@@ -229,7 +229,7 @@ class Adviser {
       if (!witness) {
         break;
       }
-      const Outcome outcome = Hearing(*witness).under(contract).outcome;
+      const Outcome outcome = JudgedResult(*witness).under(contract).outcome;
       if (outcome == Outcome::fail || (tried == 0 && outcome != Outcome::pass)) {
         refuters_.push_back(*witness);
         return std::nullopt;
@@ -255,7 +255,7 @@ class Adviser {
   const Contract& claimed_;
   const OtherFailures& others_;
   Deadline deadline_;
-  std::vector<Hearing> foci_;
+  std::vector<JudgedResult> foci_;
   std::vector<Witness> refuters_;  // of earlier changes, and so the likeliest to refute the next
 };
 

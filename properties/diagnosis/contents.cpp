@@ -116,7 +116,7 @@ std::optional<std::string> looks_unwritten(const Evidence& evidence) {
   // Bits that were never a float are mostly this many times too large or too small.
   constexpr double kWild = 1e6;
   const std::vector<int64_t> wrong = wrong_positions(evidence);
-  const Tensor& output = evidence.hearing.outputs().at(evidence.output);
+  const Tensor& output = evidence.judged_result.outputs().at(evidence.output);
   if (!wrong.empty() && holds_only_filling(output, wrong)) {
     return fmt::format(
         "the wrong elements of {} hold the garbage that fills new memory: it looks unwritten "

@@ -25,7 +25,7 @@ Clues clues_of(const Evidence& evidence, const Contract& contract) {
   if (!clues.graded || score->over_budget > 0) {
     return clues;
   }
-  Expectation& expectation = evidence.hearing.expectation();
+  Expectation& expectation = evidence.judged_result.expectation();
   const Problem& part = expectation.problem();
   const Errors& errors = evidence.errors;
   const TensorSpec& spec = errors.spec();
@@ -55,7 +55,7 @@ std::optional<Range> overlap(const std::optional<Range>& limit, Range range) {
 
 }  // namespace
 
-Hearing::Hearing(const Witness& witness)
+JudgedResult::JudgedResult(const Witness& witness)
     : expectation_(witness.expectation
                        ? witness.expectation
                        : std::make_shared<Expectation>(oracle_part(witness.problem, witness.part),
@@ -63,20 +63,20 @@ Hearing::Hearing(const Witness& witness)
       outputs_(result_part(expectation_->problem(), witness.outputs)),
       options_{witness.grading, /*find_tightest=*/false, witness.part.rows} {}
 
-Judgement Hearing::under(const Contract& contract) const {
+Judgement JudgedResult::under(const Contract& contract) const {
   return judge(*expectation_, outputs_, contract, options_);
 }
 
-Errors Hearing::errors(const std::string& output, const Contract& contract) const {
+Errors JudgedResult::errors(const std::string& output, const Contract& contract) const {
   return {*expectation_, outputs_, output, contract, options_};
 }
 
 Evidence::Evidence(Witness failed, const Contract& contract)
     : witness(std::move(failed)),
-      hearing(witness),
-      judgement(hearing.under(contract)),
+      judged_result(witness),
+      judgement(judged_result.under(contract)),
       output(first_wrong_output(judgement)),
-      errors(hearing.errors(output, contract)),
+      errors(judged_result.errors(output, contract)),
       place(locate_errors(errors, whole_of(spec()), clues_of(*this, contract))),
       worst(errors.got().empty() ? Shape() : errors.index_of(errors.worst_position(place))) {}
 

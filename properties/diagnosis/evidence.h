@@ -26,13 +26,13 @@ struct Witness {
 };
 
 // A result against the oracle's answer for a part of a problem.
-class Hearing {
+class JudgedResult {
  public:
   // Of the witness's own part.
-  explicit Hearing(const Witness& witness);
+  explicit JudgedResult(const Witness& witness);
 
   Judgement under(const Contract& contract) const;
-  // They refer to the oracle's answer, which copies of a hearing share.
+  // They refer to the oracle's answer, which copies of this share.
   Errors errors(const std::string& output, const Contract& contract) const;
 
   Expectation& expectation() const { return *expectation_; }
@@ -57,7 +57,7 @@ struct Evidence {
   Witness around(const Place& some) const;
 
   Witness witness;
-  Hearing hearing;
+  JudgedResult judged_result;
   Judgement judgement;
   std::string output;  // the first that is wrong
   Errors errors;       // of that output

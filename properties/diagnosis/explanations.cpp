@@ -31,7 +31,7 @@ std::optional<std::string> narrower_type(const Evidence& evidence, const Contrac
   const Witness& witness = evidence.witness;
   for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
     if (byte_size(dtype) >= byte_size(witness.problem.storage) ||
-        !holds_only(evidence.hearing.outputs().at("out"), dtype)) {
+        !holds_only(evidence.judged_result.outputs().at("out"), dtype)) {
       continue;
     }
     const std::string start = fmt::format("the case is {} but the output holds only {} values",
@@ -41,8 +41,8 @@ std::optional<std::string> narrower_type(const Evidence& evidence, const Contrac
     }
     try {
       const Problem narrow = with_types(witness.problem, {dtype});
-      const Hearing hearing({narrow, witness.outputs, witness.grading, witness.part});
-      if (hearing.under(contract).outcome == Outcome::pass) {
+      const JudgedResult judged_result({narrow, witness.outputs, witness.grading, witness.part});
+      if (judged_result.under(contract).outcome == Outcome::pass) {
         return fmt::format("{0}, and it is right for {1}: pass --dtype {1}", start, name_of(dtype));
       }
     } catch (const InputError&) {
@@ -73,7 +73,7 @@ bool is_much_nearer(const Errors& now, const Errors& before, const Place& place)
 
 // Nothing unless its place is a part of the output, and holds all that is wrong.
 std::optional<CommonFactor> sole_factor(const Evidence& evidence, const Contract& contract) {
-  Expectation& expectation = evidence.hearing.expectation();
+  Expectation& expectation = evidence.judged_result.expectation();
   const Errors& errors = evidence.errors;
   auto found = find_common_factor(expectation, errors.spec(), errors.got(), contract,
                                   evidence.witness.part.rows);
@@ -109,21 +109,22 @@ class Confirmation {
     }
     // Under another layout the worst head and row trade places.
     focus = {focus.rows ? std::optional(Range{0, 1}) : std::nullopt, Range{0, 1}};
-    return hearing_of(focus).under(contract_).outcome != Outcome::fail;
+    return judged_result_of(focus).under(contract_).outcome != Outcome::fail;
   }
 
   // A wrong number may pass where it matters little, so a fit must leave the rest as good as it
   // was.
   bool holds_everywhere(bool is_fit) const {
-    const Hearing hearing = hearing_of(evidence_.witness.part);
-    if (hearing.under(contract_).outcome != Outcome::pass) {
+    const JudgedResult judged_result = judged_result_of(evidence_.witness.part);
+    if (judged_result.under(contract_).outcome != Outcome::pass) {
       return false;
     }
     const auto rest = [&](const Errors& errors) {
       return level_outside(errors, evidence_.spec(), rows_);
     };
     return !is_fit || !evidence_.is_local() ||
-           is_no_worse(rest(hearing.errors(evidence_.output, contract_)), rest(evidence_.errors));
+           is_no_worse(rest(judged_result.errors(evidence_.output, contract_)),
+                       rest(evidence_.errors));
   }
 
   // The wrong heads with all their rows, or else the wrong rows.
@@ -139,8 +140,8 @@ class Confirmation {
     if (const auto axis = evidence_.spec().axis_of(row_dim(reading_))) {
       heads[*axis] = whole_of(evidence_.spec())[*axis];
     }
-    const Hearing hearing = hearing_of(evidence_.around(heads).part);
-    const Errors errors = hearing.errors(evidence_.output, contract_);
+    const JudgedResult judged_result = judged_result_of(evidence_.around(heads).part);
+    const Errors errors = judged_result.errors(evidence_.output, contract_);
     const Level level = errors.level(rows_);
     if (level.elements < kLeastElements || !is_right(level, kConvincingGrade) ||
         2 * level.grade() > evidence_.errors.level(rows_).grade() ||
@@ -156,12 +157,12 @@ class Confirmation {
   }
 
  private:
-  Hearing hearing_of(const Part& part) const {
-    return Hearing({reading_, outputs_, evidence_.witness.grading, part});
+  JudgedResult judged_result_of(const Part& part) const {
+    return JudgedResult({reading_, outputs_, evidence_.witness.grading, part});
   }
 
   Level level_in(const Place& place, const Part& part) const {
-    return hearing_of(part).errors(evidence_.output, contract_).level(place);
+    return judged_result_of(part).errors(evidence_.output, contract_).level(place);
   }
 
   bool is_right(const Level& level, double most_grade) const {

@@ -23,8 +23,8 @@ class Fitter {
       : evidence_(evidence),
         problem_(evidence.witness.problem),
         focus_(evidence.focused()),
-        hearing_(focus_),
-        errors_(hearing_.errors(evidence.output, contract)),
+        judged_result_(focus_),
+        errors_(judged_result_.errors(evidence.output, contract)),
         positions_(errors_.positions(with_whole_rows(evidence.place, evidence.spec()))),
         deadline_(deadline) {
     std::erase_if(positions_, [&](int64_t i) { return !std::isnormal(errors_.sigma()[i]); });
@@ -203,7 +203,7 @@ class Fitter {
   const Evidence& evidence_;
   const Problem& problem_;
   Witness focus_;
-  Hearing hearing_;
+  JudgedResult judged_result_;
   Errors errors_;
   std::vector<int64_t> positions_;
   Deadline deadline_;

@@ -91,8 +91,8 @@ std::optional<double> factor_in(const Place& place, const Evidence& evidence,
   }
   Witness mended = evidence.witness;
   mended.outputs[evidence.output] = Tensor::from_values(DType::f64, evidence.spec().shape, got);
-  return Hearing(mended).under(contract).outcome == Outcome::pass ? std::optional(factor)
-                                                                  : std::nullopt;
+  return JudgedResult(mended).under(contract).outcome == Outcome::pass ? std::optional(factor)
+                                                                       : std::nullopt;
 }
 
 // In the whole gradient, or else in the wrong heads with all their rows, or else in the wrong rows.
@@ -122,12 +122,13 @@ std::optional<Explanation> gradient_factor(const Evidence& evidence, const Contr
 }
 
 std::optional<Explanation> delta_factor(const Evidence& evidence, const Contract& contract) {
-  const TensorMap& outputs = evidence.hearing.outputs();
+  const TensorMap& outputs = evidence.judged_result.outputs();
   if (!outputs.contains("grad.q") || !outputs.contains("grad.v")) {
     return std::nullopt;
   }
-  const auto drift = find_delta_drift(evidence.hearing.expectation(), outputs.at("grad.q").values(),
-                                      outputs.at("grad.v").values(), contract);
+  const auto drift =
+      find_delta_drift(evidence.judged_result.expectation(), outputs.at("grad.q").values(),
+                       outputs.at("grad.v").values(), contract);
   if (!drift) {
     return std::nullopt;
   }

@@ -76,7 +76,9 @@ Hypothesis nonzero_empty_rows(const Evidence& evidence) {
 TensorMap with_values(const Evidence& evidence, const std::vector<double>& values) {
   TensorMap outputs = evidence.witness.outputs;
   outputs[evidence.output] = Tensor::zeros(DType::f64, evidence.spec().shape);
-  result_part(evidence.hearing.expectation().problem(), outputs).at(evidence.output).assign(values);
+  result_part(evidence.judged_result.expectation().problem(), outputs)
+      .at(evidence.output)
+      .assign(values);
   return outputs;
 }
 

@@ -220,9 +220,9 @@ std::optional<std::string> infer_wrong_key(const Witness& witness, const Contrac
   if (suite.hidden_by == nullptr || problem.dim("Dv") < kLeastChannels) {
     return std::nullopt;
   }
-  const Hearing hearing(witness);
-  Expectation& judged = hearing.expectation();
-  const OutputScore score = hearing.under(contract).scores.front();
+  const JudgedResult judged_result(witness);
+  Expectation& judged = judged_result.expectation();
+  const OutputScore score = judged_result.under(contract).scores.front();
   if (score.over_budget == 0) {
     return std::nullopt;
   }
@@ -283,7 +283,7 @@ std::optional<std::string> infer_wrong_key(const Witness& witness, const Contrac
 
 std::optional<std::string> locate_worst_row(const Witness& witness, const Contract& contract) {
   return witness.problem.example
-             ? place_alone(witness.problem, worst_row(Hearing(witness).under(contract)))
+             ? place_alone(witness.problem, worst_row(JudgedResult(witness).under(contract)))
              : std::nullopt;
 }
 

@@ -84,7 +84,7 @@ std::vector<Hypothesis> shifted_lse_readings(const Evidence& evidence) {
     return {};
   }
   const double base = problem.params.word("lse_base") == "2" ? std::numbers::log2e : 1;
-  const Problem& part = evidence.hearing.expectation().problem();
+  const Problem& part = evidence.judged_result.expectation().problem();
   std::vector<Hypothesis> all;
   for (const bool from_last_key : {false, true}) {
     std::vector<double> values(evidence.errors.got().begin(), evidence.errors.got().end());

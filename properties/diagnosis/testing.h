@@ -38,7 +38,7 @@ inline ComparedResult compared(const Case& given, const TensorMap& outputs,
   Witness witness{validate(given), outputs};
   witness.expectation = std::make_shared<Expectation>(witness.problem, 0);
   const Contract claimed = Contract::parse(contract);
-  return {.judgement = Hearing(witness).under(claimed),
+  return {.judgement = JudgedResult(witness).under(claimed),
           .diagnosis = diagnose({witness}, claimed, Deadline::max()).lines(std::nullopt)};
 }
 

@@ -85,8 +85,8 @@ Names optional_arguments(const Problem& example) {
   return names;
 }
 
-Occasion::Occasion(int64_t case_number, const Problem& problem, const std::string& probe,
-                   const Names& edges)
+CaseTopics::CaseTopics(int64_t case_number, const Problem& problem, const std::string& probe,
+                       const Names& edges)
     : number(case_number),
       coverage{.variant = problem.variant->name, .gradients = problem.has_gradients()},
       is_empty(element_count(problem.output_specs[0].shape) == 0) {
@@ -116,18 +116,18 @@ void CoverageRecorder::expect(const Coverage& topics) {
   add_coverage(coverage_, topics);
 }
 
-void CoverageRecorder::add(const Occasion& occasion, const Meeting& meeting) {
-  if (meeting.outcome == Outcome::skipped && !meeting.lists_its_arguments) {
-    programs_skips_.emplace_back(occasion, meeting);
+void CoverageRecorder::add(const CaseTopics& case_topics, const KernelOutcome& kernel) {
+  if (kernel.outcome == Outcome::skipped && !kernel.lists_its_arguments) {
+    programs_skips_.emplace_back(case_topics, kernel);
   } else {
-    count(occasion, meeting);
+    count(case_topics, kernel);
   }
 }
 
-void CoverageRecorder::count(const Occasion& occasion, const Meeting& meeting) {
-  Coverage one = occasion.coverage;
-  one.implementation = meeting.implementation;
-  const CaseCounts counts = counts_of(meeting.outcome, meeting.declared);
+void CoverageRecorder::count(const CaseTopics& case_topics, const KernelOutcome& kernel) {
+  Coverage one = case_topics.coverage;
+  one.implementation = kernel.implementation;
+  const CaseCounts counts = counts_of(kernel.outcome, kernel.declared);
   const Coverage& so_far = entry_for(coverage_, one);
   std::erase_if(one.topics, [&](const Topic& topic) {
     const bool only_if_expected = topic.kind == topic::kSize || topic.kind == topic::kPromise;
@@ -138,21 +138,21 @@ void CoverageRecorder::count(const Occasion& occasion, const Meeting& meeting) {
     topic.kind = is_idle ? topic::kFeature : topic.kind;
     topic.cases = is_idle ? CaseCounts() : counts;
   }
-  one.cases = occasion.is_empty ? CaseCounts() : counts;
+  one.cases = case_topics.is_empty ? CaseCounts() : counts;
   if (counts.judged == 0) {
     one.largest = one.largest_when_long = one.models = {};
   }
   add_coverage(coverage_, one);
 }
 
-void CoverageRecorder::add_promise(const Occasion& occasion, const Meeting& meeting,
+void CoverageRecorder::add_promise(const CaseTopics& case_topics, const KernelOutcome& kernel,
                                    const std::string& promise) {
-  Occasion only = occasion;
-  only.coverage = {occasion.coverage.variant, "", occasion.coverage.gradients};
+  CaseTopics only = case_topics;
+  only.coverage = {case_topics.coverage.variant, "", case_topics.coverage.gradients};
   only.coverage.topics = {{topic::kPromise, promise}};
   // The case itself has been counted.
   only.is_empty = true;
-  count(only, meeting);
+  count(only, kernel);
 }
 
 void CoverageRecorder::add_skip(const std::string& implementation, int64_t number,
@@ -160,8 +160,9 @@ void CoverageRecorder::add_skip(const std::string& implementation, int64_t numbe
   add_skip_reason(skips_, {implementation, reason, 1, number});
 }
 
-bool CoverageRecorder::never_accepts(const Occasion& occasion, const std::string& implementation) {
-  Coverage whose = occasion.coverage;
+bool CoverageRecorder::never_accepts(const CaseTopics& case_topics,
+                                     const std::string& implementation) {
+  Coverage whose = case_topics.coverage;
   whose.implementation = implementation;
   const Coverage& so_far = entry_for(coverage_, whose);
   const auto is_foreign = [&](const Topic& topic) {
@@ -173,9 +174,9 @@ bool CoverageRecorder::never_accepts(const Occasion& occasion, const std::string
 }
 
 void CoverageRecorder::finish(GateSummary& summary) {
-  for (auto& [occasion, meeting] : programs_skips_) {
-    meeting.declared = meeting.declared || never_accepts(occasion, meeting.implementation);
-    count(occasion, meeting);
+  for (auto& [case_topics, kernel] : programs_skips_) {
+    kernel.declared = kernel.declared || never_accepts(case_topics, kernel.implementation);
+    count(case_topics, kernel);
   }
   summary.coverage = coverage_;
   summary.skips = skips_;

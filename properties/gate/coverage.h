@@ -14,17 +14,17 @@ namespace attncheck {
 Names optional_arguments(const Problem& example);
 
 // What one case stands for.
-struct Occasion {
-  Occasion(int64_t case_number, const Problem& problem, const std::string& probe = {},
-           const Names& edges = {});
+struct CaseTopics {
+  CaseTopics(int64_t case_number, const Problem& problem, const std::string& probe = {},
+             const Names& edges = {});
 
   int64_t number;
   Coverage coverage;  // with its topics and sizes, and no counts
   bool is_empty;
 };
 
-// How one implementation met it.
-struct Meeting {
+// What came of it for one implementation.
+struct KernelOutcome {
   std::string implementation;
   Outcome outcome;
   bool declared = false;  // the skip follows from what it has declared
@@ -37,19 +37,20 @@ class CoverageRecorder {
   // Adds topics that may never come, or that were named. Only such sizes and promises are counted.
   void expect(const Coverage& topics);
 
-  void add(const Occasion& occasion, const Meeting& meeting);
-  void add_promise(const Occasion& occasion, const Meeting& meeting, const std::string& promise);
+  void add(const CaseTopics& case_topics, const KernelOutcome& kernel);
+  void add_promise(const CaseTopics& case_topics, const KernelOutcome& kernel,
+                   const std::string& promise);
   void add_skip(const std::string& implementation, int64_t number, const std::string& reason);
 
   void finish(GateSummary& summary);
 
  private:
-  void count(const Occasion& occasion, const Meeting& meeting);
-  bool never_accepts(const Occasion& occasion, const std::string& implementation);
+  void count(const CaseTopics& case_topics, const KernelOutcome& kernel);
+  bool never_accepts(const CaseTopics& case_topics, const std::string& implementation);
 
   std::vector<Coverage> coverage_;
   std::vector<SkipReason> skips_;
-  std::vector<std::pair<Occasion, Meeting>> programs_skips_;
+  std::vector<std::pair<CaseTopics, KernelOutcome>> programs_skips_;
 };
 
 }  // namespace attncheck

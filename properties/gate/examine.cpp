@@ -13,8 +13,10 @@ namespace {
 
 class Examiner {
  public:
-  Examiner(Subject& subject, const Agenda& agenda)
-      : subject_(subject), agenda_(agenda), property_(find_property(agenda.property)) {}
+  Examiner(Subject& subject, const ExamineOptions& examine_options)
+      : subject_(subject),
+        examine_options_(examine_options),
+        property_(find_property(examine_options.property)) {}
 
   Examination first_run(const Candidate& candidate) {
     Execution execution = execute(*candidate.implementation, subject_.problem());
@@ -25,7 +27,8 @@ class Examiner {
     if (!execution.done()) {
       // A crash fails whichever property was asked for.
       const bool skipped = execution.result.status == RunResult::Status::unsupported;
-      const std::string& property = wants(agenda_.property) ? agenda_.property : agenda_.named[0];
+      const std::string& property =
+          wants(examine_options_.property) ? examine_options_.property : examine_options_.named[0];
       const std::string& kind = execution.result.kind;
       exam.declined = execution.result.declared;
       exam.judgement.outcome = skipped ? Outcome::skipped : Outcome::fail;
@@ -35,8 +38,8 @@ class Examiner {
       return exam;
     }
     exam.outputs = std::move(execution.outputs);
-    const JudgeOptions options{agenda_.graded ? Grading::random_inputs : Grading::off,
-                               agenda_.find_tightest && wants(agreement)};
+    const JudgeOptions options{examine_options_.graded ? Grading::random_inputs : Grading::off,
+                               examine_options_.find_tightest && wants(agreement)};
     exam.judgement = judge(subject_.expectation, exam.outputs, candidate.contract, options);
     exam.clean = !execution.bad_write && !execution.changed_input;
     add_memory_check(exam, kOutputsWritten, execution.bad_write);
@@ -76,7 +79,7 @@ class Examiner {
     }
     Trial trial(subject_, *candidate.implementation, candidate.contract,
                 {exam.outputs, exam.judgement.outcome != Outcome::fail, exam.clean,
-                 agenda_.graded ? Grading::random_inputs : Grading::off});
+                 examine_options_.graded ? Grading::random_inputs : Grading::off});
     try {
       (*check_)(trial);
     } catch (const BadRerun& fault) {
@@ -104,7 +107,8 @@ class Examiner {
   void cross_check(const std::vector<const Candidate*>& candidates,
                    std::vector<Examination>& exams) {
     std::vector<size_t> ran;
-    for (size_t i = 0; i < exams.size() && agenda_.cross_check && wants(kEquivalence); ++i) {
+    for (size_t i = 0; i < exams.size() && examine_options_.cross_check && wants(kEquivalence);
+         ++i) {
       if (!exams[i].outputs.empty() && exams[i].judgement.outcome != Outcome::out_of_range) {
         ran.push_back(i);
       }
@@ -122,7 +126,7 @@ class Examiner {
 
  private:
   bool wants(std::string_view property) const {
-    return agenda_.named.empty() || contains(agenda_.named, property);
+    return examine_options_.named.empty() || contains(examine_options_.named, property);
   }
 
   // A kernel may treat weights and optional tensors as constants, but not q, k, v or x.
@@ -175,7 +179,7 @@ class Examiner {
   }
 
   Subject& subject_;
-  const Agenda& agenda_;
+  const ExamineOptions& examine_options_;
   const Property& property_;
   std::optional<Check> check_;
 };
@@ -197,8 +201,8 @@ const CheckResult* Examination::violation_of(std::string_view property) const {
 }
 
 std::vector<Examination> examine(Subject& subject, const std::vector<const Candidate*>& candidates,
-                                 const Agenda& agenda) {
-  Examiner examiner(subject, agenda);
+                                 const ExamineOptions& examine_options) {
+  Examiner examiner(subject, examine_options);
   std::vector<Examination> exams;
   for (const Candidate* candidate : candidates) {
     examiner.check_own_property(*candidate, exams.emplace_back(examiner.first_run(*candidate)));

@@ -38,7 +38,7 @@ struct Examination {
   const CheckResult* violation_of(std::string_view property) const;
 };
 
-struct Agenda {
+struct ExamineOptions {
   std::string property;  // the one that the case was made for
   bool graded = false;
   Names named = {};  // if any, only these are reported
@@ -48,6 +48,6 @@ struct Agenda {
 
 // One examination for each candidate, in order.
 std::vector<Examination> examine(Subject& subject, const std::vector<const Candidate*>& candidates,
-                                 const Agenda& agenda);
+                                 const ExamineOptions& examine_options);
 
 }  // namespace attncheck

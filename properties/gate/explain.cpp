@@ -68,13 +68,14 @@ bool is_wrong_answer(const Group& group) {
 }
 
 // The cases that a looser contract would have to mend along with a group's. None mends a NaN.
-std::set<int64_t> cases_like(const Group& group, const Sightings& sightings) {
+std::set<int64_t> cases_like(const Group& group, const FailedCases& failed_cases) {
   std::set<int64_t> numbers;
-  for (const auto& [other, seen] : sightings) {
+  for (const auto& [other, seen] : failed_cases) {
     const bool is_alike = other.candidate == group.candidate && other.variant == group.variant &&
                           is_wrong_answer(other) && other.symptom != "not finite";
-    for (const Sighting& sighting : is_alike || other == group ? seen : std::set<Sighting>()) {
-      numbers.insert(sighting.number);
+    for (const FailedCase& failed_case :
+         is_alike || other == group ? seen : std::set<FailedCase>()) {
+      numbers.insert(failed_case.number);
     }
   }
   return numbers;
@@ -101,9 +102,9 @@ class Explainer {
     }
   }
 
-  Failure run(const Sightings& all) {
-    const std::set<Sighting>& sightings = all.at(group_);
-    const Sighting& first = *sightings.begin();
+  Failure run(const FailedCases& all) {
+    const std::set<FailedCase>& failed_cases = all.at(group_);
+    const FailedCase& first = *failed_cases.begin();
     const Generated original = plan_.generate(first.number);
     limits_ = plan_.batch_of(first.number).limits;
     Failure failure{.fails_gate = group_.fails_gate,
@@ -112,7 +113,7 @@ class Explainer {
                     .property = group_.property,
                     .probe = original.recipe.probe.name,
                     .dtype = name_of(original.recipe.dtype),
-                    .count = std::ssize(sightings),
+                    .count = std::ssize(failed_cases),
                     .first_case = first.number,
                     .message = first.message,
                     .smallest = describe_case(example_of(original).problem),
@@ -120,8 +121,8 @@ class Explainer {
     if (const Names edges = edges_of(original.recipe); !edges.empty()) {
       failure.probe += " (" + join(edges) + ")";
     }
-    for (const Sighting& sighting : sightings) {
-      const std::string dtype = name_of(plan_.batch_of(sighting.number).dtype);
+    for (const FailedCase& failed_case : failed_cases) {
+      const std::string dtype = name_of(plan_.batch_of(failed_case.number).dtype);
       if (!contains(failure.all_dtypes, dtype)) {
         failure.all_dtypes.push_back(dtype);
       }
@@ -198,19 +199,19 @@ class Explainer {
   }
 
   // The first cases of the group are the witnesses. The others start with the one to replay.
-  Testimony gather_testimony(const Generated& replayed, const Sightings& all) const {
+  Testimony gather_testimony(const Generated& replayed, const FailedCases& all) const {
     Testimony testimony;
     std::set<int64_t> rest = cases_like(group_, all);
     testimony.others.share_one_type = std::ranges::all_of(rest, [&](int64_t number) {
       return plan_.batch_of(number).dtype == replayed.recipe.dtype;
     });
-    for (const Sighting& sighting : all.at(group_)) {
+    for (const FailedCase& failed_case : all.at(group_)) {
       if (testimony.witnesses.size() == kWitnesses || !keep_going()) {
         break;
       }
-      if (const auto witness = witness_of(plan_.generate(sighting.number))) {
+      if (const auto witness = witness_of(plan_.generate(failed_case.number))) {
         testimony.witnesses.push_back(*witness);
-        rest.erase(sighting.number);
+        rest.erase(failed_case.number);
       }
     }
     testimony.others.count = 1 + std::ssize(rest);
@@ -220,7 +221,7 @@ class Explainer {
     return testimony;
   }
 
-  void add_diagnosis(const Generated& smallest, const Sightings& all, Failure& failure) {
+  void add_diagnosis(const Generated& smallest, const FailedCases& all, Failure& failure) {
     if (smallest.problem.variant->is_exact) {
       const auto witness = witness_of(smallest);
       failure.diagnosis = witness ? diagnose_exact(*witness) : Names();
@@ -279,15 +280,15 @@ class Explainer {
 
 }  // namespace
 
-std::vector<Failure> explain(const Sightings& sightings, const Plan& plan,
+std::vector<Failure> explain(const FailedCases& failed_cases, const Plan& plan,
                              const std::vector<Candidate>& candidates, const GateOptions& options) {
-  const std::vector<std::pair<Group, std::set<Sighting>>> groups(sightings.begin(),
-                                                                 sightings.end());
+  const std::vector<std::pair<Group, std::set<FailedCase>>> groups(failed_cases.begin(),
+                                                                   failed_cases.end());
   // The self-test needs the advice for each of its faults, however many there are.
   const auto deadline = options.explains ? Deadline::max() : Clock::now() + kTimeForAll;
   std::vector<Failure> all(groups.size());
   parallel_for(std::ssize(groups), [&](int64_t i) {
-    all[i] = Explainer(groups[i].first, plan, candidates, options, deadline).run(sightings);
+    all[i] = Explainer(groups[i].first, plan, candidates, options, deadline).run(failed_cases);
   });
   // Shards keep their symptoms apart, so that merging them joins the same ones as a whole run.
   return options.shards > 1 ? all : distinct_faults(all);

@@ -20,16 +20,16 @@ struct Group {
   auto operator<=>(const Group&) const = default;
 };
 
-struct Sighting {
+struct FailedCase {
   int64_t number;  // of the case
   std::string message;
 
-  auto operator<=>(const Sighting&) const = default;
+  auto operator<=>(const FailedCase&) const = default;
 };
 
-using Sightings = std::map<Group, std::set<Sighting>>;
+using FailedCases = std::map<Group, std::set<FailedCase>>;
 
-std::vector<Failure> explain(const Sightings& sightings, const Plan& plan,
+std::vector<Failure> explain(const FailedCases& failed_cases, const Plan& plan,
                              const std::vector<Candidate>& candidates, const GateOptions& options);
 
 }  // namespace attncheck

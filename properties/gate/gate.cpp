@@ -60,7 +60,7 @@ class Tally {
     if (const CheckResult* violation = exam.violation()) {
       const Group group{index, batch.variant->name, violation->property, violation->symptom,
                         violation->outcome == Outcome::fail};
-      sightings[group].insert({number, violation->message});
+      failed_cases[group].insert({number, violation->message});
     }
   }
 
@@ -70,7 +70,7 @@ class Tally {
     }
   }
 
-  Sightings sightings;
+  FailedCases failed_cases;
 
  private:
   using Key = std::tuple<const Variant*, size_t, DType, std::string>;
@@ -129,7 +129,7 @@ class Gate {
     });
     tally_.finish();
     coverage_.finish(summary_);
-    summary_.failures = explain(tally_.sightings, plan_, candidates_, options_);
+    summary_.failures = explain(tally_.failed_cases, plan_, candidates_, options_);
     if (options_.untrusted) {
       fail_erratic_outputs(plan_, summary_);
     }
@@ -168,18 +168,18 @@ class Gate {
     }
   }
 
-  void record_coverage(const Occasion& occasion, const Candidate& candidate,
+  void record_coverage(const CaseTopics& case_topics, const Candidate& candidate,
                        const Examination& exam) {
-    Meeting meeting{candidate.name(), exam.judgement.outcome, exam.declined,
-                    candidate.implementation->traits().arguments.has_value()};
-    coverage_.add(occasion, meeting);
+    KernelOutcome kernel{candidate.name(), exam.judgement.outcome, exam.declined,
+                         candidate.implementation->traits().arguments.has_value()};
+    coverage_.add(case_topics, kernel);
     for (const CheckResult& check : exam.checks) {
       if (check.outcome == Outcome::skipped) {
-        coverage_.add_skip(candidate.name(), occasion.number, check.message);
+        coverage_.add_skip(candidate.name(), case_topics.number, check.message);
       }
-      if (contains(candidate.required, check.property) && !occasion.is_empty) {
-        meeting.outcome = check.outcome;
-        coverage_.add_promise(occasion, meeting, check.property);
+      if (contains(candidate.required, check.property) && !case_topics.is_empty) {
+        kernel.outcome = check.outcome;
+        coverage_.add_promise(case_topics, kernel, check.property);
       }
     }
   }
@@ -225,9 +225,9 @@ class Gate {
     Subject subject(generated->problem, batch.limits, recipe.seed, generated->copies);
     // A second budget would double the cost of a big case.
     const bool find_tightest = !options_.stop_at_first_failure && !recipe.real;
-    const Agenda agenda{recipe.property, recipe.probe.graded, options_.properties, find_tightest,
-                        options_.cross_check};
-    const std::vector<Examination> exams = examine(subject, active, agenda);
+    const ExamineOptions examine_options{recipe.property, recipe.probe.graded, options_.properties,
+                                         find_tightest, options_.cross_check};
+    const std::vector<Examination> exams = examine(subject, active, examine_options);
     const bool judged =
         std::ranges::any_of(exams, [](const Examination& exam) { return !exam.outputs.empty(); });
 
@@ -238,10 +238,10 @@ class Gate {
     }
     for (size_t i = 0; i < active.size(); ++i) {
       const Problem known = as_known_to(active[i]->implementation->traits(), subject.problem());
-      const Occasion occasion(number, known, recipe.probe.name, edges_of(recipe));
+      const CaseTopics case_topics(number, known, recipe.probe.name, edges_of(recipe));
       tally_.add(number, batch, active[i] - candidates_.data(), *active[i], exams[i],
-                 occasion.is_empty);
-      record_coverage(occasion, *active[i], exams[i]);
+                 case_topics.is_empty);
+      record_coverage(case_topics, *active[i], exams[i]);
       count_optional_outputs(number, subject.problem(), *active[i], exams[i], summary_);
       const CheckResult* violation = exams[i].violation();
       if (options_.stop_at_first_failure && violation != nullptr &&
