@@ -4,6 +4,7 @@
 
 #include "properties/checks/concealment.h"
 #include "properties/checks/execution.h"
+#include "properties/generators/fill.h"
 
 namespace attncheck {
 namespace {
