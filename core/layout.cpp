@@ -59,7 +59,7 @@ Tensor Layout::convert(std::string_view name, const Tensor& tensor, const Varian
       variant.find_input("cu_seqlens") != nullptr) {
     refuse(
         "tensor '{}': layout bshd needs 4 axes, found shape {}. Packed sequences need a batch axis "
-        "of 1 in front",
+        "of 1 in front, and single queries a sequence axis of 1",
         name, to_string(tensor.shape()));
   }
   return tensor.swap_axes(1, 2);

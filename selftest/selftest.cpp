@@ -21,6 +21,11 @@ bool is_backward(const Implementation& kernel) {
   return !kernel.traits().differentiates.empty();
 }
 
+// So are these kernels' plain forms.
+bool is_presented(const Implementation& kernel) {
+  return !kernel.traits().asks_for.empty();
+}
+
 struct Roster {
   std::vector<Candidate> candidates;  // the faults, then the controls
   std::vector<const FaultyKernel*> faults;
@@ -39,7 +44,8 @@ Roster select_kernels(const GateOptions& options, const Names& only) {
     if (is_named(known.back(), "faults") && is_selected(options.variants, fault.variant) &&
         !dtypes.empty()) {
       roster.candidates.push_back({fault.implementation, fault.implementation->traits().contract,
-                                   dtypes, fault.required, is_backward(*fault.implementation)});
+                                   dtypes, fault.required, is_backward(*fault.implementation),
+                                   is_presented(*fault.implementation)});
       roster.faults.push_back(&fault);
     }
   }
@@ -55,7 +61,8 @@ Roster select_kernels(const GateOptions& options, const Names& only) {
                                    control->traits().contract,
                                    {DType::f32, DType::f16, DType::bf16},
                                    promises,
-                                   is_backward(*control)});
+                                   is_backward(*control),
+                                   is_presented(*control)});
     }
   }
   for (const std::string& name : only) {

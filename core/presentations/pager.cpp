@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 #include <numeric>
+#include <unordered_map>
 
 #include "core/contract.h"
 #include "core/hash.h"
@@ -15,44 +15,46 @@
 namespace attncheck {
 namespace {
 
-// The keys and values of a problem, by sequence and entry.
-class PageContents {
+// Which sequence's keys each page holds.
+class PageOwners {
  public:
-  PageContents(const Problem& plain, int64_t page_size)
+  PageOwners(const Problem& plain, int64_t page_size)
       : keys_(keys_by_sequence(plain, "k")),
         values_(keys_by_sequence(plain, "v")),
         page_size_(page_size) {}
 
-  Shape lengths() const {
-    Shape lengths;
-    for (const Tensor& keys : keys_) {
-      lengths.push_back(keys.dim(1));
-    }
-    return lengths;
-  }
-
-  struct Place {
-    int64_t sequence;
-    int64_t entry;
-  };
-
-  bool are_equal_and_full(Place a, Place b) const {
-    const auto is_full = [&](Place place) {
-      return (place.entry + 1) * page_size_ <= keys_[place.sequence].dim(1);
+  // Whether this entry can use the page: it is free, or the keys that both have are equal.
+  bool admit(int64_t page, int64_t sequence, int64_t entry) {
+    const Place place{sequence, entry * page_size_};
+    Place& owner = owners_.try_emplace(page, place).first->second;
+    const int64_t common = std::min(count(owner), count(place));
+    const auto agree = [&](const std::vector<Tensor>& all) {
+      return same_bits(all[owner.sequence].slice(1, owner.first, owner.first + common),
+                       all[sequence].slice(1, place.first, place.first + common));
     };
-    return is_full(a) && is_full(b) && same_bits(page(keys_, a), page(keys_, b)) &&
-           same_bits(page(values_, a), page(values_, b));
+    if (owner != place && !(agree(keys_) && agree(values_))) {
+      return false;
+    }
+    owner = count(place) > count(owner) ? place : owner;
+    return true;
   }
 
  private:
-  Tensor page(const std::vector<Tensor>& sequences, Place place) const {
-    const int64_t first = place.entry * page_size_;
-    return sequences[place.sequence].slice(1, first, first + page_size_);
+  struct Place {
+    int64_t sequence;
+    int64_t first;  // key
+
+    bool operator==(const Place&) const = default;
+  };
+
+  int64_t count(Place place) const {
+    return std::min(page_size_, keys_[place.sequence].dim(1) - place.first);
   }
 
   std::vector<Tensor> keys_;
   std::vector<Tensor> values_;
   int64_t page_size_;
+  std::unordered_map<int64_t, Place> owners_;  // of those that share a page, the longest
 };
 
 // Every other one is from the top sixteenth, so that even a few pages of a large pool have large
@@ -146,8 +148,8 @@ int64_t width_needed(const Problem& plain, int64_t page_size) {
 }
 
 PageTable place_pages(const Problem& plain, const Paging& paging) {
-  const PageContents contents(plain, paging.page_size);
-  PageTable table{paging.page_size, contents.lengths()};
+  PageOwners owners(plain, paging.page_size);
+  PageTable table{paging.page_size, key_counts(plain.inputs)};
   const int64_t needed = pages_needed(plain, paging.page_size);
   Shape ids = shuffled_ids(std::max(paging.pages, needed), paging.seed);
   if (!paging.shuffled) {
@@ -159,8 +161,12 @@ PageTable place_pages(const Problem& plain, const Paging& paging) {
     Shape pages;
     bool shares = n > 0;
     for (int64_t entry = 0; entry < pages_for(table.lengths[n], table.page_size); ++entry) {
-      shares = shares && contents.are_equal_and_full({n, entry}, {n - 1, entry});
+      shares = shares && entry < std::ssize(table.pages[n - 1]) &&
+               owners.admit(table.pages[n - 1][entry], n, entry);
       pages.push_back(shares ? table.pages[n - 1][entry] : *next++);
+      if (!shares) {
+        owners.admit(pages.back(), n, entry);
+      }
     }
     table.pages.push_back(pages);
   }
@@ -168,15 +174,13 @@ PageTable place_pages(const Problem& plain, const Paging& paging) {
 }
 
 bool can_hold(const PageTable& table, const Problem& plain) {
-  const PageContents contents(plain, table.page_size);
-  if (contents.lengths() != table.lengths) {
+  if (key_counts(plain.inputs) != table.lengths) {
     return false;
   }
-  std::map<int64_t, PageContents::Place> first_users;
+  PageOwners owners(plain, table.page_size);
   for (int64_t n = 0; n < table.sequences(); ++n) {
     for (int64_t entry = 0; entry < std::ssize(table.pages[n]); ++entry) {
-      const auto [first, is_new] = first_users.try_emplace(table.pages[n][entry], n, entry);
-      if (!is_new && !contents.are_equal_and_full(first->second, {n, entry})) {
+      if (!owners.admit(table.pages[n][entry], n, entry)) {
         return false;
       }
     }

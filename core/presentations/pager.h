@@ -23,10 +23,10 @@ struct Paging {
 int64_t pages_needed(const Problem& plain, int64_t page_size);
 int64_t width_needed(const Problem& plain, int64_t page_size);
 
-// A sequence shares the full pages at its start in which it equals the one before it.
+// A sequence shares the pages at its start in which it agrees with the one before it.
 PageTable place_pages(const Problem& plain, const Paging& paging);
 
-// Whether the table has the problem's lengths, and shares only pages that are equal in it.
+// Whether the table has the problem's lengths, and shares only pages that agree in it.
 bool can_hold(const PageTable& table, const Problem& plain);
 
 // Throws Unsupported if the pools would not fit in memory.

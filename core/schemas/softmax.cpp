@@ -113,6 +113,10 @@ Variant softmax() {
                         .role = TensorRole::index,
                         .other_names = std::move(other_names)};
   };
+  const auto or_pool = [](TensorSchema tensor, const char* name) {
+    tensor.other_names.emplace_back(name);
+    return tensor;
+  };
   return {
       .name = "softmax",
       .summary = "softmax attention: masks, windows, bias, softcap, sinks, grouped heads",
@@ -139,8 +143,8 @@ Variant softmax() {
                {"M", Counts::pages},
                {"entries", Counts::pages, {derived}}},
       .inputs = {queries({"B", "Hq", "Lq", "D"}),
-                 keys({"B", "Hkv", "Lk", "D"}),
-                 values({"B", "Hkv", "Lk", "Dv"}),
+                 or_pool(keys({"B", "Hkv", "Lk", "D"}), "k_cache"),
+                 or_pool(values({"B", "Hkv", "Lk", "Dv"}), "v_cache"),
                  sequence_offsets(),
                  {.name = "cu_seqlens_k",
                   .axes = {"N+1"},

@@ -14,6 +14,7 @@ struct Candidate {
   std::vector<DType> dtypes = {};  // empty for all that the run has
   Names required = {};             // optional promises that fail the gate
   bool gradients_only = false;
+  bool presented_only = false;
 
   const std::string& name() const { return implementation->name(); }
 };

@@ -147,6 +147,10 @@ class Explainer {
       if (violation == nullptr || crash_in(violation->symptom) != crash_in(group_.symptom)) {
         return false;
       }
+      // What it remembers of the last attempt is not in this case, and would not replay.
+      if (group_.property == "reuse" && exam.judgement.outcome == Outcome::fail) {
+        return false;
+      }
       failure.message = violation->message;
       return true;
     };

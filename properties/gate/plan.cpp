@@ -225,16 +225,23 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
                   options.large, options.without};
     limits = options.model ? narrowed_to(*options.model, *variant, limits) : limits;
     const Limits forward = with_needs(*variant, candidates, options.always, limits);
-    add_batches(*variant, forward, options, /*gradients=*/false);
+    const auto is_needed = [&](const std::string& name) { return contains(options.always, name); };
+    const bool has_plain_form = std::ranges::none_of(forward.offered, is_needed);
+    const Limits plain =
+        has_plain_form ? with_needs(*variant, {}, options.always, limits) : forward;
+    // Each form takes other paths through a kernel, and so gets all the cases.
+    if (has_plain_form) {
+      add_batches(*variant, plain, options, /*gradients=*/false);
+    }
+    if (!forward.offered.empty()) {
+      add_batches(*variant, forward, options, /*gradients=*/false);
+    }
     const auto differentiates = [&](const Candidate& candidate) {
       return contains(candidate.implementation->traits().differentiates, variant->name);
     };
-    const auto is_needed = [&](const std::string& name) { return contains(options.always, name); };
     // No presentation has a backward pass.
-    if (!variant->is_exact && std::ranges::any_of(candidates, differentiates) &&
-        std::ranges::none_of(forward.offered, is_needed)) {
-      add_batches(*variant, with_needs(*variant, {}, options.always, limits), options,
-                  /*gradients=*/true);
+    if (has_plain_form && !variant->is_exact && std::ranges::any_of(candidates, differentiates)) {
+      add_batches(*variant, plain, options, /*gradients=*/true);
     }
   }
 }
@@ -322,7 +329,14 @@ Generated Plan::generate(int64_t number) const {
 
 bool takes(const Candidate& candidate, const Batch& batch) {
   const Traits& traits = candidate.implementation->traits();
-  return contains(batch.gradients ? traits.differentiates : traits.variants, batch.variant->name) &&
+  const Names& offered = batch.limits.offered;
+  const auto is_asked_for = [&](const std::string& name) {
+    return contains(traits.asks_for, name);
+  };
+  const bool takes_its_form =
+      offered.empty() ? !candidate.presented_only : std::ranges::any_of(offered, is_asked_for);
+  return takes_its_form &&
+         contains(batch.gradients ? traits.differentiates : traits.variants, batch.variant->name) &&
          (batch.gradients || !candidate.gradients_only) &&
          (candidate.dtypes.empty() || std::ranges::count(candidate.dtypes, batch.dtype) > 0);
 }

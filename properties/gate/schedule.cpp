@@ -15,7 +15,7 @@ constexpr Size kSizes[] = {Size::small,  Size::tiny,  Size::medium, Size::small,
 Schedule::Schedule(const Variant& variant, const Names& named, const Params& fixed, uint64_t seed,
                    bool gradients, const Names& offered)
     : variant_(variant),
-      seed_(mix(seed, gradients ? gradient_of(variant.name) : variant.name)),
+      seed_(mix(seed, gradients ? gradient_of(variant.name) : variant.name + join(offered))),
       gradients_(gradients) {
   const Suite& suite = suite_for(variant.name);
   std::vector<Scenario> own;

@@ -36,7 +36,12 @@ def as_csr(case):
     return {name: case[name] for name in "qkv"} | {name: np.array(x) for name, x in csr.items()}
 
 
-@pytest.mark.parametrize("spell", [dict, as_csr])
+def as_a_server_names_them(case):
+    names = {"k": "k_cache", "v": "value_cache", "block_table": "page_table", "kv_len": "seq_lens"}
+    return {names.get(name, name): tensor for name, tensor in case.items()}
+
+
+@pytest.mark.parametrize("spell", [dict, as_csr, as_a_server_names_them])
 def test_either_spelling_is_judged_whatever_the_unused_slots_hold(spell):
     case = dump()
     out = decode(case)

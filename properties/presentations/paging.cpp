@@ -67,15 +67,17 @@ void draw_lengths(Draft& draft, int64_t page_size, Shape& lengths) {
             [&](const Element& e) { return static_cast<double>(lengths[e[0]]); });
 }
 
-// As a system prompt is. The pager then finds the pages equal.
-void share_prefixes(const Draft& draft, int64_t page_size, const Shape& lengths) {
+// As a system prompt is, or all of the shorter sequence after a fork. The pager then finds the
+// pages equal.
+void share_prefixes(Draft& draft, int64_t page_size, const Shape& lengths) {
+  const bool forks = draft.chance("forks", 0.4);
   const TensorMap& inputs = draft.drawn().inputs;
   for (const char* name : {"k", "v"}) {
     const auto sequences =
         keys_by_sequence(inputs.at(name), lengths, inputs.contains("cu_seqlens"));
     for (size_t n = 1; n < lengths.size(); ++n) {
-      const int64_t common = std::min(lengths[n - 1], lengths[n]) / page_size;
-      const int64_t shared = (common + 1) / 2 * page_size;
+      const int64_t common = std::min(lengths[n - 1], lengths[n]);
+      const int64_t shared = forks ? common : (common / page_size + 1) / 2 * page_size;
       sequences[n].slice(1, 0, shared).copy_from(sequences[n - 1].slice(1, 0, shared));
     }
   }

@@ -45,7 +45,8 @@ class SlotSearch {
                              : fmt::format("{} gives weight {:.3g} to slots that are not its own",
                                            query, total->got);
     // Stray slots take their share from every key, and a key that is left out loses far more.
-    const bool is_in_last_page = stray && !pages().empty() && stray->slot / table_.page_size == pages().back();
+    const bool is_in_last_page =
+        stray && !pages().empty() && stray->slot / table_.page_size == pages().back();
     const double left = std::max(0.0, 1 - total->got);
     if (missing && !is_in_last_page && missing->weight.got <= missing->weight.expected * left / 8) {
       const int64_t key = std::ranges::find(own_, missing->slot) - own_.begin();
@@ -139,8 +140,8 @@ class SlotSearch {
     const int64_t n = where_.sequence;
     const int64_t used = std::ssize(pages());
     if (used > 0 && pages().back() == page) {
-      return fmt::format("{}, which lies past its length of {} in its last page, {}", name_of_slot(slot),
-                         table_.lengths[n], table_.entry_name(n, used - 1));
+      return fmt::format("{}, which lies past its length of {} in its last page, {}",
+                         name_of_slot(slot), table_.lengths[n], table_.entry_name(n, used - 1));
     }
     for (int64_t other = 0; other < table_.sequences(); ++other) {
       const Shape& ids = table_.pages[other];
@@ -152,8 +153,8 @@ class SlotSearch {
     const Tensor* rows = paged_.find(kBlockTable);
     if (rows != nullptr && used < rows->dim(1) &&
         rows->at({n, used}) == static_cast<double>(page)) {
-      return fmt::format("{}, which is {}, past the entries in use", name_of_slot(slot),
-                         table_.entry_name(n, used));
+      return fmt::format("{}, a stale page that unused entries such as {} point to",
+                         name_of_slot(slot), table_.entry_name(n, used));
     }
     return name_of_slot(slot) + ", which no sequence uses";
   }

@@ -37,6 +37,7 @@ def gate_report():
     ("kernel", "options"),
     [
         ("by_table", "--always block_table"),
+        ("by_table", "--always block_table --always cu_seqlens"),
         ("by_csr", "--always kv_indptr"),
         ("sequence_first", "--always block_table --layout bshd --dim S=16"),
     ],
@@ -46,16 +47,14 @@ def test_a_right_kernel_passes_every_property(check, kernel, options):
     (coverage,) = gate_report()["coverage"]
     assert coverage["largest"]["P"] > 65536
     passed = {cell["property"] for cell in gate_report()["cells"] if cell["counts"].get("pass")}
-    assert passed >= {"causality", "strides", "reuse", "independence"} - (
-        {"causality"} if kernel == "sequence_first" else set()
-    )
+    assert passed >= {"strides", "reuse", "linearity", "unused-nan"}
 
 
 @pytest.mark.parametrize(
     ("fault", "pattern"),
     [
         ("whole last page", r"sequence \d+ gives weight .* page \d+, slot \d+, .*block_table\["),
-        ("consecutive pages", r"sequence \d+ .*block_table\[\d+,1\]: page \d+, slot 0"),
+        ("consecutive pages", r"sequence \d+ .*block_table\[\d+,[1-9]\]: page \d+, slot 0"),
         ("narrow ids", r"block_table\[\d+,\d+\]: page (6[5-9]\d\d\d), slot"),
     ],
 )
@@ -77,6 +76,17 @@ def test_what_is_unused_may_be_touched_unless_the_promise_is_required(check, fau
     assert_exit(check("by_table", f"{options} --require {promise}"), 0)
     assert_exit(check("by_table", options, fault), 0, promise)
     assert_exit(check("by_table", f"{options} --require {promise}", fault), 1)
+
+
+def test_forked_sequences_fill_a_shared_page_differently(check):
+    options = f"--always block_table {SMALL} --dim S=16 --dim B=3 --property agreement --cases 100"
+    assert_exit(check("by_table", options, "one count for each page"), 1)
+
+
+def test_a_library_gets_int32_tables(attncheck_cli, compile_library, tmp_path):
+    library = compile_library(KERNELS.with_suffix(".c"), tmp_path / "paged.so")
+    options = f"check --impl lib:{library} --always block_table --dim Lk=0..70 --cases 60"
+    assert_exit(attncheck_cli(*options.split()), 0)
 
 
 def test_a_kernel_that_needs_a_table_is_told_to_say_so(check):

@@ -8,10 +8,6 @@
 namespace attncheck {
 namespace {
 
-// Of the cases of a kernel that takes both forms. The plain form keeps the larger share, because
-// it alone has gradients and padding.
-constexpr double kPresentedShare = 0.4;
-
 const std::vector<PresentationSuite>& all_presentation_suites() {
   static const std::vector<PresentationSuite> kSuites = {paging_suite()};
   return kSuites;
@@ -27,10 +23,8 @@ bool is_presented(Draft& draft) {
       std::ranges::any_of(limits.only_presented, is_drawn)) {
     return true;
   }
-  const auto& named = draft.recipe().named_size;
-  const Variant& variant = find_variant(draft.recipe().variant);
-  const bool has_its_size = named && contains(presentation_dims(variant), named->first);
-  return draft.chance("presented", has_its_size ? 1 : kPresentedShare);
+  // So that shrinking can show a fault to be in the plain form too.
+  return draft.chance("presented", 1);
 }
 
 }  // namespace

@@ -28,7 +28,9 @@ class PoolInspector {
     Names lines;
     const auto lost = first_lost_token();
     if (lost && !compare_bits(after_, before_)) {
-      return {fmt::format("{} is unchanged. Write to it in place, or return the new pool", name_)};
+      return {*lost,
+              fmt::format("{} is unchanged throughout. If the kernel wrote to a copy, return that",
+                          name_)};
     }
     if (lost) {
       lines.push_back(*lost);

@@ -130,7 +130,7 @@ def test_a_library_may_write_nothing_else(
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("drops_its_result", "k_cache is unchanged. Write to it in place"),
+        ("drops_its_result", "k_cache is unchanged throughout"),
         ("returns_one_pool", "Write to k_cache and v_cache and return None"),
         ("slots_before_heads", "try --layout bshd"),
     ],

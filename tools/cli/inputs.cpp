@@ -6,10 +6,22 @@
 #include "properties/presentations/presentation_suite.h"
 #include "tools/cli/layout_advice.h"
 #include "tools/cli/loose_files.h"
+#include "tools/cli/loose_names.h"
 #include "tools/cli/loose_params.h"
 
 namespace attncheck::cli {
 namespace {
+
+TensorMap under_own_names(const Case& gathered) {
+  TensorMap renamed;
+  for (const auto& [given, tensor] : gathered.inputs) {
+    const std::string name = input_name(find_variant(gathered.variant), given);
+    if (!renamed.emplace(name, tensor).second) {
+      refuse("tensor '{}' is given twice, under different names", name);
+    }
+  }
+  return renamed;
+}
 
 Case gather_case(const Options& options) {
   if (options.case_file.empty() && (options.variants.empty() || options.inputs.empty())) {
@@ -99,6 +111,7 @@ std::vector<Problem> load_problems(const Options& options) {
 }
 
 std::vector<Problem> problems_of(const Options& options, Case gathered) {
+  gathered.inputs = under_own_names(gathered);
   const Layout layout = Layout::parse(options.layout);
   Names tensors;
   for (auto& [name, tensor] : gathered.inputs) {

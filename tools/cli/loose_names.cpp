@@ -13,7 +13,10 @@ std::map<std::string, std::string> schema_names_by_other_name() {
   std::map<std::string, std::string> names;
   const auto add = [&](const Names& others, const std::string& own) {
     for (const std::string& other : others) {
-      names[other] = own;
+      const auto has_it = [&](const Variant& any) { return any.find_input(other) != nullptr; };
+      if (std::ranges::none_of(all_variants(), has_it)) {
+        names[other] = own;
+      }
     }
   };
   for (const Variant& variant : all_variants()) {
@@ -42,6 +45,16 @@ std::string schema_name(std::string name) {
   return kSchemaNames.contains(name) ? kSchemaNames.at(name) : name;
 }
 
+std::string input_name(const Variant& variant, const std::string& name) {
+  const std::string general = schema_name(name);
+  for (const TensorSchema& input : variant.inputs) {
+    if (input.name == general || contains(input.other_names, general)) {
+      return input.name;
+    }
+  }
+  return name;
+}
+
 bool may_be_floating(const std::string& name) {
   return std::ranges::all_of(all_variants(), [&](const Variant& variant) {
     const TensorSchema* input = variant.find_input(name);
@@ -57,8 +70,8 @@ bool is_layer_input(const std::string& name) {
 
 bool is_output(const Variant& variant, const std::string& name) {
   const auto returns_it = [&](const Variant& any) { return any.find_output(name) != nullptr; };
-  return is_gradient(name) ||
-         (variant.find_input(name) == nullptr && std::ranges::any_of(all_variants(), returns_it));
+  return is_gradient(name) || (variant.find_input(input_name(variant, name)) == nullptr &&
+                               std::ranges::any_of(all_variants(), returns_it));
 }
 
 }  // namespace attncheck::cli

@@ -11,6 +11,9 @@ namespace attncheck::cli {
 // The name in lower case, or that of the tensor or parameter for which it is another name.
 std::string schema_name(std::string name);
 
+// The same for one variant, whose `k` may go by a name that another has for an input of its own.
+std::string input_name(const Variant& variant, const std::string& name);
+
 bool may_be_floating(const std::string& name);
 
 // Whether a layer takes it beside its weights.

@@ -56,6 +56,10 @@ def by_table(
     places = [(item, slice(None)) for item in range(len(q))]
     if cu_seqlens is not None:
         places = [(0, slice(*ends)) for ends in pairwise(cu_seqlens)]
+    if FAULT == "one count for each page":
+        last_pages = block_table[np.arange(len(kv_len)), np.maximum(kv_len - 1, 0) // k.shape[2]]
+        counts = dict(zip(last_pages, kv_len, strict=True))
+        kv_len = np.array([counts[page] for page in last_pages]) * (kv_len > 0)
     for (item, rows), pages, count in zip(places, block_table, kv_len, strict=True):
         out[item, :, rows] = attend(q[item, :, rows], k, v, pages, int(count), causal)
     return out
