@@ -65,6 +65,7 @@ std::pair<const Presentation*, Spelling> chosen_by(const Variant& variant,
 }
 
 const Problem& as_read(const Problem& problem) {
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): callers pass what outlives it
   return problem.example ? problem.example->presented : problem;
 }
 

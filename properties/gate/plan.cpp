@@ -182,6 +182,7 @@ std::vector<Topic> topics_of(const Supplement& supplement, const Variant& varian
                                                          : contains(limits.only_presented, name);
   });
   std::vector<Topic> topics;
+  topics.reserve(supplement.sizes.size());
   for (const NamedSize& named : supplement.sizes) {
     topics.push_back({topic::kSize, fmt::format("{}={}", named.dim, named.size), named.required,
                       named.obstacle});

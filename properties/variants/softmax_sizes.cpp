@@ -70,7 +70,7 @@ SoftmaxRoom room_for(Draft& draft, const SoftmaxSizes& n) {
   const Capacity capacity = draft.capacity();
   const auto channels = static_cast<double>(n.d + n.dv);
   const auto heads = static_cast<double>(std::max<int64_t>(1, n.b * n.hq));
-  const auto group = static_cast<double>(n.hq / n.hkv);
+  const auto group = static_cast<double>(n.hq) / static_cast<double>(n.hkv);
   const Draft::Originals few = draft.originals(n.b, n.hkv);
   const double oracle_heads =
       group * static_cast<double>(std::max<int64_t>(1, few.batch * few.heads));

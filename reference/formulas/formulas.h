@@ -14,6 +14,7 @@ using Formula = void (*)(const Arithmetic<T>&, const Problem&, const TensorMap&)
 template <class T>
 Formula<T> formula_of(const Problem& problem) {
   static const std::map<std::string, Formula<T>> kFormulas = {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): a template's name takes none
 #define ATTNCHECK_VARIANT(name) {#name, name<T>},
 #include "reference/formulas/variants.inc"
   };

@@ -33,7 +33,7 @@ struct Matrix {
 };
 
 template <class Function>
-Matrix mapped(Matrix matrix, Function function) {
+Matrix mapped(Matrix matrix, const Function& function) {
   for (float& value : matrix.values) {
     value = function(value);
   }

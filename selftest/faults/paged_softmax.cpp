@@ -67,7 +67,7 @@ void add_times_zero(const Tensor& unused, const Tensor& rows) {
 
 // One batch item's part of a mask or a bias, for so many keys. Past its end, its last key repeats.
 Tensor scores_of(const Tensor& tensor, int64_t item, int64_t keys) {
-  const Tensor own = tensor.rank() == 4 && tensor.dim(0) > 1 ? tensor.select(0, item) : tensor;
+  Tensor own = tensor.rank() == 4 && tensor.dim(0) > 1 ? tensor.select(0, item) : tensor;
   if (own.rank() == 0 || own.dim(-1) == 1) {
     return own;
   }

@@ -118,8 +118,8 @@ float RowScores::score_of(float dot, int64_t key) const {
 
 // Most of the self-test's time goes into such rows.
 bool RowScores::only_scales() const {
-  return head_.mask.data == nullptr && head_.bias.data == nullptr && head_.slope == 0 && head_.softcap == 0 &&
-         !quirks_.rounds_intermediates && !quirks_.has(scores_in_bf16) &&
+  return head_.mask.data == nullptr && head_.bias.data == nullptr && head_.slope == 0 &&
+         head_.softcap == 0 && !quirks_.rounds_intermediates && !quirks_.has(scores_in_bf16) &&
          !quirks_.has(zero_keys_taken_as_padding);
 }
 
