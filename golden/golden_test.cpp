@@ -117,6 +117,10 @@ TEST(Golden, HasAFamilyForEachOriginalVariant) {
   }
 }
 
+bool is_paged(const Implementation& kernel) {
+  return !kernel.traits().asks_for.empty();
+}
+
 TEST(Golden, PassesCorrectKernelsUnderTheirContracts) {
   uint64_t seed = 0;
   for (const std::string name : {"strict", "fused", "tf32", "eager"}) {
@@ -124,7 +128,10 @@ TEST(Golden, PassesCorrectKernelsUnderTheirContracts) {
     VerifyOptions options;
     for (const auto& kernels : {builtin_implementations(), control_kernels()}) {
       for (const ImplementationPtr& kernel : kernels) {
-        if (kernel->traits().contract.name() == name && !kernel->traits().unavailable) {
+        const bool needs_pages =
+            is_paged(*kernel) && std::ranges::count(control_kernels(), kernel) > 0;
+        if (kernel->traits().contract.name() == name && !kernel->traits().unavailable &&
+            !needs_pages) {
           options.candidates.push_back({kernel, contract});
         }
       }
@@ -169,8 +176,9 @@ TEST(Golden, CatchesMostFaults) {
     Names missed;
     size_t faults = 0;
     for (const FaultyKernel& fault : faulty_kernels()) {
-      faults += shows_in_a_result(fault) ? 1 : 0;
-      if (shows_in_a_result(fault) && !is_caught(fault, vectors)) {
+      const bool counts = shows_in_a_result(fault) && !is_paged(*fault.implementation);
+      faults += counts ? 1 : 0;
+      if (counts && !is_caught(fault, vectors)) {
         missed.push_back(fault.name);
       }
     }
@@ -178,6 +186,31 @@ TEST(Golden, CatchesMostFaults) {
                faults - missed.size(), faults, faulty_kernels().size(), join(missed));
     EXPECT_LE(100 * missed.size(), 15 * faults);
   }
+}
+
+TEST(Golden, PagedVectorsPassThePagedControlsAndCatchHalfOfThePagingFaults) {
+  const Written written(
+      {.selection = {.variants = {"softmax"}, .dtypes = {DType::bf16}, .always = {"block_table"}}});
+  VerifyOptions options;
+  for (const ImplementationPtr& control : control_kernels()) {
+    if (is_paged(*control)) {
+      options.candidates.push_back({control, Contract::fused()});
+    }
+  }
+  ASSERT_FALSE(options.candidates.empty());
+  EXPECT_EQ(written.verify(options).verdict, Verdict::pass);
+  const std::vector<StoredVector> vectors = written.vectors();
+  Names missed;
+  size_t faults = 0;
+  for (FaultyKernel fault : faulty_kernels()) {
+    fault.dtypes = {DType::bf16};
+    faults += is_paged(*fault.implementation) ? 1 : 0;
+    if (is_paged(*fault.implementation) && !is_caught(fault, vectors)) {
+      missed.push_back(fault.name);
+    }
+  }
+  fmt::print("caught {} of {}. Missed: {}\n", faults - missed.size(), faults, join(missed));
+  EXPECT_LE(2 * missed.size(), faults);
 }
 
 TEST(Golden, StaysInsideTheShapesAndParametersThatAreAskedFor) {

@@ -82,7 +82,9 @@ TEST(Explain, AHiddenNanFindingTakesOneLine) {
 }
 
 TEST(Explain, TheGatePassesUnderTheContractThatItAdvises) {
-  const GateOptions options = few_softmax_cases(DType::bf16);
+  GateOptions options = few_softmax_cases(DType::bf16);
+  // An eager kernel stays inside the fused budgets on most small cases.
+  options.cases = 60;
   Candidate kernel = named_kernel("eager");
   const auto advised = run_gate({kernel}, options).failures.at(0).advised_contract;
   ASSERT_TRUE(advised);

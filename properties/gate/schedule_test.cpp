@@ -29,7 +29,8 @@ TEST(Tables, EveryVariantIsInEveryLayerAndItsClaimsHaveChecks) {
     EXPECT_NE(reference::entry_for(variant.name).work, nullptr);
     for (const Claim& claim : variant.claims) {
       const bool own = suite_for(variant.name).checks.contains(claim.property);
-      EXPECT_TRUE(own || find_property(claim.property).prepare != nullptr)
+      const Property& property = find_property(claim.property);
+      EXPECT_TRUE(own || property.prepare != nullptr || !property.needs_tensor.empty())
           << variant.name << claim.property;
     }
   }

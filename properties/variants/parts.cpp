@@ -54,7 +54,7 @@ Shape head_sizes(Size size) {
   }
 }
 
-int64_t draw_key_heads(Draft& draft, const std::string& name, const Shape& usual) {
+int64_t draw_key_heads(Draft& draft, const std::string& name, const Shape& usual) try {
   const Shape named = draft.dim_rules().landmarks("Hq");
   return draft.dim(name, usual, [&](int64_t heads) {
     // Twice the largest group in use.
@@ -65,6 +65,8 @@ int64_t draw_key_heads(Draft& draft, const std::string& name, const Shape& usual
     }
     return fits;
   });
+} catch (const InputError& error) {
+  refuse("{}. Hq has to be a multiple of {}", error.what(), name);
 }
 
 int64_t draw_value_size(Draft& draft, int64_t d, const Shape& usual, double probability,

@@ -79,16 +79,18 @@ Extras shapes_of_models() {
 // heads keep them cheap.
 Extras options_on_long_rows() {
   using namespace prefer;
-  const Preferences grouped = {Hq(4), Hkv(2), D(8), loud_ends(true)};
+  const Preferences grouped = {Hq(4), Hkv(2), D(8)};
   const Preferences split_decode = grouped.with({B(2), Lq(1), Lk(8200)});
   const Preferences chunk = grouped.with({B(1), Lq(9), Lk(4100)});
   const Preferences mixed = grouped.with({N(4), Lq(9), Lk(17000), decodes(true)});
   const Probe windows = long_window_readout();
-  Extras extras = {{kDecode, split_decode.with({kv_len(false)})},
-                   {kDecode, split_decode.with({B(3), Hq(2), Hkv(1), D(4), Lk(33000)})}};
+  Extras extras = {
+      {kDecode, split_decode.with({kv_len(false), loud_ends(true)})},
+      {kDecode, split_decode.with({B(3), Hq(2), Hkv(1), D(4), Lk(33000), loud_ends(true)})}};
   // What a kernel lacks stands first.
   const auto add = [&](const Probe& probe, const Preferences& option, const Preferences& path) {
-    extras.push_back({probe, option.with(path)});
+    const Preferences values = probe.readout ? Preferences() : Preferences{loud_ends(true)};
+    extras.push_back({probe, option.with(path).with(values)});
   };
   for (const Preferences& path : {split_decode, chunk, mixed.with({cu_seqlens(true)})}) {
     add(windows, {window_left(1023), causal(true), Dv(32)}, path);
