@@ -62,7 +62,9 @@ void add_sequences(Draft& draft, const Sizes& n) {
 // NaN.
 void add_lowest_bias(Draft& draft, const Sizes& n) {
   const double lowest = lowest_number(draft.dtype());
-  const double level = draft.one_of("mask level", {lowest, lowest, std::max(lowest, -1e9)});
+  // It has only three cases, of which two are sure to hold the lowest number itself.
+  const double other = draft.size() == Size::medium ? std::max(lowest, -1e9) : lowest;
+  const double level = draft.one_of("mask level", {lowest, other});
   // Such rows would leave no gradient to judge.
   const bool whole_rows = !draft.has_gradients();
   draft.add("bias", {n.b, 1, n.lq, n.lk}, [=](const Element& e) {
@@ -145,7 +147,7 @@ Suite softmax() {
   // A negative scale under a causal mask is left to the promise scale-sign.
   edges.insert(edges.begin(),
                {{kEdgeValues, {scale(true), Edge::negative_scale, softcap(false), causal(false)}},
-                {kEdgeValues, {bias(true), Edge::lowest_bias}},
+                {kEdgeValues, {bias(true), Edge::lowest_bias, lengths_differ(false)}},
                 {kEdgeValues, {scale(true), Edge::negative_scale, causal(false)}}});
   return {.default_cases = 600,
           .draw = draw_softmax,
