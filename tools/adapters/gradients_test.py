@@ -64,10 +64,10 @@ def test_a_detached_key_fails_and_a_constant_bias_is_shown():
     assert "grad.k" in attncheck.check(lambda q, k, v: sdpa(q, k.detach(), v, False, None), **QUICK)
 
     def constant_bias(q, k, v, bias):
-        bias = None if bias is None else bias.detach()[(None,) * (4 - bias.dim())]
+        bias = bias.detach()[(None,) * (4 - bias.dim())]
         return F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=True)
 
-    report = attncheck.check(constant_bias, **QUICK | {"cases": 30}, property="gradients")
+    report = attncheck.check(constant_bias, **QUICK, always="bias", property="gradients")
     assert report.passed, report
     assert "it gives no grad.bias" in report
 
