@@ -13,7 +13,7 @@ from torch import Tensor
 
 def right_window_in_effect(left: int | None, right: int | None, keys: int) -> float:
     """FlashAttention 2 drops a side of `keys` or more, and sets a missing one beside another to
-    `keys`. That shows only with more queries than keys: its issue 895."""
+    `keys`. That shows only with more queries than keys."""
     if right is not None and right < keys:
         return right
     return keys if left is not None and left < keys else math.inf
