@@ -42,8 +42,11 @@ class Arithmetic {
     return sum_of_products(x, Matrix<T>::Ones(x.cols(), 1));
   }
 
-  // `out`, as weighted means whose weights were divided by ±exp(lse) in each row
-  Matrix<T> attended(Matrix<T> out, const Matrix<T>& /*lse*/) const { return out; }
+  // `out`, as weighted means whose weights were divided by ±exp(lse) in each row. `divisors` is the
+  // size of that sum as a kernel holds it, which for a softmax is after subtracting the maximum.
+  Matrix<T> attended(Matrix<T> out, const Matrix<T>& /*lse*/, const Matrix<T>& /*divisors*/) const {
+    return out;
+  }
 
   // `value`, which jumps where `margin` crosses 0
   T guard(const T& margin, T value) const {

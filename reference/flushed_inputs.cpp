@@ -12,7 +12,8 @@ namespace {
 // An input may be flushed in one product and not in another, or for some tokens only.
 constexpr double kPartialFlush = 2;
 // What some of the flushed terms add up to has at most the spread of all of them, which a row's
-// elements show even where one element's terms cancel.
+// elements show even where one element's terms cancel. A normal variable passes six spreads twice
+// in 10^9 times.
 constexpr double kSpreadsOfAPart = 6;
 
 bool is_f16_subnormal(double value) {

@@ -216,7 +216,14 @@ Series::Series(const Implementation& implementation) : implementation_(implement
 }
 
 Execution Series::execute(const Problem& plain, Turn turn) {
-  const Problem problem = as_presented_to(implementation_.traits(), plain);
+  try {
+    return execute_presented(as_presented_to(implementation_.traits(), plain), turn);
+  } catch (const Unsupported& refusal) {
+    return {{RunResult::Status::unsupported, refusal.what()}};
+  }
+}
+
+Execution Series::execute_presented(const Problem& problem, Turn turn) {
   // Other contents may give a presentation other shapes, which then need memory of their own.
   Layouts::key_type layout(turn.place, {});
   for (const auto& [name, tensor] : problem.inputs) {

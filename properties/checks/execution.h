@@ -86,6 +86,8 @@ class Series {
   // From a turn's place and its inputs' shapes to the place that it gets.
   using Layouts = std::map<std::pair<int, std::vector<Shape>>, int>;
 
+  Execution execute_presented(const Problem& problem, Turn turn);
+
   const Implementation& implementation_;
   int64_t number_;
   std::unique_lock<std::recursive_mutex> reservation_;

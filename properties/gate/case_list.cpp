@@ -89,7 +89,8 @@ CaseList::CaseList(Schedule schedule, DType dtype, const Supplement& supplement,
   const int64_t total = *cases;
   extra_count_ = total * extra_count_ / (rounds_ + extra_count_);
   add_sizes(supplement.sizes, total / 4);
-  // Each named size gets a case, even past the total, and the rounds keep a third of it.
+  // Each named size gets a case, even past the total. Only the rounds try every probe and property,
+  // so they keep a third of it: with more, the total would be passed at common --cases.
   rounds_ = std::max(total - extra_count_ - std::ssize(asked_), (total + 2) / 3);
   add_promises(supplement.promises);
 }

@@ -85,7 +85,7 @@ class AxialBlock {
     if (!softmax_gate) {
       const T slope = one_over<T>(100);
       const auto leaky = [&](const T& x) { return m.leaky_relu(x, slope); };
-      return {m.step(each(s, leaky)), Matrix<T>::Zero(s.rows(), 1)};
+      return {m.step(each(s, leaky)), Matrix<T>::Zero(s.rows(), 1), Matrix<T>::Ones(s.rows(), 1)};
     }
     Mask present = Mask::Constant(s.rows(), s.cols(), false);
     for (const Index j : line.present) {
@@ -121,10 +121,11 @@ class AxialBlock {
         if (per_line) {
           s = scores(q(rows, Eigen::all), k(rows, Eigen::all));
         }
-        const auto [gated, lse] = gate(s, line, softmax_gate);
+        const auto [gated, lse, sums] = gate(s, line, softmax_gate);
         const Matrix<T> kernel = m.round(Role::operand, gated);
         const Matrix<T> own = h(rows, Eigen::all);
-        h(rows, Eigen::all) = m.attended(contract_line(m, kernel, own, line, lattice_.sparse), lse);
+        h(rows, Eigen::all) =
+            m.attended(contract_line(m, kernel, own, line, lattice_.sparse), lse, sums);
       }
     }
     return h;

@@ -20,8 +20,9 @@ Matrix<T> contract_line(const Arithmetic<T>& m, const Matrix<T>& kernel, const M
     d(i, 0) = m.guard(margin, margin <= 0 ? T(1) : d(i, 0));
   }
   const Matrix<T> weights = m.step(scale_rows(k, reciprocal(d)));
-  return m.attended(m.product(weights, x(line.present, Eigen::all)),
-                    each(d, [](const T& sum) { return T(log(abs(sum))); }));
+  const Matrix<T> divisors = each(d, [](const T& sum) { return T(abs(sum)); });
+  const Matrix<T> lse = each(divisors, [](const T& size) { return T(log(size)); });
+  return m.attended(m.product(weights, x(line.present, Eigen::all)), lse, divisors);
 }
 
 template <class T>

@@ -48,9 +48,9 @@ Matrix<T> hybrid_head(const Arithmetic<T>& m, const Matrix<T>& q, const Matrix<T
     const Mask scope = sees_all ? Mask::Constant(count, rule.keys, true) : visible;
     const Matrix<T> s =
         capped_scores<T>(m, q.middleRows(first, count), head.k, scale, params.real("softcap"));
-    const auto [p, lse] = normalize(m, s, visible);
+    const auto [p, lse, sums] = normalize(m, s, visible);
     by_softmax.middleRows(first, count) =
-        m.attended(m.round(Role::values, sum_over_visible(m, p, visible, head.v)), lse);
+        m.attended(m.round(Role::values, sum_over_visible(m, p, visible, head.v)), lse, sums);
     by_linear.middleRows(first, count) =
         linear_path<T>(m, phi_q.middleRows(first, count), phi_k, head.v, scope);
   }

@@ -55,8 +55,9 @@ Matrix<T> capped_scores(const Arithmetic<T>& m, const Matrix<T>& q, const Matrix
 
 template <class T>
 struct Normalized {
-  Matrix<T> p;    // exp(s_j)/Z for the visible j, else 0
-  Matrix<T> lse;  // ln Z
+  Matrix<T> p;     // exp(s_j)/Z for the visible j, else 0
+  Matrix<T> lse;   // ln Z
+  Matrix<T> sums;  // of exp(s_j − the largest)
 };
 
 // 1. Weights that are made as exp(s − lse) are divided by this much too many, since lse is rounded.
@@ -86,7 +87,7 @@ Normalized<T> normalize(const Arithmetic<T>& m, const Matrix<T>& s, const Mask& 
   }
   terms = m.step(m.round(Role::exp, terms));
   const Matrix<T> sums = m.row_sums(m.round(Role::summand, terms));
-  Normalized<T> result{terms, Matrix<T>::Constant(s.rows(), 1, sink)};
+  Normalized<T> result{terms, Matrix<T>::Constant(s.rows(), 1, sink), sums};
   for (Index i = 0; i < s.rows(); ++i) {
     if (visible.row(i).any()) {
       const T z = sums(i, 0) + exp(sink - top(i, 0));
@@ -156,7 +157,7 @@ void softmax_head(const Arithmetic<T>& m, const Problem& problem, int64_t b, int
         s(i, j) += added(i, j) - slope * T(std::abs(pos - j));
       }
     }
-    const auto [p, lse] = normalize(m, s, visible, sink);
+    const auto [p, lse, sums] = normalize(m, s, visible, sink);
     store(sum_over_visible(m, p, visible, v),
           head_of(outputs.at("out"), b, h).slice(0, first, last));
     store(each(lse, [&](const T& x) { return in_lse_convention(x, params); }),

@@ -42,7 +42,7 @@ class Tape {
   virtual Nodes advance(const Nodes& x) = 0;
   virtual Nodes product(const Nodes& a, const Nodes& b) = 0;
   virtual Nodes row_sums(const Nodes& x) = 0;
-  virtual Nodes attended(const Nodes& out, const Nodes& lse) = 0;
+  virtual Nodes attended(const Nodes& out, const Nodes& lse, const Nodes& divisors) = 0;
   virtual Node guard(Node margin, Node value) = 0;
   virtual Node leaky_relu(Node x, Node slope) = 0;
 

@@ -105,18 +105,15 @@ class TapeOf final : public Tape {
 
   // A kernel that divides last, as a flash kernel does, takes Σ p·dp as a sum over the stored
   // output. That one's error cancels against nothing, and acts as a gradient of `lse`.
-  Nodes attended(const Nodes& out, const Nodes& lse) override {
+  Nodes attended(const Nodes& out, const Nodes& lse, const Nodes& divisors) override {
     if (!rounds_) {
       return out;
     }
     return block(
         values(out), [&] { return gather(exact_, out); },
-        [this, out, lse](const Matrix<T>& gradient) {
+        [this, out, lse, divisors](const Matrix<T>& gradient) {
           const Matrix<T> stored = m.round(Role::operand, m.step(values(out)));
-          // Only the product's way back rounds the gradient over the divisor. Any divisor that is
-          // no power of two gives that rounding's size.
-          const T divisor(0.7);
-          const Matrix<T> divided = m.round(Role::operand, Matrix<T>(gradient / divisor)) * divisor;
+          const Matrix<T> divided = rounded_over(gradient, values(divisors));
           const Matrix<T> exact = divided.cwiseProduct(values(out)).rowwise().sum();
           pass_back(out, divided);
           pass_back(lse, exact - m.row_sums(gradient.cwiseProduct(stored)));
@@ -227,6 +224,15 @@ class TapeOf final : public Tape {
 
   T rounded(Role role, const T& x) const {
     return rounds_ ? m.round(role, Matrix<T>::Constant(1, 1, x))(0, 0) : x;
+  }
+
+  // Only the product's way back rounds the gradient over the divisor, and a large one makes it
+  // subnormal in f16. A kernel's divisor is rounded too, so it is never just a power of two.
+  Matrix<T> rounded_over(const Matrix<T>& gradient, const Matrix<T>& divisors) const {
+    const T no_power_of_two(1.1);
+    const Matrix<T> held =
+        each(divisors, [&](const T& d) { return T(no_power_of_two * (d > 1 ? d : T(1))); });
+    return scale_rows(m.round(Role::operand, scale_rows(gradient, reciprocal(held))), held);
   }
 
   // Kernels work these slopes out from the rounded result, and they cancel where it saturates.

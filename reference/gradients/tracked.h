@@ -108,8 +108,8 @@ class Arithmetic<Tracked> {
     return tracked(tape_.product(nodes_of(a), nodes_of(b)));
   }
 
-  Tracks attended(const Tracks& out, const Tracks& lse) const {
-    return tracked(tape_.attended(nodes_of(out), nodes_of(lse)));
+  Tracks attended(const Tracks& out, const Tracks& lse, const Tracks& divisors) const {
+    return tracked(tape_.attended(nodes_of(out), nodes_of(lse), nodes_of(divisors)));
   }
 
   Tracked guard(Tracked margin, Tracked value) const {
