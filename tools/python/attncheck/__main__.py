@@ -1,21 +1,46 @@
 """The command line, with this interpreter serving for py: kernels and .pt files."""
 
+import importlib
 import os
+import subprocess
 import sys
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from attncheck._program import environment, find_program
 
 NO_VERDICT = 2
 
 
+class Command(NamedTuple):
+    """A command that runs in Python."""
+
+    module: str  # has `main(arguments: list[str]) -> int`, which returns the exit status
+    summary: str
+
+
+COMMANDS: dict[str, Command] = {}
+
+
 def main() -> NoReturn:
+    arguments = sys.argv[1:]
     try:
         program = find_program()
-    except ImportError as error:
+        if arguments and arguments[0] in COMMANDS:
+            sys.exit(importlib.import_module(COMMANDS[arguments[0]].module).main(arguments[1:]))
+    except (ImportError, OSError, ValueError) as error:
         print(f"attncheck: {error}", file=sys.stderr)
         sys.exit(NO_VERDICT)
-    os.execve(program, [program, *sys.argv[1:]], environment())
+    if COMMANDS and arguments in (["--help"], ["-h"]):
+        _help(program)
+    os.execve(program, [program, *arguments], environment())
+
+
+def _help(program: str) -> NoReturn:
+    status = subprocess.run([program, "--help"], check=False).returncode
+    print("\nCommands of the Python package:")
+    for name, command in COMMANDS.items():
+        print(f"  {name:<28}{command.summary}")
+    sys.exit(status)
 
 
 if __name__ == "__main__":
