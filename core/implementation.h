@@ -43,6 +43,8 @@ struct Traits {
   std::string replay_function;  // its name in Python, if no command line can load it
   // The first tensor of each spelling of a presentation that it takes. It gets no other.
   Names asks_for = {};
+  // It is a user's program, which lists no arguments and may not know the later ones.
+  bool needs_requests = false;
 };
 
 class Implementation {

@@ -99,7 +99,8 @@ struct ParamSpec {
   // It changes what passes and not what is computed. No kernel has to take it, and it stands among
   // the resolved parameters only where it was given.
   bool only_judges = false;
-  Names other_names = {};  // that users' files have for it
+  Names other_names = {};   // that users' files have for it
+  bool on_request = false;  // as TensorTrait::on_request
 };
 
 // Checks `given` against the specs and fills in the defaults.

@@ -64,6 +64,9 @@ enum class TensorTrait {
   // The output of the same name is what it holds after the call. A user's kernel may write that to
   // the input's own memory, or return it.
   updated_in_place,
+  // It came after the first release, so a program that lists no arguments gets it only where
+  // --always or --param names it.
+  on_request,
 };
 
 // An input or an output. A layer's weights have none, since their names depend on the parameters.

@@ -69,6 +69,13 @@ Names Variant::inputs_that_are(TensorTrait trait) const {
   return names_where(inputs, [&](const TensorSchema& input) { return input.is(trait); });
 }
 
+Names Variant::arguments_on_request() const {
+  Names names = inputs_that_are(TensorTrait::on_request);
+  const Names more = names_where(params, [](const ParamSpec& spec) { return spec.on_request; });
+  names.insert(names.end(), more.begin(), more.end());
+  return names;
+}
+
 std::vector<TensorSchema> Variant::carried() const {
   std::vector<TensorSchema> found = outputs;
   std::erase_if(found, [](const TensorSchema& output) { return output.feeds.empty(); });

@@ -52,6 +52,8 @@ struct Variant {
   Names lengths() const;
 
   Names inputs_that_are(TensorTrait trait) const;
+  // The optional tensors and parameters that a program gets only on request.
+  Names arguments_on_request() const;
   // The outputs that feed an input of the next call.
   std::vector<TensorSchema> carried() const;
   bool updates_in_place(std::string_view input) const;

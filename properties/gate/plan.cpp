@@ -136,6 +136,22 @@ std::optional<Names> common_arguments(const std::vector<Candidate>& candidates) 
   return all;
 }
 
+// What --without names, and for a user's program all later arguments that nobody has asked for.
+Names ruled_out(const Variant& variant, const std::vector<Candidate>& candidates,
+                const GateOptions& options) {
+  const auto needs_requests = [](const Candidate& candidate) {
+    return candidate.implementation->traits().needs_requests;
+  };
+  Names names = options.without;
+  if (std::ranges::any_of(candidates, needs_requests)) {
+    std::ranges::copy_if(variant.arguments_on_request(), std::back_inserter(names),
+                         [&](const std::string& name) {
+                           return !contains(options.always, name) && !options.params.has(name);
+                         });
+  }
+  return names;
+}
+
 // With what --always names, and the presentations that it or the candidates ask for.
 Limits with_needs(const Variant& variant, const std::vector<Candidate>& candidates,
                   const Names& always, Limits limits) {
@@ -223,7 +239,7 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
   }
   for (const Variant* variant : variants) {
     Limits limits{options.dims, params_for(*variant, options.params), common_arguments(candidates),
-                  options.large, options.without};
+                  options.large, ruled_out(*variant, candidates, options)};
     limits = options.model ? narrowed_to(*options.model, *variant, limits) : limits;
     const Limits forward = with_needs(*variant, candidates, options.always, limits);
     const auto is_needed = [&](const std::string& name) { return contains(options.always, name); };

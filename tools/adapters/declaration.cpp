@@ -120,6 +120,16 @@ bool Declaration::gives_gradients() const {
   return by_signature ? contains(*arguments, kGradOut) : std::ranges::any_of(outputs, is_gradient);
 }
 
+Params Declaration::params_to_pass(const Problem& problem) const {
+  Params passed = problem.params;
+  for (const ParamSpec& spec : problem.variant->params) {
+    const bool is_named =
+        (arguments && contains(*arguments, spec.name)) || problem.given.is_set(spec.name);
+    passed = spec.on_request && !is_named ? passed.without(spec.name) : passed;
+  }
+  return passed;
+}
+
 std::optional<std::string> Declaration::misfit(const Problem& example) const {
   const std::string& variant = example.variant->name;
   if (!variants.empty() && !contains(variants, variant)) {

@@ -33,6 +33,9 @@ struct Declaration {
   // By itself, without autograd.
   bool gives_gradients() const;
 
+  // The resolved ones, without those on request that neither it nor the case names.
+  Params params_to_pass(const Problem& problem) const;
+
   // Why the kernel can take no case of this one's variant, if so.
   std::optional<std::string> misfit(const Problem& example) const;
 

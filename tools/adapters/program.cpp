@@ -62,7 +62,7 @@ class Program final : public UserKernel {
     const TemporaryFolder folder(janitor_);
     const std::string case_file = folder.file("case.safetensors");
     const std::string result_file = folder.file("result.safetensors");
-    save_case(case_file, {problem.variant->name, problem.params, inputs});
+    save_case(case_file, {problem.variant->name, declaration().params_to_pass(problem), inputs});
 
     Launch launch = launch_;
     launch.command.insert(launch.command.end(), {case_file, result_file});

@@ -111,7 +111,8 @@ Traits traits_of(const std::string& name, const Declaration& own, const KernelOp
       .device = own.device,
       .arguments = own.arguments,
       .replay_function = replay_function,
-      .asks_for = own.arguments.value_or(options.asks_for)};
+      .asks_for = own.arguments.value_or(options.asks_for),
+      .needs_requests = !own.arguments};
   if (options.gradients && own.arguments && !own.autograd && !own.gives_gradients()) {
     refuse("--gradients: {} gives none. {}", name,
            own.by_signature ? "NumPy has no autograd, so take grad_out and return grad.NAME"

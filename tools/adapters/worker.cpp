@@ -131,13 +131,13 @@ Declaration declaration_in(const std::string& name, const Json& greeting,
 }
 
 // JSON writes a whole number without a point, and Python would take it for an int.
-Json params_for_worker(const Problem& problem) {
+Json params_for_worker(const Problem& problem, const Declaration& declaration) {
   using Kind = ParamSpec::Kind;
-  Json params = problem.params.json();
+  Json params = declaration.params_to_pass(problem).json();
   for (const ParamSpec& spec : problem.variant->params) {
     const bool is_real =
         spec.kind == Kind::real || spec.kind == Kind::non_negative || spec.kind == Kind::positive;
-    if (is_real && params.at(spec.name).is_number()) {
+    if (is_real && params.contains(spec.name) && params.at(spec.name).is_number()) {
       params[spec.name] = params.at(spec.name).get<double>();
     }
     if (spec.only_judges && !params.contains(spec.name)) {
@@ -147,11 +147,12 @@ Json params_for_worker(const Problem& problem) {
   return params;
 }
 
-Json request_for(const Problem& problem, const Arena& arena, double timeout,
-                 const std::optional<Turn>& turn) {
-  Json request = {{"variant", problem.variant->name}, {"params", params_for_worker(problem)},
-                  {"absent", problem.absent},         {"timeout", timeout},
-                  {"inputs", Json::array()},          {"outputs", Json::array()}};
+Json request_for(const Problem& problem, const Declaration& declaration, const Arena& arena,
+                 double timeout, const std::optional<Turn>& turn) {
+  Json request = {
+      {"variant", problem.variant->name}, {"params", params_for_worker(problem, declaration)},
+      {"absent", problem.absent},         {"timeout", timeout},
+      {"inputs", Json::array()},          {"outputs", Json::array()}};
   for (const TensorSpec& spec : problem.output_specs) {
     if (is_gradient(spec.name)) {
       request["differentiated"].push_back(differentiated_by(spec.name));
@@ -236,8 +237,8 @@ class Worker final : public UserKernel {
     const Stopwatch stopwatch;
     try {
       const Message reply =
-          connection_->ask(text_of(request_for(problem, arena, limit, turn)), payload,
-                           limit + (starter_->is_caller() ? kCallerGrace : 0));
+          connection_->ask(text_of(request_for(problem, declaration(), arena, limit, turn)),
+                           payload, limit + (starter_->is_caller() ? kCallerGrace : 0));
       RunResult result = read_reply(problem, reply, arena, outputs, limit);
       if (result.status == RunResult::Status::done) {
         time_limits().note_answer(problem, stopwatch.seconds());
