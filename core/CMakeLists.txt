@@ -7,6 +7,7 @@ attncheck_library(core
     contract.cpp
     dtype.cpp
     implementation.cpp
+    key_selection.cpp
     layout.cpp
     names.cpp
     npy.cpp
@@ -26,6 +27,7 @@ attncheck_library(core
     presentations/pager.cpp
     presentations/presentation.cpp
     schemas/common.cpp
+    schemas/key_selection.cpp
     schemas/packing.cpp
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json
   PRIVATE OpenMP::OpenMP_CXX Libzip::Libzip)

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "core/error.h"
+#include "core/presentations/page_table.h"
 
 namespace attncheck {
 namespace {
@@ -50,6 +51,9 @@ Tensor in_role(const Variant& variant, const std::string& name, const Tensor& te
                TensorRole role) {
   if (role == TensorRole::mask) {
     return as_mask(name, tensor);
+  }
+  if (contains(variant.inputs_that_are(TensorTrait::lists_keys), name)) {
+    return as_int32(as_index(name, tensor, /*may_be_negative=*/true));
   }
   if (role == TensorRole::index) {
     return as_index(name, tensor,
@@ -198,8 +202,11 @@ void Binder::optional_constant(const std::string& name, const Names& axes) {
 }
 
 const Tensor* Binder::optional_broadcast(const std::string& name) {
+  return optional_broadcast(name, input_schema(name).axes);
+}
+
+const Tensor* Binder::optional_broadcast(const std::string& name, const Names& axes) {
   const TensorSchema& schema = input_schema(name);
-  const Names& axes = schema.axes;
   if (!offered(name)) {
     return nullptr;
   }

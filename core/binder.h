@@ -26,6 +26,7 @@ class Binder {
   const Tensor* optional(const std::string& name);
   const Tensor* optional(const std::string& name, const Names& axes);
   const Tensor* optional_broadcast(const std::string& name);
+  const Tensor* optional_broadcast(const std::string& name, const Names& axes);
   void output(const std::string& name);
   void output(const std::string& name, const Names& axes);
 

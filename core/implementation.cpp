@@ -21,6 +21,7 @@ class TableImplementation final : public Implementation {
               "it does not implement " + what + problem.variant->name};
     }
     try {
+      require_asked_for(traits(), problem);
       kernel->second(problem, outputs);
     } catch (const Unsupported& skip) {
       return {RunResult::Status::unsupported, skip.what()};
@@ -38,6 +39,14 @@ class TableImplementation final : public Implementation {
 };
 
 }  // namespace
+
+void require_asked_for(const Traits& traits, const Problem& problem) {
+  for (const Specialty& specialty : problem.variant->specialties) {
+    if (specialty.is_in(problem) && !contains(traits.asks_for, specialty.name)) {
+      throw Unsupported("it does not implement " + specialty.name);
+    }
+  }
+}
 
 ImplementationPtr make_implementation(Traits traits, KernelTable kernels,
                                       KernelTable with_gradients) {

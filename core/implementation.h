@@ -41,7 +41,8 @@ struct Traits {
   Names differentiates;
   Names replay_options;         // that `replay` needs beside its name
   std::string replay_function;  // its name in Python, if no command line can load it
-  // The first tensor of each spelling of a presentation that it takes. It gets no other.
+  // The first tensor of each spelling of a presentation that it takes, and its specialties. It gets
+  // no other.
   Names asks_for = {};
   // It is a user's program, which lists no arguments and may not know the later ones.
   bool needs_requests = false;
@@ -71,6 +72,9 @@ class Unsupported : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
+
+// Throws Unsupported for a problem with a specialty that the implementation has not asked for.
+void require_asked_for(const Traits& traits, const Problem& problem);
 
 using Kernel = std::function<void(const Problem& problem, const TensorMap& outputs)>;
 using KernelTable = std::map<std::string, Kernel, std::less<>>;

@@ -115,6 +115,16 @@ std::optional<Json> canonical(const Json& value, const ParamSpec& spec) {
       }
       return std::make_optional<Json>(value.get<std::vector<int64_t>>());
     }
+    case Kind::tile: {
+      if (is_count(value, 1)) {
+        return std::make_optional<Json>(static_cast<int64_t>(number));
+      }
+      if (!value.is_array() || value.size() != 2 || !is_count(value[0], 1) ||
+          !is_count(value[1], 1)) {
+        return std::nullopt;
+      }
+      return std::make_optional<Json>(value.get<std::vector<int64_t>>());
+    }
     case Kind::object:
       return accept_if(value.is_object(), value);
   }
@@ -139,6 +149,8 @@ std::string expectation(const ParamSpec& spec) {
       return "one of " + join(spec.words);
     case Kind::counts:
       return "a list of whole numbers from 0, such as [0,2]";
+    case Kind::tile:
+      return "a whole number from 1, or two such as [128,64]";
     case Kind::object:
       return "a JSON object";
   }

@@ -88,6 +88,7 @@ struct ParamSpec {
     positive,
     word,
     counts,
+    tile,
     object
   };
 
@@ -101,6 +102,8 @@ struct ParamSpec {
   bool only_judges = false;
   Names other_names = {};   // that users' files have for it
   bool on_request = false;  // as TensorTrait::on_request
+  // A tensor. A kernel that does not take it means something of its own by this parameter's name.
+  std::string goes_with = {};
 };
 
 // Checks `given` against the specs and fills in the defaults.

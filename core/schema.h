@@ -20,7 +20,9 @@ enum class Counts {
   past_tokens,  // keys from earlier calls
   frames,       // steps in time, with a whole lattice at each
   pages,
-  slots,  // of a page
+  slots,    // of a page
+  entries,  // of a list of keys
+  blocks,   // of queries or of keys
   channels,
   levels,
   cells,  // along one axis of a lattice
@@ -61,6 +63,7 @@ enum class TensorTrait {
   values,           // no attention weight depends on it
   bounded,          // the answer diverges if it grows or changes sign
   may_be_negative,  // of indices
+  lists_keys,       // each row holds distinct keys. Kernels get it as int32
   // The output of the same name is what it holds after the call. A user's kernel may write that to
   // the input's own memory, or return it.
   updated_in_place,

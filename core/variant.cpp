@@ -44,6 +44,10 @@ const TensorSchema* Variant::find_output(std::string_view output) const {
   return entry_named(outputs, output);
 }
 
+const Specialty* Variant::find_specialty(std::string_view specialty) const {
+  return entry_named(specialties, specialty);
+}
+
 Names Variant::dim_names() const {
   return names_where(dims, [](const Dimension& dim) { return !dim.is(DimTrait::derived); });
 }
@@ -110,6 +114,14 @@ Names variant_names() {
   Names names;
   for (const Variant& variant : all_variants()) {
     names.push_back(variant.name);
+  }
+  return names;
+}
+
+Names specialty_names() {
+  Names names;
+  for (const Variant& variant : all_variants()) {
+    std::ranges::transform(variant.specialties, std::back_inserter(names), &Specialty::name);
   }
   return names;
 }

@@ -13,11 +13,21 @@ namespace attncheck {
 
 class Binder;
 class Presentation;
+struct Problem;
 
 // A property that a variant has whenever its parameters have these values.
 struct Claim {
   std::string property;
   Params where = {};
+};
+
+// A feature that few kernels have. A built-in kernel skips a case with one unless it asks for it,
+// and the gate draws them in batches of their own, for the kernels that do.
+struct Specialty {
+  std::string name;  // as --always and Traits::asks_for have it
+  Names arguments;   // that a kernel has to take for it
+  bool (*is_in)(const Problem&);
+  Names dims = {};  // that only such a case has
 };
 
 struct Variant {
@@ -35,6 +45,7 @@ struct Variant {
   // Beyond the properties that every variant has.
   std::vector<Claim> claims = {};
   std::vector<const Presentation*> presentations = {};
+  std::vector<Specialty> specialties = {};
 
   bool has_param(std::string_view param) const;
 
@@ -42,6 +53,7 @@ struct Variant {
   const Dimension* find_dim(std::string_view dim) const;
   const TensorSchema* find_input(std::string_view input) const;
   const TensorSchema* find_output(std::string_view output) const;
+  const Specialty* find_specialty(std::string_view specialty) const;
 
   // The names that --dim can limit.
   Names dim_names() const;
@@ -66,6 +78,8 @@ struct Variant {
 
 const std::vector<Variant>& all_variants();
 Names variant_names();
+// Of all variants.
+Names specialty_names();
 // Those of the first release. A kernel that declares no variants and a golden suite for which none
 // are named have these, so the list never grows.
 const Names& original_variants();

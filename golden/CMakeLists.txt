@@ -12,6 +12,7 @@ attncheck_library(golden
     designs/magnitudes.cpp
     designs/patterns.cpp
     designs/sketch.cpp
+    designs/softmax_specialties.cpp
   PUBLIC attncheck_properties
   PRIVATE OpenSSL::Crypto)
 attncheck_variant_sources(golden golden/designs/variants.inc designs/NAME.cpp)

@@ -35,7 +35,10 @@ std::vector<Job> plan_jobs(const GenerateOptions& options) {
   std::vector<Job> jobs;
   for (const Family& family : all_families()) {
     for (const Design& design : family.designs) {
-      const bool wanted = contains(variants, family.variant) &&
+      const bool is_asked_for = design.specialty.empty() ||
+                                contains(options.selection.always, design.specialty) ||
+                                options.selection.params.has(design.specialty);
+      const bool wanted = contains(variants, family.variant) && is_asked_for &&
                           (design.promise.empty() || contains(options.promises, design.promise));
       for (const DType dtype : kFloatTypes) {
         if (wanted && is_selected(dtype) && std::ranges::count(design.not_in, dtype) == 0) {

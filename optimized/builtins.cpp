@@ -12,6 +12,12 @@
 namespace attncheck {
 namespace {
 
+Names every_form() {
+  Names names = page_tables();
+  std::ranges::copy(specialty_names(), std::back_inserter(names));
+  return names;
+}
+
 ImplementationPtr on_cpu(std::string name, std::string summary, KernelTable kernels,
                          KernelTable with_gradients = {}, Names asks_for = {}) {
   return make_implementation({.name = std::move(name),
@@ -27,7 +33,7 @@ ImplementationPtr on_cpu(std::string name, std::string summary, KernelTable kern
 const std::vector<ImplementationPtr>& builtin_implementations() {
   static const std::vector<ImplementationPtr> implementations = {
       on_cpu("loop", "plain scalar loops and recurrences", loop::kernels(),
-             loop::kernels_with_gradients(), page_tables()),
+             loop::kernels_with_gradients(), every_form()),
       on_cpu("eigen", "the whole-matrix form, on Eigen", eigen::kernels()),
       on_cpu("simd", "the tuned CPU kernels: tiled, vectorized and threaded", simd::kernels(),
              simd::kernels_with_gradients(), page_tables()),

@@ -47,6 +47,7 @@ attncheck_library(properties
     gate/plan.cpp
     gate/schedule.cpp
     gate/shrink.cpp
+    gate/specialties.cpp
     gate/verdict.cpp
     generators/capacity.cpp
     generators/dim_rules.cpp
@@ -71,6 +72,8 @@ attncheck_library(properties
     variants/softmax_probes.cpp
     variants/softmax_shapes.cpp
     variants/softmax_sizes.cpp
+    variants/softmax_specialties.cpp
+    variants/softmax_specialty_readings.cpp
     variants/suite.cpp
   PUBLIC attncheck_judge
   PRIVATE rapidcheck)

@@ -203,7 +203,8 @@ ImplementationPtr reference_implementation() {
   return make_implementation({.name = "reference",
                               .summary = "the oracle: each formula in 50 digits, or wider than the "
                                          "candidate where that is too slow",
-                              .contract = Contract::strict()},
+                              .contract = Contract::strict(),
+                              .asks_for = specialty_names()},
                              kernels, kernels);
 }
 

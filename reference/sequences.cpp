@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/key_selection.h"
 #include "reference/budgets/error_model.h"
 
 namespace attncheck::reference {
@@ -20,7 +21,8 @@ void resize_to_sequence(Problem& problem, std::vector<TensorSpec>& specs) {
   for (TensorSpec& spec : specs) {
     std::ranges::replace(spec.axes, std::string("N"), std::string("B"));
     for (size_t axis = 0; axis < spec.axes.size(); ++axis) {
-      spec.shape[axis] = problem.dim(spec.axes[axis]);
+      const bool is_shared = spec.broadcasts && spec.shape[axis] == 1;
+      spec.shape[axis] = is_shared ? 1 : problem.dim(spec.axes[axis]);
     }
   }
 }
@@ -47,6 +49,12 @@ Sequence cut_sequence(const Problem& packed, int64_t index, Range queries, Range
   problem.inputs.clear();
   for (const TensorSpec& spec : problem.input_specs) {
     problem.inputs[spec.name] = sequence.share_of(spec, packed.input(spec.name));
+  }
+  if (const Tensor* blocks = problem.find("block_mask")) {
+    const BlockShape block = block_shape_in(problem.params);
+    problem.inputs["block_mask"] = blocks_within(*blocks, block, queries.size(), keys.size());
+    problem.dims["Mq"] = block.rows_for(queries.size());
+    problem.dims["Mk"] = block.columns_for(keys.size());
   }
   resize_to_sequence(problem, problem.input_specs);
   resize_to_sequence(problem, problem.output_specs);

@@ -23,7 +23,13 @@ bool is_backward(const Implementation& kernel) {
 
 // So are these kernels' plain forms.
 bool is_presented(const Implementation& kernel) {
-  return !kernel.traits().asks_for.empty();
+  const auto is_form = [](const std::string& name) { return !contains(specialty_names(), name); };
+  return std::ranges::any_of(kernel.traits().asks_for, is_form);
+}
+
+// And these kernels' cases without a specialty.
+bool is_specialist(const Implementation& kernel) {
+  return !kernel.traits().asks_for.empty() && !is_presented(kernel);
 }
 
 struct Roster {
@@ -45,7 +51,8 @@ Roster select_kernels(const GateOptions& options, const Names& only) {
         !dtypes.empty()) {
       roster.candidates.push_back({fault.implementation, fault.implementation->traits().contract,
                                    dtypes, fault.required, is_backward(*fault.implementation),
-                                   is_presented(*fault.implementation)});
+                                   is_presented(*fault.implementation),
+                                   is_specialist(*fault.implementation)});
       roster.faults.push_back(&fault);
     }
   }
@@ -62,7 +69,8 @@ Roster select_kernels(const GateOptions& options, const Names& only) {
                                    {DType::f32, DType::f16, DType::bf16},
                                    promises,
                                    is_backward(*control),
-                                   is_presented(*control)});
+                                   is_presented(*control),
+                                   is_specialist(*control)});
     }
   }
   for (const std::string& name : only) {

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/hash.h"
+#include "core/key_selection.h"
 #include "core/presentations/page_pools.h"
 
 namespace attncheck {
@@ -58,6 +59,18 @@ int64_t padded_length(const Case& given, const PageTable& table) {
     const auto found = given.inputs.find(name);
     if (found != given.inputs.end() && found->second.rank() > 0 && found->second.dim(-1) > 1) {
       keys = std::max(keys, found->second.dim(-1));
+    }
+  }
+  const auto blocks = given.inputs.find("block_mask");
+  if (blocks != given.inputs.end() && blocks->second.rank() > 0 && blocks->second.dim(-1) > 1) {
+    // As far as the table reaches. A wider one then has the wrong shape.
+    const int64_t before_last = blocks->second.dim(-1) - 1;
+    const int64_t size = block_shape_in(given.params).keys;
+    const auto rows = given.inputs.find(kBlockTable);
+    const int64_t pages =
+        rows != given.inputs.end() ? rows->second.dim(-1) : pages_for(keys, table.page_size);
+    if (before_last <= (pages * table.page_size - 1) / size) {
+      keys = std::max(keys, before_last * size + 1);
     }
   }
   return keys;

@@ -39,6 +39,15 @@ std::optional<std::vector<double>> declare_offsets(Binder& binder, const std::st
 // Declares cu_seqlens along L. Returns the dimension that counts the states: N if packed, else B.
 std::string declare_sequences(Binder& binder);
 
+// How many queries meet how many keys, in each batch item or packed sequence. One pair may stand
+// for all batch items.
+using Extents = std::vector<std::pair<double, double>>;
+// Softmax's `indices` and `block_mask`.
+void declare_key_selection(Binder& binder, const Extents& extents);
+// Returns whether the case has `alibi_slopes`.
+bool declare_slopes(Binder& binder);
+std::vector<Specialty> softmax_specialties();
+
 // These three expect the dimension C to be bound.
 void declare_swiglu_weights(Binder& binder, const std::string& prefix);
 void declare_fractal_weights(Binder& binder, const std::string& prefix, const Params& params);

@@ -1,14 +1,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/key_selection.h"
 #include "core/presentations/paged_cache.h"
 #include "core/schemas/schemas.h"
 
 namespace attncheck::schemas {
 namespace {
-
-// How many queries meet how many keys, in each batch item or packed sequence.
-using Extents = std::vector<std::pair<double, double>>;
 
 Extents declare_key_counts(Binder& binder) {
   const auto queries = static_cast<double>(binder.dim("Lq"));
@@ -70,7 +68,8 @@ void resolve_align(Binder& binder, const Extents& extents, bool has_alibi) {
     return;
   }
   const bool uses_positions = params.flag("causal") || params.is_set("window_left") ||
-                              params.is_set("window_right") || has_alibi;
+                              params.is_set("window_right") || params.is_set("attention_chunk") ||
+                              has_alibi;
   for (const auto& [queries, keys] : extents) {
     if (uses_positions && queries != keys) {
       refuse(
@@ -96,8 +95,10 @@ void declare_softmax(Binder& binder) {
   binder.optional_broadcast("mask");
   declare_bias(binder);
   binder.optional("sinks");
-  const bool has_alibi = binder.optional("alibi_slopes") != nullptr;
-  resolve_align(binder, packed ? *packed : declare_key_counts(binder), has_alibi);
+  const bool has_alibi = declare_slopes(binder);
+  const Extents extents = packed ? *packed : declare_key_counts(binder);
+  declare_key_selection(binder, extents);
+  resolve_align(binder, extents, has_alibi);
   if (!binder.params().is_set("scale")) {
     binder.resolve(binder.params().with_real("scale", 1 / std::sqrt(binder.dim("D"))));
   }
@@ -120,15 +121,23 @@ Variant softmax() {
   return {
       .name = "softmax",
       .summary = "softmax attention: masks, windows, bias, softcap, sinks, grouped heads",
-      .params = {scale_param("null"),
-                 causal_param("false"),
-                 {"window_left", Kind::count, "null"},
-                 {"window_right", Kind::count, "null"},
-                 {"softcap", Kind::non_negative, "0"},
-                 {"align", Kind::word, "null", {"top_left", "bottom_right"}},
-                 {"lse_base", Kind::word, R"("e")", {"e", "2"}},
-                 {"lse_empty", Kind::word, R"("-inf")", {"-inf", "inf"}},
-                 {"empty_rows", Kind::word, R"("zero")", {"zero", "any"}, /*only_judges=*/true}},
+      .params =
+          {scale_param("null"),
+           causal_param("false"),
+           {"window_left", Kind::count, "null"},
+           {"window_right", Kind::count, "null"},
+           {"softcap", Kind::non_negative, "0"},
+           {"align", Kind::word, "null", {"top_left", "bottom_right"}},
+           {"lse_base", Kind::word, R"("e")", {"e", "2"}},
+           {"lse_empty", Kind::word, R"("-inf")", {"-inf", "inf"}},
+           {.name = "attention_chunk",
+            .kind = Kind::positive_count,
+            .default_value = "null",
+            .other_names = {"attention_chunk_size"},
+            .on_request = true},
+           block_size_param(),
+           {.name = "lse_sinks", .kind = Kind::flag, .default_value = "true", .on_request = true},
+           {"empty_rows", Kind::word, R"("zero")", {"zero", "any"}, /*only_judges=*/true}},
       .dims = {{"B", Counts::batch_items, {independent}},
                {"N", Counts::sequences},
                {"N+1", Counts::sequences, {derived}},
@@ -138,28 +147,38 @@ Variant softmax() {
                {"Lk", Counts::keys, {causal, attended}},
                {"D", Counts::channels},
                {"Dv", Counts::channels},
+               {"K", Counts::entries},
+               {"Mq", Counts::blocks, {derived}},
+               {"Mk", Counts::blocks, {derived}},
                {"P", Counts::pages},
                {"S", Counts::slots},
                {"M", Counts::pages},
                {"entries", Counts::pages, {derived}}},
-      .inputs = {queries({"B", "Hq", "Lq", "D"}),
-                 or_pool(keys({"B", "Hkv", "Lk", "D"}), "k_cache"),
-                 or_pool(values({"B", "Hkv", "Lk", "Dv"}), "v_cache"),
-                 sequence_offsets(),
-                 {.name = "cu_seqlens_k",
-                  .axes = {"N+1"},
-                  .role = TensorRole::index,
-                  .other_names = {"cu_seqlens_kv"}},
-                 // It has no other names: libraries disagree on what true means in an `attn_mask`.
-                 {"mask", scores, TensorRole::mask},
-                 {"bias", scores},
-                 {"sinks", {"Hq"}, TensorRole::wide},
-                 {"alibi_slopes", {"Hq"}, TensorRole::wide},
-                 index("kv_len", {"B"}, {"cache_seqlens", "seqused_k", "seq_lens"}),
-                 index("block_table", {"N", "M"}, {"block_tables", "page_table"}),
-                 index("kv_indptr", {"N+1"}, {"paged_kv_indptr"}),
-                 index("kv_indices", {"entries"}, {"paged_kv_indices"}),
-                 index("kv_last_page_len", {"N"}, {"paged_kv_last_page_len"})},
+      .inputs =
+          {queries({"B", "Hq", "Lq", "D"}),
+           or_pool(keys({"B", "Hkv", "Lk", "D"}), "k_cache"),
+           or_pool(values({"B", "Hkv", "Lk", "Dv"}), "v_cache"),
+           sequence_offsets(),
+           {.name = "cu_seqlens_k",
+            .axes = {"N+1"},
+            .role = TensorRole::index,
+            .other_names = {"cu_seqlens_kv"}},
+           // It has no other names: libraries disagree on what true means in an `attn_mask`.
+           {"mask", scores, TensorRole::mask},
+           {"bias", scores},
+           {"sinks", {"Hq"}, TensorRole::wide},
+           {"alibi_slopes", {"Hq"}, TensorRole::wide},
+           {.name = "indices",
+            .axes = {"B", "Lq", "K"},
+            .role = TensorRole::index,
+            .traits = {TensorTrait::lists_keys, TensorTrait::on_request},
+            .other_names = {"topk_indices"}},
+           {"block_mask", {"B", "Hq", "Mq", "Mk"}, TensorRole::mask, {TensorTrait::on_request}},
+           index("kv_len", {"B"}, {"cache_seqlens", "seqused_k", "seq_lens"}),
+           index("block_table", {"N", "M"}, {"block_tables", "page_table"}),
+           index("kv_indptr", {"N+1"}, {"paged_kv_indptr"}),
+           index("kv_indices", {"entries"}, {"paged_kv_indices"}),
+           index("kv_last_page_len", {"N"}, {"paged_kv_last_page_len"})},
       .outputs = {result({"B", "Hq", "Lq", "Dv"}, {follows_layout}),
                   {.name = "lse",
                    .axes = {"B", "Hq", "Lq"},
@@ -177,7 +196,8 @@ Variant softmax() {
                  {"unused-entries"},
                  {"scale-sign"},
                  {"hidden-bits"}},
-      .presentations = {&paged_cache()}};
+      .presentations = {&paged_cache()},
+      .specialties = softmax_specialties()};
 }
 
 }  // namespace attncheck::schemas

@@ -26,6 +26,7 @@ struct Design {
   std::vector<DType> not_in = {};  // types whose range or precision it does not suit
   std::string promise = {};        // an optional promise that it relies on
   bool gradients = false;          // it holds `grad_out`
+  std::string specialty = {};      // a suite has it only if --always or --param names this
 };
 
 inline constexpr const char* kHiddenNan = "hidden-nan";
@@ -55,6 +56,10 @@ const std::vector<Family>& all_families();
 // Adds the offsets that a design with a size for N chooses. Returns the dimension that counts the
 // states: N if it is packed, else B.
 std::string draw_sequences(Sketch& sketch);
+
+// Softmax's `indices` and `block_mask`, and the designs for all of its specialties.
+void draw_key_selection(Sketch& sketch);
+Family with_specialty_designs(Family softmax);
 
 // Repeats some of the family's designs with gradients.
 Family with_gradient_designs(Family family);

@@ -120,6 +120,11 @@ Problem Sketch::finish() const {
   Case resolved = case_;
   const Problem forward = validate(case_);
   resolved.params = forward.params;
+  for (const ParamSpec& spec : forward.variant->params) {
+    if (spec.on_request && !case_.params.has(spec.name)) {
+      resolved.params = resolved.params.without(spec.name);
+    }
+  }
   if (design_.gradients) {
     const auto own = std::ranges::find(design_.choices, kGradOut, &Choice::tensor);
     resolved.inputs[kGradOut] =

@@ -18,8 +18,9 @@ void draw_softmax(Sketch& sketch) {
   sketch.add_optional("bias", {"B", "Hq", "Lq", "Lk"});
   sketch.add_optional("kv_len", {"B"}, TensorRole::index);
   sketch.add_optional("sinks", {"Hq"}, TensorRole::wide);
-  sketch.add_optional("alibi_slopes", {"Hq"}, TensorRole::wide);
   draw_sequences(sketch);
+  sketch.add_optional("alibi_slopes", {"Hq"}, TensorRole::wide);
+  draw_key_selection(sketch);
 }
 
 // Under the default scale, a key's score is `score` for every query. The factor 16 in q keeps
@@ -322,7 +323,7 @@ Family softmax_family() {
                            {"everything", "options that are wrong only together"}};
   family.values = "v";
   family.has_huge_gradients = true;
-  return family;
+  return with_specialty_designs(family);
 }
 
 }  // namespace attncheck::golden

@@ -14,6 +14,9 @@ class OptionGradients {
       : slopes(size_of(problem, "alibi_slopes")),
         sinks(size_of(problem, "sinks")),
         bias(size_of(problem, "bias")) {
+    if (!slopes.empty() && problem.input("alibi_slopes").rank() == 2) {
+      slope_step_ = problem.dim("Hq");
+    }
     if (const Tensor* tensor = problem.find("bias")) {
       const Shape strides = row_major_strides(tensor->shape());
       for (int axis = 0; axis < tensor->rank(); ++axis) {
@@ -31,7 +34,7 @@ class OptionGradients {
       bias[b * steps_[0] + h * steps_[1] + query * steps_[2] + key * steps_[3]] += gradient;
     }
     if (!slopes.empty()) {
-      slopes[h] -= gradient * static_cast<T>(distance);
+      slopes[b * slope_step_ + h] -= gradient * static_cast<T>(distance);
     }
   }
 
@@ -58,6 +61,7 @@ class OptionGradients {
   }
 
   int64_t steps_[4] = {};
+  int64_t slope_step_ = 0;
 };
 
 }  // namespace attncheck

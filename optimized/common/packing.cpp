@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/key_selection.h"
 #include "optimized/common/sequences.h"
 
 namespace attncheck {
@@ -24,7 +25,8 @@ Starts starts_of(const Problem& problem) {
 std::optional<Tensor> own_part(const Starts& starts, int64_t index, const TensorSpec& spec,
                                const Tensor& tensor) {
   for (int axis = 0; axis < tensor.rank(); ++axis) {
-    if (const auto found = starts.find(spec.axes[axis]); found != starts.end()) {
+    const bool is_shared = spec.broadcasts && spec.shape[axis] == 1;
+    if (const auto found = starts.find(spec.axes[axis]); found != starts.end() && !is_shared) {
       return tensor.slice(axis, static_cast<int64_t>(found->second[index]),
                           static_cast<int64_t>(found->second[index + 1]));
     }
@@ -40,6 +42,7 @@ Problem one_sequence(const Problem& packed, const Starts& starts, int64_t index)
       alone.inputs[spec.name] = own_part(starts, index, spec, tensor).value_or(tensor);
     }
   }
+  fit_selection(alone);
   return validate(alone);
 }
 

@@ -78,6 +78,7 @@ class DeviceImplementation final : public Implementation {
       return {Status::unsupported, "the CUDA kernels take f32, f16 and bf16, not f64"};
     }
     try {
+      require_asked_for(traits(), problem);
       const std::unique_ptr<Device> device = open_device_();
       double seconds = 0;
       by_sequence([&](const Problem& sequence, const TensorMap& results) {

@@ -13,6 +13,16 @@ namespace {
 template <class T>
 constexpr T kMinusInfinity = -std::numeric_limits<T>::infinity();
 
+template <class T>
+T log_sum_exp(const std::vector<T>& scores) {
+  const T highest = std::ranges::max(scores);
+  T total = 0;
+  for (const T score : scores) {
+    total += std::exp(score - highest);
+  }
+  return highest + std::log(total);
+}
+
 // One head of one sequence, in each tensor that has a row for each query.
 struct QueryViews {
   Tensor q;
@@ -92,8 +102,7 @@ T SoftmaxHead<T>::score_slope(T product) const {
 template <class T>
 std::vector<int64_t> SoftmaxHead<T>::visible_keys(int64_t query) const {
   std::vector<int64_t> keys;
-  keys.reserve(key_count);
-  for (int64_t key = 0; key < key_count; ++key) {
+  for (const int64_t key : selection.keys_for(query, position(query), key_count)) {
     const int64_t ahead = key - position(query);
     const bool hidden =
         (options.causal && ahead > 0) || (options.window_right && ahead > *options.window_right) ||
@@ -112,7 +121,8 @@ T SoftmaxHead<T>::attend(int64_t query, const T* q, const Rows& k, const Rows& v
   const T lse_unit = options.lse_base_2 ? std::numbers::ln2_v<T> : 1;
   const std::vector<int64_t> keys = visible_keys(query);
   if (keys.empty()) {
-    return sink == kMinusInfinity<T> ? static_cast<T>(options.lse_empty) : sink / lse_unit;
+    return sink == kMinusInfinity<T> || !lse_has_sink ? static_cast<T>(options.lse_empty)
+                                                      : sink / lse_unit;
   }
   std::vector<T> scores(keys.size());
   T highest = sink;
@@ -129,7 +139,7 @@ T SoftmaxHead<T>::attend(int64_t query, const T* q, const Rows& k, const Rows& v
   for (int64_t channel = 0; channel < v.columns; ++channel) {
     out[channel] /= total;
   }
-  return (highest + std::log(total)) / lse_unit;
+  return (lse_has_sink ? highest + std::log(total) : log_sum_exp(scores)) / lse_unit;
 }
 
 template struct SoftmaxHead<float>;

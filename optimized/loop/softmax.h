@@ -6,6 +6,7 @@
 #include "optimized/common/options.h"
 #include "optimized/common/sequences.h"
 #include "optimized/loop/grid.h"
+#include "optimized/loop/selection.h"
 
 namespace attncheck::loop {
 
@@ -19,6 +20,8 @@ struct SoftmaxHead {
   Plane<T> bias;
   T slope = 0;
   T sink = -std::numeric_limits<T>::infinity();
+  HeadSelection selection = {};
+  bool lse_has_sink = true;
 
   int64_t position(int64_t query) const;
   std::vector<int64_t> visible_keys(int64_t query) const;
@@ -43,7 +46,9 @@ class SoftmaxHeads {
         mask_(problem.find("mask")),
         bias_(problem.find("bias")),
         slopes_(values_or<T>(problem.find("alibi_slopes"), problem.dim("Hq"), 0)),
-        sinks_(values_or<T>(problem.find("sinks"), problem.dim("Hq"), -INFINITY)) {}
+        sinks_(values_or<T>(problem.find("sinks"), problem.dim("Hq"), -INFINITY)),
+        selection_(problem),
+        lse_has_sink_(problem.params.flag("lse_sinks")) {}
 
   const std::vector<SoftmaxSequence>& sequences() const { return sequences_; }
 
@@ -54,8 +59,10 @@ class SoftmaxHeads {
             .key_count = sequence.keys,
             .mask = mask_.at(sequence.item, h),
             .bias = bias_.at(sequence.item, h),
-            .slope = slopes_[h],
-            .sink = sinks_[h]};
+            .slope = slopes_[slopes_.size() > sinks_.size() ? n * std::ssize(sinks_) + h : h],
+            .sink = sinks_[h],
+            .selection = selection_.at(sequence, n, h),
+            .lse_has_sink = lse_has_sink_};
   }
 
  private:
@@ -65,6 +72,8 @@ class SoftmaxHeads {
   Planes<T> bias_;
   std::vector<T> slopes_;
   std::vector<T> sinks_;
+  Selection selection_;
+  bool lse_has_sink_;
 };
 
 }  // namespace attncheck::loop

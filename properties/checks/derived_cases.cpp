@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "core/key_selection.h"
 #include "core/slicing.h"
 
 namespace attncheck {
@@ -14,7 +15,8 @@ bool holds_offsets(const TensorSpec& spec) {
 }
 
 // Backwards, which keeps rows whole, and halved, which changes even a single number.
-Tensor other_contents(const TensorSpec& spec, const Tensor& tensor) {
+// The keys of a list have to stay distinct, and are not halved.
+Tensor other_contents(const TensorSpec& spec, const Tensor& tensor, bool lists_keys) {
   std::vector<double> values = tensor.values();
   const double total = values.empty() ? 0 : values.back();
   std::ranges::reverse(values);
@@ -22,7 +24,7 @@ Tensor other_contents(const TensorSpec& spec, const Tensor& tensor) {
     if (holds_offsets(spec)) {
       value = total - value;
     } else if (spec.role == TensorRole::index) {
-      value = std::floor(value / 2);
+      value = lists_keys ? value : std::floor(value / 2);
     } else if (spec.role != TensorRole::mask) {
       value /= 2;
     }
@@ -43,14 +45,17 @@ Problem with_new_contents(const Problem& problem, const Limits& limits,
                           const std::function<bool(const TensorSpec&)>& chosen) {
   Problem values_only = problem;
   Case all = problem.to_case();
+  const Names lists = problem.variant->inputs_that_are(TensorTrait::lists_keys);
   for (const TensorSpec& spec : problem.input_specs) {
     if (chosen(spec)) {
-      all.inputs[spec.name] = other_contents(spec, problem.input(spec.name));
+      all.inputs[spec.name] =
+          other_contents(spec, problem.input(spec.name), contains(lists, spec.name));
     }
     if (spec.role != TensorRole::index) {
       values_only.inputs[spec.name] = all.inputs.at(spec.name);
     }
   }
+  fit_selection(all);
   // Other lengths may need a parameter that the case lacks.
   return if_allowed(all, limits).value_or(values_only);
 }
@@ -75,6 +80,9 @@ std::optional<Problem> cut_to(const Problem& problem, const Names& dims, int64_t
       count = std::min<double>(count, smaller.inputs.at("k").dim(2));
     }
     smaller.inputs["kv_len"] = Tensor::from_values(lengths->dtype(), {std::ssize(counts)}, counts);
+  }
+  if (problem.find("cu_seqlens") == nullptr) {
+    fit_selection(smaller);
   }
   const auto cut = cuts ? if_allowed(smaller, limits) : std::nullopt;
   // A dimension that no axis is named after stays as it was.

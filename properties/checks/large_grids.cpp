@@ -181,7 +181,7 @@ class GridPlanner {
         block.find("positions") != nullptr) {
       return block;
     }
-    Case free = without_inputs(block, {"alibi_slopes"});
+    Case free = without_inputs(block, {"alibi_slopes", "block_mask"});
     if (contains(block.absent, "positions")) {
       free.inputs["positions"] = Tensor::zeros(DType::i64, {block.dim("B"), block.dim("L")});
       free.inputs["positions"].fill(static_cast<double>(block.dim("L")));
@@ -190,7 +190,8 @@ class GridPlanner {
     if (!block.dims.contains("Lq")) {
       return std::nullopt;
     }
-    free.params = free.params.with_flag("causal", false)
+    free.params = free.params.without("attention_chunk")
+                      .with_flag("causal", false)
                       .with_integer("window_left", std::nullopt)
                       .with_integer("window_right", std::nullopt);
     return if_allowed(free, limits_);

@@ -43,6 +43,9 @@ Change change_one_parameter(const Subject& subject, const Problem& last) {
   std::vector<ParamSpec> specs = last.variant->params;
   std::erase_if(specs, [&](const ParamSpec& spec) {
     const bool is_real = spec.kind == ParamSpec::Kind::real && last.params.is_set(spec.name);
+    if (spec.on_request && !last.given.is_set(spec.name)) {
+      return true;
+    }
     return spec.kind != ParamSpec::Kind::flag && !(is_real && last.params.real(spec.name) != 0);
   });
   if (specs.empty()) {

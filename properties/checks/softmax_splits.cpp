@@ -5,6 +5,7 @@
 #include <numbers>
 #include <set>
 
+#include "core/key_selection.h"
 #include "properties/checks/state_carry.h"
 #include "properties/variants/suite.h"
 #include "reference/empty_rows.h"
@@ -13,9 +14,35 @@
 namespace attncheck {
 namespace {
 
-// The same keys without causal, windows or a corner.
+// The same keys without causal, windows, chunks or a corner.
 Params without_geometry(const Params& params) {
-  return params.without("causal").without("window_left").without("window_right");
+  return params.without("causal")
+      .without("window_left")
+      .without("window_right")
+      .without("attention_chunk");
+}
+
+// Blocks count from the first key, so with those the range has to start there.
+void cut_keys(const Problem& whole, Range keys, Case& part) {
+  slice_inputs(whole, "Lk", keys, part.inputs);
+  if (whole.find("indices") != nullptr) {
+    part.inputs["indices"] = lists_within(part.inputs.at("indices"), keys);
+  }
+  fit_selection(part);
+}
+
+void cut_query(const Problem& whole, int64_t query, Case& part) {
+  slice_inputs(whole, "Lq", {query, query + 1}, part.inputs);
+  if (const Tensor* blocks = whole.find("block_mask")) {
+    const int64_t row = query / block_shape_in(whole.params).queries;
+    part.inputs["block_mask"] =
+        slice_along(whole.input_spec("block_mask"), *blocks, "Mq", {row, row + 1});
+  }
+}
+
+// Whether nothing depends on how far a key is from the first.
+bool keys_may_move(const Problem& whole) {
+  return whole.find("alibi_slopes") == nullptr && whole.find("block_mask") == nullptr;
 }
 
 // One query as a decoder would send it: as the last token, or with just the keys that it sees.
@@ -23,8 +50,8 @@ std::vector<Problem> decode_steps(const Problem& whole, int64_t query) {
   const auto step = [&](Range keys, const Params& params) {
     Case single = whole.to_case();
     single.params = params;
-    slice_inputs(whole, "Lq", {query, query + 1}, single.inputs);
-    slice_inputs(whole, "Lk", keys, single.inputs);
+    cut_query(whole, query, single);
+    cut_keys(whole, keys, single);
     return validate(single);
   };
   const int64_t position = query_position(whole, 0, query);
@@ -32,7 +59,7 @@ std::vector<Problem> decode_steps(const Problem& whole, int64_t query) {
   if (whole.params.flag("causal") && position >= 0 && position < whole.dim("Lk")) {
     steps.push_back(step({0, position + 1}, whole.given.with_word("align", "bottom_right")));
   }
-  if (whole.find("alibi_slopes") == nullptr) {
+  if (keys_may_move(whole)) {
     steps.push_back(step(keys_in_reach(whole, 0, query), without_geometry(whole.given)));
   }
   return steps;
@@ -60,7 +87,8 @@ Case with_geometry_as_mask(const Problem& whole) {
   Case flat = whole.to_case();
   flat.params = without_geometry(whole.given);
   const Params& params = whole.params;
-  if (!params.flag("causal") && !params.is_set("window_left") && !params.is_set("window_right")) {
+  if (!params.flag("causal") && !params.is_set("window_left") && !params.is_set("window_right") &&
+      !params.is_set("attention_chunk")) {
     return flat;
   }
   const Shape shape = {whole.dim("B"), whole.dim("Hq"), whole.dim("Lq"), whole.dim("Lk")};
@@ -81,7 +109,7 @@ std::vector<Problem> key_splits(const Problem& whole, const std::vector<Range>& 
   std::vector<Problem> splits;
   for (const Range chunk : chunks) {
     Case split = flat.to_case();
-    slice_inputs(flat, "Lk", chunk, split.inputs);
+    cut_keys(flat, chunk, split);
     if (!splits.empty()) {
       split.inputs.erase("sinks");
     }
@@ -170,7 +198,8 @@ Check softmax_state_carry(Subject& subject) {
     steps[query] = decode_steps(whole, query);
   }
   const std::vector<Range> chunks = draw_chunks(subject, "Lk");
-  const bool can_split = chunks.size() > 1 && whole.find("alibi_slopes") == nullptr;
+  const bool lse_weighs_all = whole.find("sinks") == nullptr || whole.params.flag("lse_sinks");
+  const bool can_split = chunks.size() > 1 && keys_may_move(whole) && lse_weighs_all;
   const std::vector<Problem> splits =
       can_split ? key_splits(whole, chunks) : std::vector<Problem>();
   const std::string when =

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "properties/diagnosis/hypotheses.h"
+#include "properties/variants/softmax_specialties.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
@@ -32,8 +33,7 @@ std::vector<VisibleKey> visible_keys(const Problem& problem, const Shape& row) {
   const std::vector<double> bias = problem.find("bias")
                                        ? of_row(problem.input("bias").broadcast_to(scores))
                                        : std::vector<double>(scores[3]);
-  const Tensor* slopes = problem.find("alibi_slopes");
-  const double slope = slopes ? slopes->at({row[1]}) : 0;
+  const double slope = suites::slope_of(problem, row);
   const double scale = problem.params.real("scale");
   const double cap = problem.params.real("softcap");
   const int64_t position = query_position(problem, row[0], row[2]);
@@ -92,7 +92,7 @@ std::vector<Hypothesis> shifted_lse_readings(const Evidence& evidence) {
       const Shape row = evidence.errors.index_of(i);
       const int64_t origin = from_last_key ? part.dim("Lk") - 1 : 0;
       const auto position = static_cast<double>(query_position(problem, row[0], row[2]) - origin);
-      values[i] -= base * slopes->at({row[1]}) * position;
+      values[i] -= base * suites::slope_of(problem, row) * position;
     }
     const std::string text =
         from_last_key

@@ -2,10 +2,14 @@
 
 #include <algorithm>
 
+#include "properties/gate/specialties.h"
 #include "properties/variants/parts.h"
 
 namespace attncheck {
 namespace {
+
+// That leaves a side batch of softmax over three rounds of every probe and property.
+constexpr int64_t kSideBatchDivisor = 3;
 
 bool is_ruled_out(const Extra& extra, const Limits& limits, const Names& optional) {
   const auto is_ruled_out_edge = [&](const Preference& preference) {
@@ -14,7 +18,8 @@ bool is_ruled_out(const Extra& extra, const Limits& limits, const Names& optiona
   const std::string_view first = extra.preferred.begin()->name;
   const Preference* packs = extra.preferred.find("cu_seqlens");
   const auto is_lacking = [&](std::string_view name) {
-    return contains(optional, name) && !limits.accepts(name) && !limits.params.has(name);
+    return contains(optional, name) && !limits.accepts(name) && !limits.params.has(name) &&
+           !contains(limits.specialties, name);
   };
   return is_lacking(first) || (packs != nullptr && is_lacking(packs->name)) ||
          std::ranges::any_of(extra.preferred, is_ruled_out_edge);
@@ -63,6 +68,14 @@ std::vector<Recipe> extras_for(const Schedule& schedule, const Limits& limits,
     }
   };
   std::vector<Recipe> shapes;
+  Extras special = gradients ? suite.specialty_shapes_with_gradients : suite.specialty_shapes;
+  std::erase_if(special, [&](const Extra& extra) {
+    return !contains(limits.specialties, extra.preferred.begin()->name);
+  });
+  add(special, Size::large, true, shapes);
+  if (is_side_batch(limits)) {
+    return shapes;
+  }
   if (suite.shapes_within != nullptr) {
     add(suite.shapes_within(limits), Size::large, true, shapes);
   }
@@ -79,7 +92,7 @@ CaseList::CaseList(Schedule schedule, DType dtype, const Supplement& supplement,
                    std::optional<int64_t> cases)
     : schedule_(std::move(schedule)),
       dtype_(dtype),
-      rounds_(schedule_.default_cases(dtype)),
+      rounds_(schedule_.default_cases(dtype) / (supplement.is_side_batch ? kSideBatchDivisor : 1)),
       extras_(supplement.extras),
       extra_count_(std::ssize(extras_)) {
   if (!cases) {

@@ -14,7 +14,8 @@ namespace attncheck {
 struct Supplement {
   std::vector<Recipe> extras = {};
   std::vector<NamedSize> sizes = {};
-  Names promises = {};  // that are required
+  Names promises = {};         // that are required
+  bool is_side_batch = false;  // it has fewer rounds
 };
 
 // The real shapes and edges that the limits leave. `optional` are the variant's optional tensors

@@ -80,6 +80,11 @@ Names optional_arguments(const Problem& example) {
       names.push_back(spec.name);
     }
   }
+  for (const Specialty& specialty : example.variant->specialties) {
+    if (!contains(names, specialty.name)) {
+      names.push_back(specialty.name);
+    }
+  }
   // Weights of a layer, which come together.
   std::erase_if(names, [](const std::string& name) { return name.find('.') != std::string::npos; });
   return names;

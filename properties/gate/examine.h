@@ -15,6 +15,7 @@ struct Candidate {
   Names required = {};             // optional promises that fail the gate
   bool gradients_only = false;
   bool presented_only = false;
+  bool specialties_only = false;
 
   const std::string& name() const { return implementation->name(); }
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "properties/gate/schedule.h"
+#include "properties/gate/specialties.h"
 #include "properties/presentations/presentation_suite.h"
 
 namespace attncheck {
@@ -18,7 +19,8 @@ class SizeFinder {
 
   void add(const DimRules::Bound& bound, bool required) {
     const bool is_idle =
-        limits_.offered.empty() && contains(presentation_dims(variant_), bound.dim);
+        (limits_.offered.empty() && contains(presentation_dims(variant_), bound.dim)) ||
+        contains(of_undrawn_specialties(variant_, limits_), bound.dim);
     if (!contains(variant_.dim_names(), bound.dim) || is_idle) {
       return;
     }

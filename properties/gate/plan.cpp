@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "properties/gate/coverage.h"
+#include "properties/gate/specialties.h"
 #include "properties/presentations/presentation_suite.h"
 #include "reports/coverage.h"
 
@@ -159,7 +160,10 @@ Limits with_needs(const Variant& variant, const std::vector<Candidate>& candidat
   for (const Candidate& candidate : candidates) {
     const Traits& traits = candidate.implementation->traits();
     for (const std::string& name : always) {
-      if (traits.arguments && !contains(*traits.arguments, name) && !limits.params.has(name)) {
+      const Specialty* specialty = variant.find_specialty(name);
+      const std::string& argument = specialty != nullptr ? specialty->arguments[0] : name;
+      if (traits.arguments && !contains(*traits.arguments, argument) &&
+          !limits.params.has(argument)) {
         refuse("--always {}: {} does not take it", name, traits.name);
       }
     }
@@ -197,6 +201,8 @@ std::vector<Topic> topics_of(const Supplement& supplement, const Variant& varian
     return contains(presentation_tensors(variant), name) ? !contains(limits.offered, name)
                                                          : contains(limits.only_presented, name);
   });
+  const Names undrawn = of_undrawn_specialties(variant, limits);
+  std::erase_if(optional, [&](const std::string& name) { return contains(undrawn, name); });
   std::vector<Topic> topics;
   topics.reserve(supplement.sizes.size());
   for (const NamedSize& named : supplement.sizes) {
@@ -241,6 +247,7 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
     Limits limits{options.dims, params_for(*variant, options.params), common_arguments(candidates),
                   options.large, ruled_out(*variant, candidates, options)};
     limits = options.model ? narrowed_to(*options.model, *variant, limits) : limits;
+    limits = with_specialties(*variant, candidates, options.always, limits);
     const Limits forward = with_needs(*variant, candidates, options.always, limits);
     const auto is_needed = [&](const std::string& name) { return contains(options.always, name); };
     const bool has_plain_form = std::ranges::none_of(forward.offered, is_needed);
@@ -265,8 +272,14 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
 
 void Plan::add_batches(const Variant& variant, const Limits& limits, const GateOptions& options,
                        bool gradients) {
+  if (is_side_batch(limits)) {
+    Limits without_any = limits;
+    without_any.specialties.clear();
+    add_batches(variant, without_any, options, gradients);
+  }
+  const uint64_t seed = is_side_batch(limits) ? mix(options.seed, "specialties") : options.seed;
   const auto schedule_of = [&](const Names& named) {
-    return Schedule(variant, named, limits.params, options.seed, gradients, limits.offered);
+    return Schedule(variant, named, limits.params, seed, gradients, limits.offered);
   };
   // The properties of --large have batches of their own.
   Names usual = options.properties;
@@ -298,7 +311,7 @@ void Plan::add_usual_batches(const Schedule& schedule, const Limits& limits,
   const Names optional = optional_arguments(example);
   const Supplement supplement{extras_for(schedule, limits, optional),
                               named_sizes(schedule.variant(), limits, schedule.has_gradients()),
-                              promises_};
+                              promises_, is_side_batch(limits)};
   const auto cases =
       options.cases ? std::optional(schedule.share_of(*options.cases)) : std::nullopt;
   for (const DType dtype : kFloatTypes) {
@@ -352,7 +365,11 @@ bool takes(const Candidate& candidate, const Batch& batch) {
   };
   const bool takes_its_form =
       offered.empty() ? !candidate.presented_only : std::ranges::any_of(offered, is_asked_for);
-  return takes_its_form &&
+  const bool takes_its_features =
+      is_side_batch(batch.limits)
+          ? std::ranges::any_of(batch.limits.specialties, is_asked_for)
+          : !candidate.specialties_only || !batch.limits.specialties.empty();
+  return takes_its_form && takes_its_features &&
          contains(batch.gradients ? traits.differentiates : traits.variants, batch.variant->name) &&
          (batch.gradients || !candidate.gradients_only) &&
          (candidate.dtypes.empty() || std::ranges::count(candidate.dtypes, batch.dtype) > 0);

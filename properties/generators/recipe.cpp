@@ -26,6 +26,9 @@ Names changed_params(const Problem& problem) {
 
 // A derived problem gets its subject's presentation when it is run, and with it those tensors.
 bool has_argument(const Problem& problem, const std::string& name, const Limits& limits) {
+  if (const Specialty* specialty = problem.variant->find_specialty(name)) {
+    return specialty->is_in(problem);
+  }
   const auto states_it = [&](const std::string& marker) {
     return contains(limits.needed, marker) &&
            contains(chosen_by(*problem.variant, marker).second, name);
@@ -78,6 +81,11 @@ Names features_of(const Problem& problem) {
   for (const TensorSpec& spec : problem.input_specs) {
     if (spec.optional) {
       features.push_back(spec.name);
+    }
+  }
+  for (const Specialty& specialty : problem.variant->specialties) {
+    if (specialty.is_in(problem) && !contains(specialty.arguments, specialty.name)) {
+      features.push_back(specialty.name);
     }
   }
   if (problem.has_gradients()) {

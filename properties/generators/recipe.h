@@ -45,6 +45,7 @@ struct Limits {
   Names needed = {};   // from --always: every case has these, also one that a property derives
   Names offered = {};  // the presentations that a case may have, by a spelling's first tensor
   Names only_presented = {};  // arguments that no kernel takes, but a presentation replaces
+  Names specialties = {};     // each case has one or more of these
 
   bool accepts(std::string_view argument) const;
 

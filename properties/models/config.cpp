@@ -102,6 +102,9 @@ class Config {
     if (family == "gemma2") {
       defaults["attn_logit_softcapping"] = 50;
     }
+    if (family == "llama4_text") {
+      defaults["attention_chunk_size"] = 8192;
+    }
     if (family == "falcon" || family == "gpt_bigcode") {
       defaults["multi_query"] = true;
     }
@@ -190,14 +193,31 @@ void set_window(ModelLayer& layer, const Config& config) {
   }
 }
 
+// Llama 4 has chunks in three layers of four.
+void set_chunk(ModelLayer& layer, const Config& config) {
+  const auto chunk = config.find_size({"attention_chunk_size"});
+  const Names types = config.words("layer_types");
+  if (chunk && (types.empty() || contains(types, "chunked_attention"))) {
+    layer.menus["attention_chunk"] = {"null", std::to_string(*chunk)};
+    layer.needs.emplace_back("attention_chunk");
+  } else if (config.keys_with({"attention_chunk"}).empty()) {
+    layer.without.emplace_back("attention_chunk");
+  }
+}
+
 // Families are many. Where a key that is not known here may set a parameter, all its values are
 // tried.
 void free_what_is_unread(ModelLayer& layer, const Config& config) {
   Names known = {"sliding_window",          "use_sliding_window",      "max_window_layers",
                  "sliding_window_pattern",  "_sliding_window_pattern", "attn_logit_softcapping",
-                 "final_logit_softcapping", "scale_attn_weights",      "query_pre_attn_scalar"};
+                 "final_logit_softcapping", "scale_attn_weights",      "query_pre_attn_scalar",
+                 "attention_chunk_size"};
   if (config.family() == "gpt_neo" || config.family().starts_with("modernbert")) {
     known.insert(known.end(), {"window_size", "local_attention"});
+  }
+  if (config.family() == "llama4_text") {
+    // It scales the queries before attention is called.
+    known.emplace_back("attn_scale");
   }
   const std::pair<Names, Names> hints[] = {
       {{"window", "local_att", "attention_chunk"}, {"window_left", "window_right"}},
@@ -224,6 +244,7 @@ ModelLayer attention_layer(const Config& config, int64_t hkv, Dims widths,
   const double softcap = config.number("attn_logit_softcapping", 0);
   set_option(layer, "softcap", softcap > 0 ? std::optional(softcap) : std::nullopt, "0");
   set_window(layer, config);
+  set_chunk(layer, config);
   set_tensor(layer, "sinks", config.family() == "gpt_oss");
   set_tensor(layer, "alibi_slopes",
              config.flag("alibi") || config.part("attn_config").flag("alibi") ||

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/hash.h"
+#include "core/key_selection.h"
 #include "core/presentations/page_pools.h"
 #include "core/presentations/paged_cache.h"
 #include "properties/presentations/paging_diagnosis.h"
@@ -65,6 +66,11 @@ void draw_lengths(Draft& draft, int64_t page_size, Shape& lengths) {
   *std::ranges::max_element(lengths) = keys;
   draft.add("kv_len", {std::ssize(lengths)}, DType::i64,
             [&](const Element& e) { return static_cast<double>(lengths[e[0]]); });
+  if (draft.drawn().inputs.contains("indices")) {
+    Case shortened = draft.drawn();
+    fit_selection(shortened);
+    draft.drawn().inputs.at("indices").copy_from(shortened.inputs.at("indices"));
+  }
 }
 
 // As a system prompt is, or all of the shorter sequence after a fork. The pager then finds the

@@ -8,6 +8,7 @@
 #include "properties/variants/parts.h"
 #include "properties/variants/softmax_diagnosis.h"
 #include "properties/variants/softmax_probes.h"
+#include "properties/variants/softmax_specialties.h"
 
 namespace attncheck::suites {
 namespace {
@@ -135,6 +136,7 @@ void draw_softmax(Draft& draft) {
     add_key_limits(draft, n);
   }
   add_head_terms(draft, n);
+  add_specialties(draft, n);
 }
 
 }  // namespace
@@ -165,6 +167,8 @@ Suite softmax() {
           .backward_probes = softmax_backward_probes(),
           .real_shapes = softmax_real_shapes(),
           .real_shapes_with_gradients = softmax_real_shapes_with_gradients(),
+          .specialty_shapes = softmax_specialty_shapes(),
+          .specialty_shapes_with_gradients = softmax_specialty_shapes_with_gradients(),
           .shapes_within = softmax_shapes_within,
           .edges = edges,
           .probes_by_dim = softmax_probes_by_dim(),

@@ -7,6 +7,8 @@
 #include <set>
 
 #include "properties/variants/packing.h"
+#include "properties/variants/softmax_specialties.h"
+#include "reference/selected_keys.h"
 
 namespace attncheck {
 namespace {
@@ -19,6 +21,18 @@ int64_t key_count(const Problem& problem, int64_t b) {
 suites::OwnSequence extent_around(const Problem& problem, int64_t b, int64_t query) {
   const suites::OwnSequence whole = {{0, problem.dim("Lq")}, {0, key_count(problem, b)}};
   return suites::own_sequence(problem, query).value_or(whole);
+}
+
+// All of its sequence's keys, where there are no chunks.
+Range keys_in_chunk(const Problem& problem, int64_t b, int64_t query) {
+  const Range keys = extent_around(problem, b, query).keys;
+  const auto chunk = problem.params.optional_integer("attention_chunk");
+  if (!chunk) {
+    return keys;
+  }
+  const Range own = reference::chunk_around(query_position(problem, b, query) - keys.begin, *chunk);
+  return {keys.begin + std::clamp<int64_t>(own.begin, 0, keys.size()),
+          keys.begin + std::clamp<int64_t>(own.end, 0, keys.size())};
 }
 
 // Changing a parameter may make positions matter, which needs a corner.
@@ -124,7 +138,7 @@ int64_t query_position(const Problem& problem, int64_t b, int64_t query) {
 
 Range keys_in_reach(const Problem& problem, int64_t b, int64_t query) {
   const Params& params = problem.params;
-  const Range keys = extent_around(problem, b, query).keys;
+  const Range keys = keys_in_chunk(problem, b, query);
   const int64_t position = query_position(problem, b, query);
   const auto left = params.optional_integer("window_left");
   const auto right = params.flag("causal") ? 0 : params.optional_integer("window_right");
@@ -137,6 +151,7 @@ Conventions softmax_conventions(const Problem& problem) {
   add_geometry(problem, found);
   add_head_mapping(problem, found);
   add_scores(problem, found);
+  suites::add_specialty_readings(problem, found);
   add_key_changes(problem, found);
   if (problem.find("cu_seqlens") != nullptr) {
     found.push_back({"one long sequence: it ignores cu_seqlens",
@@ -160,6 +175,10 @@ std::optional<std::string> softmax_hidden_by(const Problem& problem, const Shape
   if (!extent_around(problem, b, row[2]).holds_key(key)) {
     return "cu_seqlens";
   }
+  if (const Range chunk = keys_in_chunk(problem, b, row[2]);
+      key < chunk.begin || key >= chunk.end) {
+    return "attention_chunk=" + problem.params.text("attention_chunk");
+  }
   if (key < reach.begin) {
     return "window_left=" + problem.params.text("window_left");
   }
@@ -170,7 +189,8 @@ std::optional<std::string> softmax_hidden_by(const Problem& problem, const Shape
   if (holds("mask", 0)) {
     return "the mask";
   }
-  return holds("bias", -INFINITY) ? std::optional<std::string>("a bias of -inf") : std::nullopt;
+  return holds("bias", -INFINITY) ? std::optional<std::string>("a bias of -inf")
+                                  : suites::unselected_by(problem, row, key);
 }
 
 }  // namespace attncheck

@@ -5,6 +5,7 @@
 
 #include "properties/variants/magnitudes.h"
 #include "properties/variants/parts.h"
+#include "properties/variants/softmax_specialties.h"
 
 namespace attncheck::suites {
 namespace {
@@ -300,6 +301,13 @@ Fill usual_softmax_values(Draft& draft, const SoftmaxSizes& n) {
   return with_edges(draft, gaussian(), value_size(draft, draft.has_gradients() ? 256 : 1));
 }
 
+Probe selection_readout() {
+  return {.name = "selection readout",
+          .largest = Size::large,
+          .readout = true,
+          .fills = SoftmaxFills{.scores = add_flat_scores}};
+}
+
 Probe long_window_readout() {
   using namespace prefer;
   return {.name = "long window readout",
@@ -345,6 +353,7 @@ ProbesByDim softmax_probes_by_dim() {
       {"Lq",
        {kRandom.up_to(Size::very_large).preferring(tall),
         causal_readout().up_to(Size::very_large).preferring(tall)}},
+      {"K", list_probes()},
       {"N", {kPacked.up_to(Size::large)}}};
 }
 

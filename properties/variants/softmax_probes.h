@@ -29,5 +29,7 @@ ProbesByDim softmax_probes_by_dim();
 
 // The edges of windows that are longer than any tile.
 Probe long_window_readout();
+// Equal scores and one-hot values, so that one key too many or too few shows among thousands.
+Probe selection_readout();
 
 }  // namespace attncheck::suites

@@ -4,6 +4,7 @@
 
 #include "properties/variants/probes.h"
 #include "properties/variants/softmax_probes.h"
+#include "properties/variants/softmax_specialties.h"
 
 namespace attncheck::suites {
 namespace {
@@ -140,15 +141,17 @@ Extras softmax_shapes_within(const Limits& limits) {
   const std::string fixed =
       limits.params.has("window_left") ? limits.params.text("window_left") : "";
   const auto window = parse_count(menu == limits.menus.end() ? fixed : menu->second.back());
+  Extras extras = shapes_across_chunks(limits);
   if (!window) {
-    return {};
+    return extras;
   }
   const Probe windows = long_window_readout();
   // Past the window by more than a tile.
   const Preferences past = {window_left(*window), Lk(*window + 130), causal(true)};
-  return {{windows, past.with({Lq(17)})},
-          {kDecode, past.with({Lq(1)})},
-          {windows, past.with({Hq(1), Hkv(1), D(4), Dv(16)})}};
+  extras.insert(extras.begin(), {{windows, past.with({Lq(17)})},
+                                 {kDecode, past.with({Lq(1)})},
+                                 {windows, past.with({Hq(1), Hkv(1), D(4), Dv(16)})}});
+  return extras;
 }
 
 Names idle_windows(const Problem& problem) {
@@ -161,6 +164,10 @@ Names idle_windows(const Problem& problem) {
   if (problem.params.is_set("window_right") &&
       longest <= problem.params.integer("window_right") + 1) {
     idle.emplace_back("window_right");
+  }
+  if (problem.params.is_set("attention_chunk") &&
+      longest <= problem.params.integer("attention_chunk")) {
+    idle.emplace_back("attention_chunk");
   }
   return idle;
 }

@@ -47,6 +47,9 @@ struct Suite {
   // At the shapes that models use, the most telling first.
   Extras real_shapes = {};
   Extras real_shapes_with_gradients = {};
+  // The first preference of each is a specialty.
+  Extras specialty_shapes = {};
+  Extras specialty_shapes_with_gradients = {};
   Extras (*shapes_within)(const Limits&) = nullptr;  // that fixed parameters call for
   // With an edge each. They run at several sizes, and with gradients too.
   Extras edges = {};
@@ -77,8 +80,8 @@ std::optional<Params> claim_of(const Variant& variant, std::string_view property
 Case with_params(const Problem& problem, const Names& assignments);
 Case without_inputs(const Problem& problem, const Names& inputs);
 
-// Softmax's geometry: where a query stands, and the keys that its length, causality and windows
-// leave.
+// Softmax's geometry: where a query stands, and the keys that its length, causality, windows
+// and chunk leave.
 int64_t query_position(const Problem& problem, int64_t b, int64_t query);
 Range keys_in_reach(const Problem& problem, int64_t b, int64_t query);
 

@@ -325,6 +325,16 @@ void sweep_key_head(Shared& shared, int64_t b, int64_t key_head) {
   });
 }
 
+void take_lse_without_sinks(Problem problem, const Precision& precision, ClosedForm& form) {
+  problem.inputs.erase("sinks");
+  ClosedForm alone = softmax_budget(problem, precision);
+  form.allowances.outputs.at("lse") = std::move(alone.allowances.outputs.at("lse"));
+  // Both read the same keys, so `form` loses its values too if this has none.
+  if (!alone.values.empty()) {
+    form.values.at("lse") = alone.values.at("lse");
+  }
+}
+
 double softmax_work(const Problem& problem) {
   const double queries = count_of(problem, "q") / size_of(problem, "D");
   const double per_key = size_of(problem, "D") + size_of(problem, "Dv") + kFunctionWork;
@@ -356,6 +366,9 @@ ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
     for (int64_t i = 0; i < problem.dim("B") * key_heads; ++i) {
       sweep(i);
     }
+  }
+  if (problem.find("sinks") != nullptr && !problem.params.flag("lse_sinks")) {
+    take_lse_without_sinks(problem, precision, form);
   }
   if (shared.read_wild) {
     form.values.clear();

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <functional>
+#include "reference/selected_keys.h"
 
 namespace attncheck::reference {
 namespace {
@@ -143,7 +144,8 @@ class GradientPanel {
     const double over_keys =
         summation_variance(static_cast<double>(row.pairs().size()), g_.model.u);
     const GradientSums bias(form_, "bias", 0);
-    const GradientSums slopes(form_, "alibi_slopes", h_);
+    const GradientSums slopes(form_, "alibi_slopes",
+                              slope_row(g_.problem, b_) * g_.problem.dim("Hq") + h_);
     for (const Pair& pair : row.pairs()) {
       const int64_t at = products_.place(pair.key, i);
       const double p = pair.weight;

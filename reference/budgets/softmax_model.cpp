@@ -2,6 +2,7 @@
 
 #include <numeric>
 #include <ranges>
+#include "reference/selected_keys.h"
 
 namespace attncheck::reference {
 namespace {
@@ -134,6 +135,11 @@ QueryRows::QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h,
   if (const Tensor* mask = problem.find("mask")) {
     mask_ = of(mask->broadcast_to(full)).values();
   }
+  const std::vector<uint8_t> selected = selected_keys(problem, b, h, {first, first + count});
+  if (!selected.empty()) {
+    mask_.resize(selected.size(), 1);
+    std::ranges::transform(mask_, selected, mask_.begin(), std::multiplies());
+  }
   if (const Tensor* bias = problem.find("bias")) {
     bias_ = of(bias->broadcast_to(full)).values();
     const Shape strides = row_major_strides(bias->shape());
@@ -142,7 +148,9 @@ QueryRows::QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h,
     }
     first_in_bias_ = b * bias_steps_[0] + h * bias_steps_[1] + first * bias_steps_[2];
   }
-  slope_ = problem.find("alibi_slopes") ? problem.input("alibi_slopes").at({h}) : 0;
+  if (const Tensor* slopes = problem.find("alibi_slopes")) {
+    slope_ = slopes->rank() == 2 ? slopes->at({b, h}) : slopes->at({h});
+  }
   sink = problem.find("sinks") ? problem.input("sinks").at({h}) : -INFINITY;
   if (is_wild(slope_) || (sink != -INFINITY && is_wild(std::max(sink, 0.0)))) {
     has_wild_options = true;
@@ -158,6 +166,11 @@ QueryRows::QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h,
     const int64_t pos = first_position_ + i;
     first_visible_[i] = std::clamp<int64_t>(left ? pos - *left : 0, 0, keys);
     end_visible_[i] = std::clamp<int64_t>(right ? pos + *right + 1 : keys, 0, keys);
+    if (const auto chunk = params.optional_integer("attention_chunk")) {
+      const Range own = chunk_around(pos, *chunk);
+      first_visible_[i] = std::clamp(own.begin, first_visible_[i], keys);
+      end_visible_[i] = std::clamp<int64_t>(own.end, 0, end_visible_[i]);
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "reference/formulas/common.h"
+#include "reference/selected_keys.h"
 
 namespace attncheck::reference {
 
@@ -18,11 +19,13 @@ struct KeyRule {
   bool causal;
   std::optional<int64_t> window_left = {};
   std::optional<int64_t> window_right = {};
+  std::optional<int64_t> chunk = {};
 
   bool allows(int64_t i, int64_t j) const {
     const int64_t pos = first_position + i;
     return j < keys && (!causal || j <= pos) && (!window_left || j >= pos - *window_left) &&
-           (!window_right || j <= pos + *window_right);
+           (!window_right || j <= pos + *window_right) &&
+           (!chunk || (pos >= 0 && j / *chunk == pos / *chunk));
   }
 };
 
@@ -38,6 +41,17 @@ inline Mask visible_keys(const KeyRule& rule, const Tensor* mask, int64_t first,
     }
   }
   return visible;
+}
+
+inline void hide_unselected(const Problem& problem, int64_t b, int64_t h, Range queries,
+                            Mask& visible) {
+  const std::vector<uint8_t> selected = selected_keys(problem, b, h, queries);
+  const int64_t keys = problem.dim("Lk");
+  for (Index i = 0; i < visible.rows() && !selected.empty(); ++i) {
+    for (Index j = 0; j < visible.cols(); ++j) {
+      visible(i, j) = visible(i, j) && selected[i * keys + j] != 0;
+    }
+  }
 }
 
 // t = scale·q·k, then softcap·tanh(t/softcap)
@@ -105,8 +119,12 @@ inline KeyRule softmax_rule(const Problem& problem, int64_t b) {
   const int64_t n = kv_len ? static_cast<int64_t>(kv_len->at({b})) : problem.dim("Lk");
   const Origin queries = problem.origin("Lq");
   const int64_t corner = params.word("align") == "bottom_right" ? n - queries.whole : 0;
-  return {n, corner + queries.first, params.flag("causal"), params.optional_integer("window_left"),
-          params.optional_integer("window_right")};
+  return {n,
+          corner + queries.first,
+          params.flag("causal"),
+          params.optional_integer("window_left"),
+          params.optional_integer("window_right"),
+          params.optional_integer("attention_chunk")};
 }
 
 // `mask` or `bias` for one head, as [queries, keys].
@@ -140,12 +158,14 @@ void softmax_head(const Arithmetic<T>& m, const Problem& problem, int64_t b, int
   const T scale = problem.given.is_set("scale") ? T(params.real("scale")) : 1 / sqrt(T(q.cols()));
   const T lowest = -std::numeric_limits<T>::infinity();
   const Weights<T> options{problem};
-  const T slope = options.has("alibi_slopes") ? options["alibi_slopes"](0, h) : T(0);
+  const T slope =
+      options.has("alibi_slopes") ? options["alibi_slopes"](slope_row(problem, b), h) : T(0);
   const T sink = options.has("sinks") ? options["sinks"](0, h) : lowest;
 
   for (int64_t first = 0; first < q.rows(); first += kQueryBlock) {
     const int64_t last = std::min(first + kQueryBlock, q.rows());
     Mask visible = visible_keys(rule, mask ? &*mask : nullptr, first, last);
+    hide_unselected(problem, b, h, {first, last}, visible);
     Matrix<T> s =
         capped_scores<T>(m, q.middleRows(first, last - first), k, scale, params.real("softcap"));
     const Matrix<T> added =
@@ -160,7 +180,8 @@ void softmax_head(const Arithmetic<T>& m, const Problem& problem, int64_t b, int
     const auto [p, lse, sums] = normalize(m, s, visible, sink);
     store(sum_over_visible(m, p, visible, v),
           head_of(outputs.at("out"), b, h).slice(0, first, last));
-    store(each(lse, [&](const T& x) { return in_lse_convention(x, params); }),
+    const Matrix<T> stated = params.flag("lse_sinks") ? lse : normalize(m, s, visible).lse;
+    store(each(stated, [&](const T& x) { return in_lse_convention(x, params); }),
           head_of(outputs.at("lse"), b, h).slice(0, first, last));
   }
 }

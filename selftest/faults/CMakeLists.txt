@@ -23,6 +23,8 @@ attncheck_library(faults
     real_shape_table.cpp
     real_value_table.cpp
     rowwise.cpp
+    selection.cpp
+    selection_faults.cpp
     softmax_online.cpp
     softmax_scores.cpp
   PUBLIC attncheck_core)

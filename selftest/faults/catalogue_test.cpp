@@ -41,7 +41,7 @@ double relative_error(const Tensor& got, const Tensor& expected) {
 
 // The paged kernels take no other form.
 Problem in_form_for(const Implementation& kernel, const Problem& problem) {
-  return kernel.traits().asks_for.empty()
+  return !contains(kernel.traits().asks_for, "block_table")
              ? problem
              : as_presented(validate(paged_case(problem, {.page_size = 3})));
 }

@@ -2,6 +2,7 @@
 
 #include "selftest/faults/catalogue.h"
 #include "selftest/faults/kernels.h"
+#include "selftest/faults/selection.h"
 
 namespace attncheck {
 namespace {
@@ -179,8 +180,8 @@ std::vector<ImplementationPtr> paged_controls() {
 
 std::vector<ImplementationPtr> make_controls() {
   std::vector<ImplementationPtr> all;
-  for (const auto group :
-       {forward_controls, hardware_controls, backward_controls, paged_controls}) {
+  for (const auto group : {forward_controls, hardware_controls, backward_controls, paged_controls,
+                           faults::selection_controls}) {
     std::ranges::move(group(), std::back_inserter(all));
   }
   return all;

@@ -123,8 +123,9 @@ bool Declaration::gives_gradients() const {
 Params Declaration::params_to_pass(const Problem& problem) const {
   Params passed = problem.params;
   for (const ParamSpec& spec : problem.variant->params) {
-    const bool is_named =
-        (arguments && contains(*arguments, spec.name)) || problem.given.is_set(spec.name);
+    const bool is_taken = arguments && contains(*arguments, spec.name) &&
+                          (spec.goes_with.empty() || contains(*arguments, spec.goes_with));
+    const bool is_named = is_taken || problem.given.is_set(spec.name);
     passed = spec.on_request && !is_named ? passed.without(spec.name) : passed;
   }
   return passed;

@@ -161,6 +161,13 @@ std::string empty_case_hint(const Problem& problem) {
 }
 
 std::string plain_case_hint(const Problem& problem, const Traits& traits) {
+  for (const Specialty& specialty : problem.variant->specialties) {
+    if (!specialty.is_in(problem) && traits.arguments &&
+        contains(*traits.arguments, specialty.name)) {
+      return fmt::format("\n    This case has no {0}. If it needs that, say so: --always {0}",
+                         specialty.name);
+    }
+  }
   for (const std::string& marker : presentation_markers(*problem.variant)) {
     if (!problem.is_presented && traits.arguments && contains(*traits.arguments, marker)) {
       return fmt::format("\n    This case has no {0}. If it needs one, say so: --always {0}",

@@ -1,0 +1,21 @@
+// Which of a variant's specialties the gate draws.
+#pragma once
+
+#include <vector>
+
+#include "properties/gate/examine.h"
+#include "properties/generators/recipe.h"
+
+namespace attncheck {
+
+// The limits with those that --always names or a candidate asks for, as far as they can be drawn.
+Limits with_specialties(const Variant& variant, const std::vector<Candidate>& candidates,
+                        const Names& always, Limits limits);
+
+// Whether its cases come beside a batch without any specialty. They do unless one is needed.
+bool is_side_batch(const Limits& limits);
+
+// The names, arguments and dimensions that only specialties have which the limits do not draw.
+Names of_undrawn_specialties(const Variant& variant, const Limits& limits);
+
+}  // namespace attncheck
