@@ -25,10 +25,17 @@ attncheck_library(core
     presentations/page_table.cpp
     presentations/paged_cache.cpp
     presentations/pager.cpp
+    presentations/pool_contents.cpp
     presentations/presentation.cpp
     schemas/common.cpp
     schemas/key_selection.cpp
     schemas/packing.cpp
+    schemas/stored_inputs.cpp
+    stored/codes.cpp
+    stored/descales.cpp
+    stored/formats.cpp
+    stored/requests.cpp
+    stored/stored.cpp
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json
   PRIVATE OpenMP::OpenMP_CXX Libzip::Libzip)
 attncheck_variant_sources(core core/schemas/variants.inc schemas/NAME.cpp REQUIRED)

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/presentations/page_table.h"
+#include "core/stored/names.h"
 
 namespace attncheck {
 namespace {
@@ -35,7 +36,7 @@ Tensor as_mask(const std::string& name, const Tensor& tensor) {
 }
 
 Tensor as_index(const std::string& name, const Tensor& tensor, bool may_be_negative) {
-  if (is_float(tensor.dtype()) || tensor.dtype() == DType::boolean) {
+  if (!is_integer(tensor.dtype())) {
     refuse("tensor '{}': expected integers, found {}", name, name_of(tensor.dtype()));
   }
   // Past 2^53 a double no longer holds every integer.
@@ -59,7 +60,8 @@ Tensor in_role(const Variant& variant, const std::string& name, const Tensor& te
     return as_index(name, tensor,
                     contains(variant.inputs_that_are(TensorTrait::may_be_negative), name));
   }
-  if (!is_float(tensor.dtype())) {
+  const bool may_have_codes = contains(variant.inputs_that_are(TensorTrait::may_have_8_bits), name);
+  if (!is_float(tensor.dtype()) && !(may_have_codes && is_quantized(tensor.dtype()))) {
     refuse("tensor '{}': expected f64, f32, f16 or bf16, found {}", name, name_of(tensor.dtype()));
   }
   return tensor;
@@ -136,7 +138,8 @@ const Tensor& Binder::accept(const std::string& name, const Names& axes, TensorR
                              bool broadcasts) {
   const Tensor tensor = in_role(*problem_.variant, name, peek(name), role);
   if (problem_.inputs.empty()) {
-    problem_.storage = tensor.dtype();
+    problem_.storage = storage_for(type_named_for(name, params()).value_or(tensor.dtype()),
+                                   unchecked_.output_types);
   }
   problem_.input_specs.push_back(
       {name, role, axes, tensor.shape(), tensor.dtype(), broadcasts, /*optional=*/broadcasts});
@@ -274,6 +277,11 @@ void Binder::declare_gradients() {
 Problem Binder::finish() {
   require_few_empty_items(problem_.output_specs[0]);
   declare_gradients();
+  problem_.output_types = unchecked_.output_types;
+  for (TensorSpec& spec : problem_.output_specs) {
+    const auto named = problem_.output_types.find(spec.name);
+    spec.dtype = named != problem_.output_types.end() ? named->second : spec.dtype;
+  }
   for (const auto& entry : unchecked_.inputs) {
     const std::string& name = entry.first;
     const auto is_prefix = [&](const std::string& prefix) { return name.starts_with(prefix); };

@@ -8,6 +8,7 @@ namespace attncheck {
 namespace {
 
 constexpr const char* kEntry = "attncheck";
+constexpr const char* kOutputTypes = "output_types";
 constexpr std::string_view kExpected = "expected.";
 constexpr std::string_view kBudget = "budget.";
 
@@ -37,6 +38,12 @@ Case case_from(const TensorFile& file) {
               .annotations = entry.without("format").without("variant").without("params"),
               .metadata = file.metadata};
   loaded.metadata.erase(kEntry);
+  loaded.annotations = loaded.annotations.without(kOutputTypes);
+  const Params types = entry.nested(kOutputTypes);
+  for (const auto& item : types.json().items()) {
+    loaded.output_types[item.key()] =
+        parse_float_type(item.value().is_string() ? item.value().get<std::string>() : "");
+  }
   for (const auto& [name, tensor] : file.tensors) {
     if (name.starts_with(kExpected)) {
       loaded.expected[name.substr(kExpected.size())] = tensor;
@@ -66,9 +73,14 @@ TensorFile file_from(const Case& stored) {
   for (const auto& [name, tensor] : stored.budgets) {
     file.tensors[std::string(kBudget) + name] = tensor;
   }
-  const Params entry = stored.annotations.with_integer("format", kCaseFormat)
-                           .with_word("variant", stored.variant)
-                           .with_json("params", stored.params.json());
+  Params entry = stored.annotations.with_integer("format", kCaseFormat)
+                     .with_word("variant", stored.variant)
+                     .with_json("params", stored.params.json());
+  nlohmann::json types = nlohmann::json::object();
+  for (const auto& [name, dtype] : stored.output_types) {
+    types[name] = name_of(dtype);
+  }
+  entry = types.empty() ? entry : entry.with_json(kOutputTypes, types);
   file.metadata[kEntry] =
       entry.json().dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   return file;

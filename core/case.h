@@ -15,6 +15,8 @@ inline constexpr int kCaseFormat = 1;
 
 struct Example;
 
+using TypesByName = std::map<std::string, DType, std::less<>>;
+
 struct Case {
   std::string variant;
   Params params;
@@ -25,6 +27,7 @@ struct Case {
   Metadata metadata;   // other metadata entries, kept as they are
   // Of a case that is derived from a presented one. No file holds it.
   std::shared_ptr<const Example> example = {};
+  TypesByName output_types = {};  // of those that do not have their usual one
 };
 
 bool holds_case(const TensorFile& file);

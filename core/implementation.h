@@ -46,6 +46,8 @@ struct Traits {
   Names asks_for = {};
   // It is a user's program, which lists no arguments and may not know the later ones.
   bool needs_requests = false;
+  // It gets codes and scales, as core/stored/stored.h describes, and not their values.
+  bool takes_stored_types = false;
 };
 
 class Implementation {

@@ -35,6 +35,9 @@ std::string_view Layout::ruling(std::string_view name) const {
   if (sequence_first_by_name_.contains(name)) {
     return name;
   }
+  for (const std::string_view scales : {"_descale", "_block_scales", "_unquantized"}) {
+    name.remove_suffix(name.ends_with(scales) ? scales.size() : 0);
+  }
   return is_gradient(name) ? differentiated_by(name) : name == kGradOut ? "out" : name;
 }
 
@@ -46,7 +49,11 @@ bool Layout::is_sequence_first(std::string_view name, const Variant& variant) co
 }
 
 Tensor Layout::convert(std::string_view name, const Tensor& tensor, const Variant& variant) const {
-  if (!is_sequence_first(name, variant)) {
+  const TensorSchema* input = variant.find_input(ruling(name));
+  // Only a scale with entries along the tokens has the two axes.
+  const TensorSchema* own = variant.find_input(name);
+  const bool is_flat_scale = own != nullptr && own->role == TensorRole::scale && tensor.rank() != 4;
+  if (!is_sequence_first(name, variant) || is_flat_scale) {
     return tensor;
   }
   name = ruling(name);
@@ -54,7 +61,6 @@ Tensor Layout::convert(std::string_view name, const Tensor& tensor, const Varian
     refuse("tensor '{}': layout bshd needs batch, sequence and head axes, found shape {}", name,
            to_string(tensor.shape()));
   }
-  const TensorSchema* input = variant.find_input(name);
   if (tensor.rank() == 3 && input != nullptr && input->axes.size() == 4 &&
       variant.find_input("cu_seqlens") != nullptr) {
     refuse(

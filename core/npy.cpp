@@ -121,6 +121,11 @@ DType dtype_of(const std::string& descr, Opaque opaque) {
         "this holds pickled Python objects, as when NumPy is given a dict or None. Save only "
         "arrays, by name: np.savez(FILE, q=q, k=k, v=v)");
   }
+  // NumPy saves the 8-bit types of ml_dtypes without their names, and --dtype then says which it
+  // is.
+  if (code == "V1" || code == "f1") {
+    return DType::u8;
+  }
   const auto known = std::find(kTypeCodes.begin(), kTypeCodes.end(), code);
   if (known == kTypeCodes.end()) {
     refuse("dtype '{}' is not supported. Supported: float64, float32, float16, integers and bool",
@@ -252,7 +257,8 @@ std::optional<std::string> npy_text(const Bytes& file) {
 }
 
 std::string to_npy(const Tensor& tensor) {
-  const DType dtype = tensor.dtype() == DType::bf16 ? DType::f32 : tensor.dtype();
+  const bool is_foreign = tensor.dtype() == DType::bf16 || tensor.dtype() > DType::boolean;
+  const DType dtype = is_foreign ? DType::f32 : tensor.dtype();
   const Tensor packed = tensor.cast(dtype).contiguous();
   std::string sizes;
   for (const int64_t size : packed.shape()) {

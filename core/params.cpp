@@ -125,6 +125,14 @@ std::optional<Json> canonical(const Json& value, const ParamSpec& spec) {
       }
       return std::make_optional<Json>(value.get<std::vector<int64_t>>());
     }
+    case Kind::sizes: {
+      const Json list = value.is_array() ? value : Json::array({value});
+      const auto is_size = [](const Json& item) { return is_count(item, 1); };
+      if (list.empty() || !std::all_of(list.begin(), list.end(), is_size)) {
+        return std::nullopt;
+      }
+      return std::make_optional<Json>(list.get<std::vector<int64_t>>());
+    }
     case Kind::object:
       return accept_if(value.is_object(), value);
   }
@@ -151,6 +159,8 @@ std::string expectation(const ParamSpec& spec) {
       return "a list of whole numbers from 0, such as [0,2]";
     case Kind::tile:
       return "a whole number from 1, or two such as [128,64]";
+    case Kind::sizes:
+      return "a whole number from 1, or a list of them such as [1,1,1,128]";
     case Kind::object:
       return "a JSON object";
   }

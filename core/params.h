@@ -89,6 +89,7 @@ struct ParamSpec {
     word,
     counts,
     tile,
+    sizes,  // a list of counts from 1 on, or a single one
     object
   };
 
@@ -97,8 +98,8 @@ struct ParamSpec {
   // JSON text. "null" also makes null a valid value, and "" makes the parameter required.
   std::string default_value;
   Names words = {};
-  // It changes what passes and not what is computed. No kernel has to take it, and it stands among
-  // the resolved parameters only where it was given.
+  // It says what passes or how a tensor is stored, and not what is computed. No kernel has to take
+  // it, and it stands among the resolved parameters only where it was given.
   bool only_judges = false;
   Names other_names = {};   // that users' files have for it
   bool on_request = false;  // as TensorTrait::on_request

@@ -6,6 +6,8 @@
 #include "core/binder.h"
 #include "core/error.h"
 #include "core/presentations/presentation.h"
+#include "core/stored/names.h"
+#include "core/stored/stored.h"
 
 namespace attncheck {
 namespace {
@@ -35,7 +37,8 @@ Tensor rounded_input(const TensorSpec& spec, const Tensor& tensor, DType dtype) 
   return tensor.cast(dtype);
 }
 
-Problem bind_plain(const Variant& variant, const Case& unchecked) {
+Problem bind_plain(const Variant& variant, const Case& rows) {
+  const Case unchecked = decode(variant, rows);
   Binder binder(variant, unchecked);
   variant.declare(binder);
   Problem problem = binder.finish();
@@ -49,7 +52,17 @@ Problem bind_plain(const Variant& variant, const Case& unchecked) {
   return problem;
 }
 
-Problem bind_any_form(const Variant& variant, const Case& unchecked) {
+Case with_own_descales(Case spread, const Case& given) {
+  for (const std::string& name : storable_inputs(find_variant(given.variant))) {
+    if (given.inputs.contains(descale_of(name))) {
+      spread.inputs[descale_of(name)] = given.inputs.at(descale_of(name));
+    }
+  }
+  return spread;
+}
+
+Problem bind_any_form(const Variant& variant, const Case& given) {
+  const Case unchecked = spread_descales(variant, given);
   for (const std::string& name : presentation_tensors(variant)) {
     if (!unchecked.inputs.contains(name)) {
       continue;
@@ -59,8 +72,9 @@ Problem bind_any_form(const Variant& variant, const Case& unchecked) {
       refuse("tensor '{}' needs {}", name, join(presentation_markers(variant), " or "));
     }
     Problem plain = bind_plain(variant, presentation->read(unchecked));
-    plain.example = std::make_shared<Example>(
-        Example{presentation, spelling, presentation->describe(unchecked, plain), plain.inputs});
+    const Problem presented = presentation->describe(with_own_descales(unchecked, given), plain);
+    plain.example =
+        std::make_shared<Example>(Example{presentation, spelling, presented, plain.inputs});
     return plain;
   }
   return bind_plain(variant, unchecked);
@@ -84,6 +98,14 @@ const Tensor& Problem::input(std::string_view name) const {
 const Tensor* Problem::find(std::string_view name) const {
   const auto found = inputs.find(name);
   return found == inputs.end() ? nullptr : &found->second;
+}
+
+DType Problem::stored_type(std::string_view name) const {
+  if (name == "v" && given.is_set(kValueDim)) {
+    return stored_type("k");
+  }
+  const auto named = type_named_for(name, given);
+  return named ? *named : input(name).dtype();
 }
 
 int64_t Problem::dim(std::string_view name) const {
@@ -117,7 +139,11 @@ Problem Problem::forward() const {
 }
 
 Case Problem::to_case() const {
-  return {.variant = variant->name, .params = given, .inputs = inputs, .example = example};
+  return {.variant = variant->name,
+          .params = given,
+          .inputs = inputs,
+          .example = example,
+          .output_types = output_types};
 }
 
 TensorMap Problem::allocate_outputs() const {
@@ -147,14 +173,27 @@ Problem validate(const Case& unchecked) {
   }
 }
 
+DType storage_for(DType first_input, const TypesByName& output_types) {
+  if (!is_quantized(first_input)) {
+    return first_input;
+  }
+  const auto out = output_types.find("out");
+  return out != output_types.end() && out->second == DType::f16 ? DType::f16 : DType::bf16;
+}
+
 Problem with_types(const Problem& problem, const TypeRequest& request) {
   Case rounded = problem.to_case();
   Names floating;
   for (const TensorSpec& spec : problem.input_specs) {
-    if (!is_float(spec.dtype)) {
+    if (is_float(spec.dtype) || is_quantized(spec.dtype)) {
+      floating.push_back(spec.name);
+    }
+    // A stored tensor keeps its codes, and so does a `v` that is a part of one.
+    const bool has_codes =
+        spec.role == TensorRole::scale || problem.stored_type(spec.name) != spec.dtype;
+    if (!is_float(spec.dtype) || has_codes) {
       continue;
     }
-    floating.push_back(spec.name);
     DType dtype = spec.dtype;
     if (request.by_name.contains(spec.name)) {
       dtype = request.by_name.at(spec.name);
@@ -163,11 +202,10 @@ Problem with_types(const Problem& problem, const TypeRequest& request) {
     }
     rounded.inputs[spec.name] = rounded_input(spec, problem.input(spec.name), dtype);
   }
-  Problem result = validate(rounded);
-  for (TensorSpec& spec : result.output_specs) {
+  for (const TensorSpec& spec : problem.output_specs) {
     floating.push_back(spec.name);
-    if (request.by_name.contains(spec.name)) {
-      spec.dtype = request.by_name.at(spec.name);
+    if (request.by_name.contains(spec.name) && !problem.variant->updates_in_place(spec.name)) {
+      rounded.output_types[spec.name] = request.by_name.at(spec.name);
     }
   }
   for (const auto& [name, dtype] : request.by_name) {
@@ -175,7 +213,7 @@ Problem with_types(const Problem& problem, const TypeRequest& request) {
       refuse_unknown("floating tensor", name, floating);
     }
   }
-  return result;
+  return validate(rounded);
 }
 
 }  // namespace attncheck

@@ -53,7 +53,7 @@ struct Origin {
 
 struct Problem {
   const Variant* variant = nullptr;
-  DType storage = DType::f32;  // the type of `q` or `x`, and of `out`
+  DType storage = DType::f32;  // the type of `q` or `x`, or for a quantized `q` one of 16 bits
   Params given;                // as the case states them
   Params params;               // all of them, with defaults such as `scale` worked out
   TensorMap inputs;            // may be strided; masks and biases keep their broadcast shape
@@ -66,10 +66,16 @@ struct Problem {
   // See core/presentations/presentation.h.
   std::shared_ptr<const Example> example = {};
   bool is_presented = false;
+  bool is_stored = false;  // see core/stored/stored.h
+  TypesByName output_types = {};
+  // The same case before its inputs were quantized, if the user has given that too.
+  std::shared_ptr<const Problem> unquantized = {};
 
   const Tensor& input(std::string_view name) const;
   // Null for an optional tensor that the case lacks.
   const Tensor* find(std::string_view name) const;
+  // In which a kernel gets an input.
+  DType stored_type(std::string_view name) const;
   int64_t dim(std::string_view name) const;
   Origin origin(std::string_view dim_name) const;
   // origin(axis).first, also for an axis that is named by its size.
@@ -92,10 +98,13 @@ struct Problem {
 // presented case is read back to its plain problem.
 Problem validate(const Case& unchecked);
 
+// Kernels on a quantized `q` work in 16 bits, and return bf16 unless they are asked for f16.
+DType storage_for(DType first_input, const TypesByName& output_types);
+
 // What --dtype asks for: a storage type, and types for tensors by name.
 struct TypeRequest {
   std::optional<DType> storage;
-  std::map<std::string, DType, std::less<>> by_name;
+  TypesByName by_name;
 };
 
 // The problem with its floating inputs rounded as requested. Refuses a value that overflows.

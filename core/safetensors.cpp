@@ -23,8 +23,9 @@ constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 constexpr uint64_t kLengthBytes = sizeof(uint64_t);
 
 // In the order of DType.
-const Names kTypeNames = {"F64", "F32", "F16", "BF16", "I64", "I32", "I16",
-                          "I8",  "U64", "U32", "U16",  "U8",  "BOOL"};
+const Names kTypeNames = {"F64",  "F32",     "F16",     "BF16",        "I64",        "I32",
+                          "I16",  "I8",      "U64",     "U32",         "U16",        "U8",
+                          "BOOL", "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ"};
 
 uint64_t header_length(const Bytes& file) {
   if (file.size <= kLengthBytes) {
@@ -99,7 +100,12 @@ void require_exact_cover(std::vector<Entry>& entries, int64_t data_bytes) {
 }
 
 // A checkpoint may hold types that are unknown here, in tensors that nobody asks for.
-Tensor load(const Entry& entry, const Bytes& file, uint64_t data_start) {
+Tensor load(Entry entry, const Bytes& file, uint64_t data_start) {
+  // MXFP4's elements and scales are taken as the bytes that they are.
+  if (entry.type == "F4" && !entry.shape.empty()) {
+    entry.shape.back() /= 2;
+  }
+  entry.type = entry.type == "F4" || entry.type == "F8_E8M0" ? "U8" : entry.type;
   const auto known = std::find(kTypeNames.begin(), kTypeNames.end(), entry.type);
   if (known == kTypeNames.end()) {
     refuse("dtype \"{}\" is not supported. Supported: {}", entry.type, join(kTypeNames));

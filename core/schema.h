@@ -56,6 +56,7 @@ enum class TensorRole {
   wide,        // floating, in the accumulator's type: states, lse, slopes, sinks
   mask,        // bool once validated
   index,       // i64 once validated
+  scale,       // of another input, with f32 entries for each of its rows once validated
 };
 
 enum class TensorTrait {
@@ -70,6 +71,7 @@ enum class TensorTrait {
   // It came after the first release, so a program that lists no arguments gets it only where
   // --always or --param names it.
   on_request,
+  may_have_8_bits,  // in which it stays once validated
 };
 
 // An input or an output. A layer's weights have none, since their names depend on the parameters.
@@ -82,6 +84,7 @@ struct TensorSchema {
   // What users' files call it and its gradient, in lower case.
   Names other_names = {};
   Names other_gradient_names = {};
+  std::string replaced_by = {};  // a parameter under which a kernel does not get it
 
   bool is(TensorTrait trait) const { return std::ranges::count(traits, trait) > 0; }
   bool is_floating() const { return role != TensorRole::mask && role != TensorRole::index; }

@@ -62,6 +62,8 @@ class Tensor {
   Tensor permute(const std::vector<int>& order) const;
   Tensor swap_axes(int first, int second) const;
   Tensor broadcast_to(const Shape& shape) const;
+  // The same bits in another type of the same size.
+  Tensor viewed_as(DType dtype) const { return {dtype, shape_, strides_, data_, owner_}; }
 
   // Views where the memory allows it, else copies.
   Tensor contiguous() const;

@@ -28,6 +28,9 @@ struct Specialty {
   Names arguments;   // that a kernel has to take for it
   bool (*is_in)(const Problem&);
   Names dims = {};  // that only such a case has
+  // It says how inputs are stored. Those have a batch to themselves and no gradients, and a
+  // built-in kernel that takes no stored types gets their values.
+  bool is_of_storage = false;
 };
 
 struct Variant {

@@ -13,6 +13,7 @@ attncheck_library(golden
     designs/patterns.cpp
     designs/sketch.cpp
     designs/softmax_specialties.cpp
+    designs/softmax_storage.cpp
   PUBLIC attncheck_properties
   PRIVATE OpenSSL::Crypto)
 attncheck_variant_sources(golden golden/designs/variants.inc designs/NAME.cpp)

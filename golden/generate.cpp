@@ -8,8 +8,11 @@
 #include "core/hash.h"
 #include "core/parallel.h"
 #include "core/presentations/presentation.h"
+#include "core/stored/requests.h"
+#include "core/stored/stored.h"
 #include "golden/answers.h"
 #include "golden/designs/sketch.h"
+#include "properties/gate/specialties.h"
 
 namespace attncheck::golden {
 namespace {
@@ -18,31 +21,51 @@ struct Job {
   const Family* family;
   const Design* design;
   DType dtype;
+  const TypesByName* types;
   Entry entry = {};
   std::string file = {};
   std::string objection = {};
 
-  std::string id() const { return join({family->variant, design->name, name_of(dtype)}, "-"); }
+  std::string id() const {
+    Names words = {family->variant, design->name, name_of(dtype)};
+    for (const auto& [tensor, type] : *types) {
+      words.insert(words.end(), {tensor, stored_name_of(type)});
+    }
+    return join(words, "-");
+  }
 };
 
 std::vector<Job> plan_jobs(const GenerateOptions& options) {
   const std::vector<DType>& named = options.selection.dtypes;
+  const TypesByName& types = options.selection.types;
   const auto is_selected = [&](DType dtype) {
+    if (named.empty() && types.contains("q")) {
+      return dtype == storage_for(types.at("q"), types);
+    }
     return named.empty() ? dtype != DType::f64 : std::ranges::count(named, dtype) > 0;
   };
   const Names& variants =
       options.selection.variants.empty() ? original_variants() : options.selection.variants;
   std::vector<Job> jobs;
   for (const Family& family : all_families()) {
+    const Variant& variant = find_variant(family.variant);
+    if (!has_types(variant, types)) {
+      continue;
+    }
+    const Limits limits{.params = with_type_params(variant, types, options.selection.params),
+                        .needed = options.selection.always};
     for (const Design& design : family.designs) {
+      if (design.gradients && always_stores(limits)) {
+        continue;
+      }
       const bool is_asked_for = design.specialty.empty() ||
                                 contains(options.selection.always, design.specialty) ||
-                                options.selection.params.has(design.specialty);
+                                limits.params.has(design.specialty);
       const bool wanted = contains(variants, family.variant) && is_asked_for &&
                           (design.promise.empty() || contains(options.promises, design.promise));
       for (const DType dtype : kFloatTypes) {
         if (wanted && is_selected(dtype) && std::ranges::count(design.not_in, dtype) == 0) {
-          jobs.push_back({&family, &design, dtype});
+          jobs.push_back({&family, &design, dtype, &types});
         }
       }
     }
@@ -50,15 +73,26 @@ std::vector<Job> plan_jobs(const GenerateOptions& options) {
   return jobs;
 }
 
+Problem with_float_types(const Problem& problem, TypesByName types) {
+  std::erase_if(types, [&](const auto& asked) {
+    const bool is_absent = contains(problem.absent, asked.first);
+    return is_absent || is_quantized(asked.second);
+  });
+  return types.empty() ? problem : with_types(problem, {.by_name = types});
+}
+
 void make_vector(Job& job, const GenerateOptions& options) {
   const Selection& selection = options.selection;
+  const Variant& variant = find_variant(job.family->variant);
   Sketch sketch(*job.family, *job.design, job.dtype, options.seed, selection.dims,
-                selection.params_for(find_variant(job.family->variant)));
+                with_type_params(variant, selection.types, selection.params_for(variant)));
   job.family->draw(sketch);
-  const Problem problem = selection.with_needs(sketch.finish(), mix(options.seed, job.id()));
+  sketch.store(selection.always);
+  const Problem problem = selection.with_needs(with_float_types(sketch.finish(), selection.types),
+                                               mix(options.seed, job.id()));
   require_affordable(problem);
   Case vector = with_answers(problem, options.contract);
-  const Problem& stored = as_read(problem);
+  const Problem stored = as_stored(as_read(problem));
   vector.inputs = stored.inputs;
   // The seed is text, because JavaScript would round a number past 2^53.
   vector.annotations = Params()
@@ -106,6 +140,8 @@ Suite generate_suite(const GenerateOptions& options) {
       make_vector(jobs[i], options);
     } catch (const InputError& error) {
       jobs[i].objection = error.what();
+    } catch (const Unsupported& obstacle) {
+      jobs[i].objection = obstacle.what();
     }
     const std::lock_guard lock(mutex);
     if (options.progress) {

@@ -1,6 +1,9 @@
 #include "golden/selection.h"
 
+#include <algorithm>
+
 #include "core/error.h"
+#include "core/stored/requests.h"
 #include "properties/presentations/presentation_suite.h"
 
 namespace attncheck::golden {
@@ -19,6 +22,16 @@ Problem Selection::with_needs(const Problem& problem, uint64_t seed) const {
     refuse("{} is outside --dim", as_read(presented).describe_dims());
   }
   return presented;
+}
+
+bool Selection::has_types_of(const Problem& problem) const {
+  return has_types(*problem.variant, types) && std::ranges::all_of(types, [&](const auto& asked) {
+           const auto& [name, type] = asked;
+           if (problem.variant->find_input(name) == nullptr) {
+             return problem.output_spec(name).dtype == type;
+           }
+           return problem.find(name) == nullptr || problem.stored_type(name) == type;
+         });
 }
 
 Params Selection::params_for(const Variant& variant) const {

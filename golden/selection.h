@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "core/case.h"
 #include "core/dtype.h"
 #include "core/variant.h"
 #include "properties/generators/dim_rules.h"
@@ -15,6 +16,7 @@ struct Selection {
   DimRules dims;
   Params params;
   Names always = {};
+  TypesByName types = {};  // of single tensors
 
   // Refuses a variant, a dimension or a parameter that is unknown, or has a value that it cannot.
   void require_valid() const;
@@ -23,6 +25,9 @@ struct Selection {
 
   // The problem with all that --always names, if need be in a presentation. Refuses any other.
   Problem with_needs(const Problem& problem, uint64_t seed) const;
+
+  // Whether it has each tensor in the type that is asked for.
+  bool has_types_of(const Problem& problem) const;
 
   // The fixed parameters that this variant has.
   Params params_for(const Variant& variant) const;

@@ -25,6 +25,7 @@ bool is_selected(const StoredVector& vector, const VerifyOptions& options) {
   const Problem& problem = vector.problem;
   return selection.has_variant(problem.variant->name) &&
          (selection.dtypes.empty() || std::ranges::count(selection.dtypes, problem.storage) > 0) &&
+         selection.has_types_of(problem) &&
          (options.ids.empty() || contains(options.ids, vector.entry.id)) &&
          selection.dims.allows_case(problem) &&
          selection.params_for(*problem.variant).conflicts(problem.params).empty();

@@ -20,11 +20,13 @@ Names every_form() {
 
 ImplementationPtr on_cpu(std::string name, std::string summary, KernelTable kernels,
                          KernelTable with_gradients = {}, Names asks_for = {}) {
+  const bool takes_stored_types = contains(asks_for, "k_type");
   return make_implementation({.name = std::move(name),
                               .summary = std::move(summary),
                               .contract = Contract::strict(),
                               .keeps_promises = true,
-                              .asks_for = std::move(asks_for)},
+                              .asks_for = std::move(asks_for),
+                              .takes_stored_types = takes_stored_types},
                              std::move(kernels), std::move(with_gradients));
 }
 

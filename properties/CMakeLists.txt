@@ -57,6 +57,7 @@ attncheck_library(properties
     generators/preferences.cpp
     generators/probe.cpp
     generators/recipe.cpp
+    generators/stored_values.cpp
     models/config.cpp
     models/known_models.cpp
     models/model.cpp
@@ -74,6 +75,8 @@ attncheck_library(properties
     variants/softmax_sizes.cpp
     variants/softmax_specialties.cpp
     variants/softmax_specialty_readings.cpp
+    variants/softmax_storage.cpp
+    variants/softmax_storage_readings.cpp
     variants/suite.cpp
   PUBLIC attncheck_judge
   PRIVATE rapidcheck)

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 
 #include "core/error.h"
 #include "core/presentations/presentation.h"
@@ -80,6 +81,9 @@ class Comparer {
         add_distances(judged_[i], judged_[j]);
       }
     }
+    if (problem_.unquantized && !judged_.empty()) {
+      comparison_.quantizing = quantizing_cost();
+    }
     comparison_.variant = problem_.variant->name;
     comparison_.dtype = name_of(problem_.storage);
     comparison_.dims = as_read(problem_).describe_dims();
@@ -102,6 +106,23 @@ class Comparer {
       key = read_out_weights(problem_, *implementation, saved.contract);
     }
     return diagnosis.lines(key ? key : locate_worst_row(witness, saved.contract));
+  }
+
+  QuantizingCost quantizing_cost() const {
+    Expectation original(oracle_part(*problem_.unquantized, part_), /*digits50_work=*/0);
+    const std::vector<double> before = original.outputs().at("out").values();
+    const std::vector<double> after = expectation_->outputs().at("out").values();
+    QuantizingCost cost;
+    double squared_errors = 0;
+    double squares = 0;
+    for (size_t i = 0; i < before.size(); ++i) {
+      const double error = after[i] - before[i];
+      cost.max_error = std::max(cost.max_error, std::abs(error));
+      squared_errors += error * error;
+      squares += before[i] * before[i];
+    }
+    cost.relative_rms = squares > 0 ? std::sqrt(squared_errors / squares) : 0;
+    return cost;
   }
 
   // With zeros in the rows that are not judged.

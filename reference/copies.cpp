@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/hash.h"
+#include "core/stored/names.h"
 
 namespace attncheck::reference {
 namespace {
@@ -29,6 +30,15 @@ void step_to_next_row(Shape& index, const Shape& shape) {
   }
 }
 
+// Not so where blocks of channels share a scale, or where the values are some of the keys'
+// channels.
+bool has_free_channels(const Problem& problem) {
+  const auto has_blocks = [](const TensorSpec& spec) {
+    return spec.role == TensorRole::scale && (spec.row_width() > 1 || !spec.optional);
+  };
+  return !problem.given.is_set(kValueDim) && std::ranges::none_of(problem.input_specs, has_blocks);
+}
+
 }  // namespace
 
 Copies::Copies(Problem originals, int64_t batch, int64_t key_heads, uint64_t seed)
@@ -43,10 +53,11 @@ Copies::Copies(Problem originals, int64_t batch, int64_t key_heads, uint64_t see
   }
   sources_[key_heads_] = heads;
   sources_[originals_.input_spec("q").axes[1]] = readers;
+  const bool can_rotate = has_free_channels(originals_);
   std::map<std::pair<int64_t, int64_t>, int64_t> copies_so_far;
   for (const int64_t item : sources_.at("B")) {
     for (const int64_t head : heads) {
-      turns_.push_back(copies_so_far[{item, head}]++);
+      turns_.push_back(can_rotate ? copies_so_far[{item, head}]++ : 0);
     }
   }
 }

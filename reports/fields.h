@@ -81,6 +81,11 @@ void fields(auto& key, Distance& distance) {
   key("share", distance.share);
 }
 
+void fields(auto& key, QuantizingCost& cost) {
+  key("max_error", cost.max_error);
+  key("relative_rms", cost.relative_rms);
+}
+
 void fields(auto& key, Comparison& comparison) {
   JsonText params{comparison.params};
   key("variant", comparison.variant);
@@ -93,6 +98,7 @@ void fields(auto& key, Comparison& comparison) {
   key("verdict_seconds", comparison.verdict_seconds);
   key("results", comparison.results);
   key("distances", comparison.distances);
+  key("quantizing", comparison.quantizing);
 }
 
 void fields(auto& key, std::map<Outcome, int64_t>& counts) {

@@ -135,6 +135,12 @@ struct Distance {
   double share;  // of the two budgets together
 };
 
+// How far quantizing the inputs has moved the exact `out`. It is no part of any verdict.
+struct QuantizingCost {
+  double max_error = 0;
+  double relative_rms = 0;
+};
+
 struct Comparison {
   std::string variant;
   std::string dtype;
@@ -146,6 +152,7 @@ struct Comparison {
   double verdict_seconds = 0;  // the oracle, the budgets and the grades
   std::vector<ComparedResult> results;
   std::vector<Distance> distances;
+  std::optional<QuantizingCost> quantizing;
 };
 
 // `check`: one property of one implementation, variant and type, over all its cases.

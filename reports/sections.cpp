@@ -71,6 +71,12 @@ Section comparison_section(const Report& report, const Comparison& comparison) {
            replay_line(report.arguments), result.pictures});
     }
   }
+  if (const auto& cost = comparison.quantizing) {
+    section.notes.push_back(fmt::format(
+        "quantizing the inputs itself moves out by {}% (RMS) and by {} at most. No result is "
+        "charged for that",
+        figure(100 * cost->relative_rms), figure(cost->max_error)));
+  }
   for (const Distance& distance : comparison.distances) {
     section.table.push_back({distance.first + " vs " + distance.second, distance.output,
                              figure(distance.share), "", figure(distance.max_difference)});

@@ -29,7 +29,10 @@ bool is_presented(const Implementation& kernel) {
 
 // And these kernels' cases without a specialty.
 bool is_specialist(const Implementation& kernel) {
-  return !kernel.traits().asks_for.empty() && !is_presented(kernel);
+  const auto is_specialty = [](const std::string& name) {
+    return contains(specialty_names(), name);
+  };
+  return std::ranges::any_of(kernel.traits().asks_for, is_specialty);
 }
 
 struct Roster {

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "core/hash.h"
+#include "core/stored/names.h"
 
 namespace attncheck {
 namespace {
@@ -66,6 +66,18 @@ Shape key_counts(const TensorMap& plain) {
   return lengths;
 }
 
+Names tensors_by_key(const TensorMap& inputs) {
+  Names names;
+  for (const std::string own : {"k", "v"}) {
+    for (const std::string& name : {own, descale_of(own), block_scales_of(own)}) {
+      if (inputs.contains(name) && inputs.at(name).rank() == 4) {
+        names.push_back(name);
+      }
+    }
+  }
+  return names;
+}
+
 std::vector<Tensor> keys_by_sequence(const Problem& plain, std::string_view name) {
   return keys_by_sequence(plain.input(name), key_counts(plain.inputs),
                           plain.find("cu_seqlens") != nullptr);
@@ -89,20 +101,6 @@ void gather_pages(const Tensor& pool, const PageTable& table,
 void scatter_pages(const std::vector<Tensor>& sequences, const PageTable& table,
                    const Tensor& pool) {
   move_pages(pool, table, sequences, /*into_pool=*/true);
-}
-
-void fill_with_signs(const Tensor& pool, double size) {
-  // A prime, so that it falls in step with no head size.
-  constexpr int64_t kPeriod = 4099;
-  std::vector<double> values(std::min(kPeriod, pool.size()));
-  for (size_t i = 0; i < values.size(); ++i) {
-    values[i] = mix(0, i) % 2 == 0 ? size : -size;
-  }
-  const Tensor pattern = Tensor::from_values(pool.dtype(), {std::ssize(values)}, values);
-  for (int64_t done = 0; done < pool.byte_count(); done += pattern.byte_count()) {
-    std::memcpy(pool.data() + done, pattern.data(),
-                std::min(pattern.byte_count(), pool.byte_count() - done));
-  }
 }
 
 }  // namespace attncheck

@@ -9,6 +9,9 @@ namespace attncheck {
 // Of each batch item or packed sequence, from the inputs of a plain case.
 Shape key_counts(const TensorMap& plain);
 
+// Of k, v and their scales, those among `inputs` that have a row for each key.
+Names tensors_by_key(const TensorMap& inputs);
+
 // The keys or the values of each sequence of a plain softmax problem, as views [Hkv,keys,·].
 std::vector<Tensor> keys_by_sequence(const Problem& plain, std::string_view name);
 
@@ -19,8 +22,5 @@ std::vector<Tensor> keys_by_sequence(const Tensor& plain, const Shape& lengths, 
 void gather_pages(const Tensor& pool, const PageTable& table, const std::vector<Tensor>& sequences);
 void scatter_pages(const std::vector<Tensor>& sequences, const PageTable& table,
                    const Tensor& pool);
-
-// Numbers of this size, with signs that differ from slot to slot.
-void fill_with_signs(const Tensor& pool, double size);
 
 }  // namespace attncheck

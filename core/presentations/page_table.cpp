@@ -19,7 +19,7 @@ Shape integers_of(const TensorMap& inputs, const std::string& name, const char* 
     refuse("a paged cache needs the tensor '{}' {}", name, axes);
   }
   const Tensor& tensor = inputs.at(name);
-  if (is_float(tensor.dtype()) || tensor.dtype() == DType::boolean) {
+  if (!is_integer(tensor.dtype())) {
     refuse("tensor '{}': expected integers, found {}", name, name_of(tensor.dtype()));
   }
   const auto fits = [](int64_t size, int64_t wanted) { return wanted < 0 || size == wanted; };

@@ -7,6 +7,9 @@
 #include "core/hash.h"
 #include "core/key_selection.h"
 #include "core/presentations/page_pools.h"
+#include "core/stored/descales.h"
+#include "core/stored/names.h"
+#include "core/stored/stored.h"
 
 namespace attncheck {
 namespace {
@@ -25,8 +28,10 @@ const Tensor& four_axes(const Case& given, const char* name, const char* axes) {
 void require_pools(const Case& given) {
   const Tensor& q = four_axes(given, "q", "[B,Hq,Lq,D]");
   const Tensor& k = four_axes(given, "k", "[P,Hkv,S,D]");
-  const Tensor& v = four_axes(given, "v", "[P,Hkv,S,Dv]");
-  if (k.dim(3) != q.dim(3) || k.dim(2) == 0) {
+  const Tensor& v = four_axes(given, given.params.is_set(kValueDim) ? "k" : "v", "[P,Hkv,S,Dv]");
+  // The schema compares the widths of tensors that hold blocks, once they are decoded.
+  const bool has_blocks = q.dtype() == DType::u8 || k.dtype() == DType::u8;
+  if ((k.dim(3) != q.dim(3) && !has_blocks) || k.dim(2) == 0) {
     refuse("tensor 'k': expected a pool [P,Hkv,S,D={}] with S at least 1, found {}", q.dim(3),
            to_string(k.shape()));
   }
@@ -85,8 +90,14 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
   return a.data() == b.data() && a.shape() == b.shape() && a.strides() == b.strides();
 }
 
-bool is_as_read(const Problem& plain, const std::string& name) {
-  return is_same_view(plain.input(name), plain.example->plain_inputs.at(name));
+// With its scales.
+bool is_as_read(const Problem& plain, const std::string& input) {
+  const TensorMap& as_read = plain.example->plain_inputs;
+  const Names names = {input, descale_of(input), block_scales_of(input)};
+  return std::ranges::all_of(names, [&](const std::string& name) {
+    return plain.inputs.contains(name) == as_read.contains(name) &&
+           (!as_read.contains(name) || is_same_view(plain.input(name), as_read.at(name)));
+  });
 }
 
 // Of its first row, so that other keys get other pages.
@@ -105,7 +116,10 @@ class PagedCache final : public Presentation {
     require_pools(given);
     const PageTable table = read_page_table(given.inputs);
     require_sequences(given, table);
-    Case plain{given.variant, given.params, given.inputs};
+    Case plain{.variant = given.variant,
+               .params = given.params,
+               .inputs = given.inputs,
+               .output_types = given.output_types};
     for (const std::string& name : spellings_[given.inputs.contains(kBlockTable) ? 0 : 1]) {
       plain.inputs.erase(name);
     }
@@ -119,7 +133,10 @@ class PagedCache final : public Presentation {
     } else if (std::ranges::count(table.lengths, keys) < table.sequences()) {
       plain.inputs["kv_len"] = index_tensor(table.lengths);
     }
-    for (const char* name : {"k", "v"}) {
+    for (const std::string& name : tensors_by_key(given.inputs)) {
+      if (name.ends_with("_descale") && !DescaleShape(given.params).follows_rows()) {
+        continue;
+      }
       const Tensor& pool = given.inputs.at(name);
       const Shape shape = {packed ? 1 : table.sequences(), pool.dim(1), keys, pool.dim(3)};
       const Tensor& gathered = plain.inputs[name] = Tensor::zeros(pool.dtype(), shape);
@@ -129,7 +146,7 @@ class PagedCache final : public Presentation {
   }
 
   Problem describe(const Case& given, const Problem& plain) const override {
-    Problem paged = plain;
+    Problem paged = has_stored_form(plain) ? with_stored_inputs(plain, given.inputs) : plain;
     paged.example = nullptr;
     paged.is_presented = true;
     for (const std::string& name : replaces_) {
@@ -139,8 +156,12 @@ class PagedCache final : public Presentation {
       }
     }
     const std::string sequences = plain.dims.contains("N") ? "N" : "B";
-    put(paged, "k", given.inputs.at("k"), {"P", "Hkv", "S", "D"});
-    put(paged, "v", given.inputs.at("v"), {"P", "Hkv", "S", "Dv"});
+    for (const std::string& name : tensors_by_key(paged.inputs)) {
+      if (paged.input_spec(name).role != TensorRole::scale) {
+        const std::string channels = paged.input_spec(name).axes.back();
+        put(paged, name, given.inputs.at(name), {"P", "Hkv", "S", channels});
+      }
+    }
     const auto put_integers = [&](const std::string& name, const Names& axes) {
       put(paged, name, as_int32(given.inputs.at(name)), axes);
     };
@@ -172,13 +193,17 @@ class PagedCache final : public Presentation {
     if (!keeps_table || example.input("k").byte_count() > kLargestCopiedPool) {
       return describe(paged_case(plain, paging), plain);
     }
-    const bool is_example = keeps_keys && keeps_values && spelling == plain.example->spelling;
+    const bool keeps_codes = !has_stored_form(plain) || is_as_read(plain, "q");
+    const bool is_example =
+        keeps_keys && keeps_values && keeps_codes && spelling == plain.example->spelling;
     if (!is_example) {
       return describe(paged_case(plain, paging, table), plain);
     }
     Case given = example.to_case();
     given.inputs.erase("cu_seqlens");
-    given.inputs.insert(plain.inputs.begin(), plain.inputs.end());
+    if (const Tensor* offsets = plain.find("cu_seqlens")) {
+      given.inputs["cu_seqlens"] = *offsets;
+    }
     return describe(given, plain);
   }
 

@@ -1,16 +1,12 @@
 #include "core/presentations/pager.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <unordered_map>
 
-#include "core/contract.h"
 #include "core/hash.h"
-#include "core/implementation.h"
 #include "core/presentations/page_pools.h"
+#include "core/presentations/pool_contents.h"
 
 namespace attncheck {
 namespace {
@@ -19,9 +15,11 @@ namespace {
 class PageOwners {
  public:
   PageOwners(const Problem& plain, int64_t page_size)
-      : keys_(keys_by_sequence(plain, "k")),
-        values_(keys_by_sequence(plain, "v")),
-        page_size_(page_size) {}
+      : keys_(keys_by_sequence(plain, "k")), page_size_(page_size) {
+    for (const std::string& name : tensors_by_key(plain.inputs)) {
+      contents_.push_back(keys_by_sequence(plain, name));
+    }
+  }
 
   // Whether this entry can use the page: it is free, or the keys that both have are equal.
   bool admit(int64_t page, int64_t sequence, int64_t entry) {
@@ -32,7 +30,7 @@ class PageOwners {
       return same_bits(all[owner.sequence].slice(1, owner.first, owner.first + common),
                        all[sequence].slice(1, place.first, place.first + common));
     };
-    if (owner != place && !(agree(keys_) && agree(values_))) {
+    if (owner != place && !std::ranges::all_of(contents_, agree)) {
       return false;
     }
     owner = count(place) > count(owner) ? place : owner;
@@ -52,7 +50,7 @@ class PageOwners {
   }
 
   std::vector<Tensor> keys_;
-  std::vector<Tensor> values_;
+  std::vector<std::vector<Tensor>> contents_;
   int64_t page_size_;
   std::unordered_map<int64_t, Place> owners_;  // of those that share a page, the longest
 };
@@ -101,32 +99,6 @@ Shape filler_ids(const Paging& paging, const PageTable& table, int64_t pages) {
     }
   }
   return stale.empty() ? Shape{0} : stale;
-}
-
-double louder_than(const Tensor& plain, double factor) {
-  double largest = 0;
-  find_element(plain, [&](double x) {
-    largest = std::isfinite(x) ? std::max(largest, std::abs(x)) : largest;
-    return false;
-  });
-  return std::min(factor * (largest > 0 ? largest : 1), format_of(plain.dtype()).largest);
-}
-
-Tensor pool_of(const Problem& plain, const char* name, double loudness, const Paging& paging,
-               const PageTable& table) {
-  // Twice the gate's largest inputs under --large.
-  constexpr double kMostElements = 1.2e9;
-  const Tensor& keys = plain.input(name);
-  const Shape shape = {pool_pages(paging, table), keys.dim(1), table.page_size, keys.dim(3)};
-  if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies()) > kMostElements) {
-    throw Unsupported(fmt::format("a pool of {} would not fit in memory", to_string(shape)));
-  }
-  const Tensor pool = Tensor::zeros(keys.dtype(), shape);
-  if (paging.stale != Paging::Stale::zeros) {
-    fill_with_signs(pool, paging.stale == Paging::Stale::nan ? NAN : louder_than(keys, loudness));
-  }
-  scatter_pages(keys_by_sequence(plain, name), table, pool);
-  return pool;
 }
 
 }  // namespace
@@ -189,15 +161,12 @@ bool can_hold(const PageTable& table, const Problem& plain) {
 }
 
 Case paged_case(const Problem& plain, const Paging& paging, const PageTable& table) {
-  // A stale key would take most of the weight, without overflowing a score that is only masked.
-  constexpr double kStaleKeys = 2;
-  // A stale value then shows among thousands of right ones.
-  constexpr double kStaleValues = 256;
-  Case paged{plain.variant->name, plain.given, plain.inputs};
+  Case paged{.variant = plain.variant->name,
+             .params = plain.given,
+             .inputs = in_pools(plain, table, pool_pages(paging, table), paging.stale),
+             .output_types = plain.output_types};
   paged.inputs.erase("kv_len");
   paged.inputs.erase("cu_seqlens_k");
-  paged.inputs["k"] = pool_of(plain, "k", kStaleKeys, paging, table);
-  paged.inputs["v"] = pool_of(plain, "v", kStaleValues, paging, table);
   const int64_t width = std::max(paging.width, width_needed(plain, table.page_size));
   const Shape filler = filler_ids(paging, table, pool_pages(paging, table));
   paged.inputs.merge(paging.csr ? spell_as_csr(table) : spell_as_rows(table, width, filler));

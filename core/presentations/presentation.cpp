@@ -2,12 +2,15 @@
 
 #include <algorithm>
 
+#include "core/stored/stored.h"
+
 namespace attncheck {
 namespace {
 
 // Null if it asks for none.
 const Spelling* spelling_for(const Traits& traits, const Problem& problem) {
-  if (!problem.example) {
+  // Pages hold what is stored.
+  if (!problem.example || (has_stored_form(problem) && !traits.takes_stored_types)) {
     return nullptr;
   }
   const auto is_asked_for = [&](const Spelling& one) { return contains(traits.asks_for, one[0]); };
@@ -71,13 +74,16 @@ const Problem& as_read(const Problem& problem) {
 
 Problem as_presented(const Problem& problem) {
   const Example* example = problem.example.get();
-  return example != nullptr ? example->presentation->present(problem, example->spelling) : problem;
+  return example != nullptr ? example->presentation->present(problem, example->spelling)
+                            : as_stored(problem);
 }
 
 Problem as_presented_to(const Traits& traits, const Problem& problem) {
-  const Spelling* spelling = spelling_for(traits, problem);
-  return spelling != nullptr ? problem.example->presentation->present(problem, *spelling)
-                             : as_known_to(traits, problem);
+  if (const Spelling* spelling = spelling_for(traits, problem)) {
+    return problem.example->presentation->present(problem, *spelling);
+  }
+  const Problem plain = as_known_to(traits, problem);
+  return traits.takes_stored_types ? as_stored(plain) : plain;
 }
 
 Problem as_known_to(const Traits& traits, Problem problem) {

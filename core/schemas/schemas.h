@@ -33,6 +33,11 @@ TensorSchema final_state(std::string name, Names axes, std::string feeds);
 ParamSpec causal_param(std::string default_value);
 ParamSpec scale_param(std::string default_value);
 
+// Lets a kernel take q, k and v as core/stored/stored.h describes. `declare` calls the second, once
+// it has bound those three.
+Variant with_stored_inputs(Variant variant);
+void declare_stored_inputs(Binder& binder);
+
 // Checks the optional offsets of packed sequences along the dimension `length`, and binds N.
 std::optional<std::vector<double>> declare_offsets(Binder& binder, const std::string& name,
                                                    const std::string& length);

@@ -88,6 +88,7 @@ void declare_softmax(Binder& binder) {
   binder.input("k");
   binder.input("v");
   binder.require_divides("Hkv", "Hq");
+  declare_stored_inputs(binder);
   binder.output("out");
   binder.output("lse");
 
@@ -108,6 +109,7 @@ void declare_softmax(Binder& binder) {
 
 Variant softmax() {
   const Names scores = {"B", "Hq", "Lq", "Lk"};
+  const Params own_values = Params::parse(R"({"value_dim": null})");
   const auto index = [](const char* name, Names axes, Names other_names) {
     return TensorSchema{.name = name,
                         .axes = std::move(axes),
@@ -118,7 +120,7 @@ Variant softmax() {
     tensor.other_names.emplace_back(name);
     return tensor;
   };
-  return {
+  Variant variant = {
       .name = "softmax",
       .summary = "softmax attention: masks, windows, bias, softcap, sinks, grouped heads",
       .params =
@@ -154,31 +156,33 @@ Variant softmax() {
                {"S", Counts::slots},
                {"M", Counts::pages},
                {"entries", Counts::pages, {derived}}},
-      .inputs =
-          {queries({"B", "Hq", "Lq", "D"}),
-           or_pool(keys({"B", "Hkv", "Lk", "D"}), "k_cache"),
-           or_pool(values({"B", "Hkv", "Lk", "Dv"}), "v_cache"),
-           sequence_offsets(),
-           {.name = "cu_seqlens_k",
-            .axes = {"N+1"},
-            .role = TensorRole::index,
-            .other_names = {"cu_seqlens_kv"}},
-           // It has no other names: libraries disagree on what true means in an `attn_mask`.
-           {"mask", scores, TensorRole::mask},
-           {"bias", scores},
-           {"sinks", {"Hq"}, TensorRole::wide},
-           {"alibi_slopes", {"Hq"}, TensorRole::wide},
-           {.name = "indices",
-            .axes = {"B", "Lq", "K"},
-            .role = TensorRole::index,
-            .traits = {TensorTrait::lists_keys, TensorTrait::on_request},
-            .other_names = {"topk_indices"}},
-           {"block_mask", {"B", "Hq", "Mq", "Mk"}, TensorRole::mask, {TensorTrait::on_request}},
-           index("kv_len", {"B"}, {"cache_seqlens", "seqused_k", "seq_lens"}),
-           index("block_table", {"N", "M"}, {"block_tables", "page_table"}),
-           index("kv_indptr", {"N+1"}, {"paged_kv_indptr"}),
-           index("kv_indices", {"entries"}, {"paged_kv_indices"}),
-           index("kv_last_page_len", {"N"}, {"paged_kv_last_page_len"})},
+      .inputs = {queries({"B", "Hq", "Lq", "D"}),
+                 or_pool(keys({"B", "Hkv", "Lk", "D"}), "k_cache"),
+                 or_pool(values({"B", "Hkv", "Lk", "Dv"}), "v_cache"),
+                 sequence_offsets(),
+                 {.name = "cu_seqlens_k",
+                  .axes = {"N+1"},
+                  .role = TensorRole::index,
+                  .other_names = {"cu_seqlens_kv"}},
+                 // It has no other names: libraries disagree on what true means in an `attn_mask`.
+                 {"mask", scores, TensorRole::mask},
+                 {"bias", scores},
+                 {"sinks", {"Hq"}, TensorRole::wide},
+                 {"alibi_slopes", {"Hq"}, TensorRole::wide},
+                 {.name = "indices",
+                  .axes = {"B", "Lq", "K"},
+                  .role = TensorRole::index,
+                  .traits = {TensorTrait::lists_keys, TensorTrait::on_request},
+                  .other_names = {"topk_indices"}},
+                 {"block_mask",
+                  {"B", "Hq", "Mq", "Mk"},
+                  TensorRole::mask,
+                  {TensorTrait::on_request}},
+                 index("kv_len", {"B"}, {"cache_seqlens", "seqused_k", "seq_lens"}),
+                 index("block_table", {"N", "M"}, {"block_tables", "page_table"}),
+                 index("kv_indptr", {"N+1"}, {"paged_kv_indptr"}),
+                 index("kv_indices", {"entries"}, {"paged_kv_indices"}),
+                 index("kv_last_page_len", {"N"}, {"paged_kv_last_page_len"})},
       .outputs = {result({"B", "Hq", "Lq", "Dv"}, {follows_layout}),
                   {.name = "lse",
                    .axes = {"B", "Hq", "Lq"},
@@ -189,8 +193,8 @@ Variant softmax() {
                  {"state-carry"},
                  {"packing"},
                  {"hidden-keys"},
-                 {"weights-sum"},
-                 {"linearity"},
+                 {"weights-sum", own_values},
+                 {"linearity", own_values},
                  {"hidden-nan"},
                  {"unused-nan"},
                  {"unused-entries"},
@@ -198,6 +202,7 @@ Variant softmax() {
                  {"hidden-bits"}},
       .presentations = {&paged_cache()},
       .specialties = softmax_specialties()};
+  return with_stored_inputs(std::move(variant));
 }
 
 }  // namespace attncheck::schemas

@@ -6,6 +6,7 @@
 
 #include "core/names.h"
 #include "golden/designs/patterns.h"
+#include "properties/generators/stored_values.h"
 
 namespace attncheck::golden {
 
@@ -23,10 +24,11 @@ struct Design {
   std::string exposes;
   std::string setup = {};  // sizes and parameters, such as "Lk=65 causal=true"
   std::vector<Choice> choices = {};
-  std::vector<DType> not_in = {};  // types whose range or precision it does not suit
-  std::string promise = {};        // an optional promise that it relies on
-  bool gradients = false;          // it holds `grad_out`
-  std::string specialty = {};      // a suite has it only if --always or --param names this
+  std::vector<DType> not_in = {};      // types whose range or precision it does not suit
+  std::string promise = {};            // an optional promise that it relies on
+  bool gradients = false;              // it holds `grad_out`
+  std::string specialty = {};          // a suite has it only if --always or --param names this
+  CodeRange codes = CodeRange::loose;  // if its inputs are quantized
 };
 
 inline constexpr const char* kHiddenNan = "hidden-nan";
@@ -60,6 +62,12 @@ std::string draw_sequences(Sketch& sketch);
 // Softmax's `indices` and `block_mask`, and the designs for all of its specialties.
 void draw_key_selection(Sketch& sketch);
 Family with_specialty_designs(Family softmax);
+
+// Softmax's D and Dv, which have to suit its stored types, and its designs for those types.
+void settle_widths(Sketch& sketch);
+Family with_storage_designs(Family softmax);
+// As the case's parameters and --always ask.
+void store_inputs(Case& drawn, const Names& always, CodeRange range, Storing storing);
 
 // Repeats some of the family's designs with gradients.
 Family with_gradient_designs(Family family);

@@ -115,6 +115,13 @@ void Sketch::add_optional(const std::string& name, const Names& axes, TensorRole
   add({name, nullptr, axes}, role);
 }
 
+void Sketch::store(const Names& always) {
+  if (find_variant(case_.variant).find_specialty("k_type") != nullptr) {
+    store_inputs(case_, always, design_.codes,
+                 {.stays_in_f16 = dtype_ == DType::f16, .seed = seed_});
+  }
+}
+
 Problem Sketch::finish() const {
   // The answers must follow from the parameters as they are stored, with `scale` as a double.
   Case resolved = case_;

@@ -32,6 +32,9 @@ class Sketch {
   void add_optional(const std::string& name, const Names& axes,
                     TensorRole role = TensorRole::activation);
 
+  // Quantizes what has been added, or makes its cache latent, if that is asked for.
+  void store(const Names& always);
+
   Problem finish() const;
 
  private:

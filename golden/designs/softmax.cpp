@@ -10,7 +10,7 @@ void draw_softmax(Sketch& sketch) {
   const int64_t key_heads = sketch.settle("Hkv", 1);
   sketch.settle("Hq", key_heads, [&](int64_t heads) { return heads % key_heads == 0; });
   sketch.settle("Lq", sketch.settle("Lk", 7));
-  sketch.settle("Dv", sketch.settle("D", 16));
+  settle_widths(sketch);
   sketch.add("q", {"B", "Hq", "Lq", "D"});
   sketch.add("k", {"B", "Hkv", "Lk", "D"});
   sketch.add("v", {"B", "Hkv", "Lk", "Dv"});
@@ -323,7 +323,7 @@ Family softmax_family() {
                            {"everything", "options that are wrong only together"}};
   family.values = "v";
   family.has_huge_gradients = true;
-  return with_specialty_designs(family);
+  return with_storage_designs(with_specialty_designs(family));
 }
 
 }  // namespace attncheck::golden

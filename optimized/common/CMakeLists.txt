@@ -1,3 +1,4 @@
 attncheck_library(backend_common
-  SOURCES operands.cpp options.cpp packing.cpp parallel.cpp sequences.cpp
+  SOURCES dequantized.cpp operands.cpp options.cpp packing.cpp parallel.cpp sequences.cpp
+    stored_rows.cpp
   PUBLIC attncheck_core)

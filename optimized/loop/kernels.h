@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/implementation.h"
+#include "optimized/common/dequantized.h"
 #include "optimized/common/packing.h"
 
 namespace attncheck::loop {
@@ -13,7 +14,7 @@ namespace attncheck::loop {
 
 inline KernelTable kernels() {
   return {
-#define ATTNCHECK_VARIANT(name) {#name, by_sequence(name##_kernel())},
+#define ATTNCHECK_VARIANT(name) {#name, dequantizing(by_sequence(name##_kernel()))},
 #include "optimized/loop/variants.inc"
   };
 }

@@ -6,6 +6,7 @@
 #include <bit>
 #include <set>
 
+#include "core/stored/stored.h"
 #include "properties/variants/suite.h"
 #include "reference/empty_rows.h"
 #include "reference/evaluate.h"
@@ -58,11 +59,11 @@ std::vector<Variation> variations(const Subject& subject, const Concealment& con
                                   Demand demand) {
   const Problem& problem = subject.problem();
   if (demand == Demand::tolerates_nan) {
-    return {{altered(problem, concealment, {}, not_finite),
+    return {{on_grid(altered(problem, concealment, {}, not_finite)),
              "with NaN and Inf in " + concealment.what, false}};
   }
   const Replace other_value = other_values(*problem.variant);
-  std::vector<Variation> result = {{altered(problem, concealment, {}, other_value),
+  std::vector<Variation> result = {{on_grid(altered(problem, concealment, {}, other_value)),
                                     "after changing " + concealment.what,
                                     demand == Demand::all_exact}};
   const Names values = problem.variant->inputs_that_are(TensorTrait::values);
@@ -70,7 +71,7 @@ std::vector<Variation> variations(const Subject& subject, const Concealment& con
     return concealment.regions.contains(name);
   };
   if (demand == Demand::values_exact && std::ranges::any_of(values, is_concealed)) {
-    result.push_back({altered(problem, concealment, values, other_value),
+    result.push_back({on_grid(altered(problem, concealment, values, other_value)),
                       "after changing only the values of " + concealment.what, true});
   }
   return result;

@@ -19,7 +19,10 @@ bool holds_offsets(const TensorSpec& spec) {
 Tensor other_contents(const TensorSpec& spec, const Tensor& tensor, bool lists_keys) {
   std::vector<double> values = tensor.values();
   const double total = values.empty() ? 0 : values.back();
-  std::ranges::reverse(values);
+  // Scales stay with the rows that have to share them.
+  if (spec.role != TensorRole::scale) {
+    std::ranges::reverse(values);
+  }
   for (double& value : values) {
     if (holds_offsets(spec)) {
       value = total - value;

@@ -75,7 +75,8 @@ Tensor strided_like(const Tensor& source, uint64_t seed) {
     std::swap(shape[1], shape[2]);
     return marked().swap_axes(1, 2);
   }
-  if (rank >= 2 && style == 1) {
+  // The bytes of a block stay together.
+  if (rank >= 2 && style == 1 && source.dtype() != DType::u8) {
     std::swap(shape[rank - 1], shape[rank - 2]);
     return marked().swap_axes(-1, -2);
   }

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "core/stored/names.h"
+#include "core/stored/stored.h"
 #include "properties/checks/concealment.h"
 #include "properties/checks/execution.h"
 #include "properties/generators/fill.h"
@@ -60,8 +62,13 @@ Check linear_in(Subject& subject, const std::string& input, const Names& outputs
                 const std::function<Case(const Tensor&)>& with_input) {
   // Eighths up to 2, so that a − 2b is exact in every type.
   const Fill eighths = [](const Element& e) { return static_cast<double>(e.below(33) - 16) / 8; };
-  const Tensor a = input_like(subject, input, "a", eighths);
-  const Tensor b = input_like(subject, input, "b", eighths);
+  const bool has_codes = type_named_for(input, subject.problem().given).has_value();
+  const Tensor units = has_codes ? exact_units(subject.problem(), input) : Tensor();
+  const Fill whole_units = [&](const Element& e) {
+    return static_cast<double>(e.below(3) - 1) * units.at({e[0], e[1], e[2], e[3]});
+  };
+  const Tensor a = input_like(subject, input, "a", has_codes ? whole_units : eighths);
+  const Tensor b = input_like(subject, input, "b", has_codes ? whole_units : eighths);
   const std::vector parts = {Subject::derive(with_input(a)), Subject::derive(with_input(b)),
                              Subject::derive(with_input(combined(a, b, a.dtype())))};
   return [=](Trial& trial) {

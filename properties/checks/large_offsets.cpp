@@ -46,7 +46,8 @@ Check large_offsets(Subject& /*subject*/) {
     const Problem presented = trial.presented();
     for (const TensorSpec& spec : presented.input_specs) {
       for (int axis = 0; axis < std::ssize(spec.shape); ++axis) {
-        if (spec.shape[axis] > 1 && element_count(spec.shape) > 0) {
+        const bool is_inside_blocks = spec.dtype == DType::u8 && axis + 1 == std::ssize(spec.shape);
+        if (spec.shape[axis] > 1 && !is_inside_blocks && element_count(spec.shape) > 0) {
           check_offsets(trial, spec, axis, left_out);
         }
       }

@@ -39,7 +39,9 @@ Tensor repeated_offsets(const Tensor& offsets, int64_t repeats) {
 
 Repetition::Repetition(const Problem& block, Names dims, int64_t repeats, const Limits& limits)
     : dims_(std::move(dims)), repeats_(repeats) {
-  const auto is_repeated = [&](const TensorSpec& spec) { return repeated_axis(spec).has_value(); };
+  const auto is_repeated = [&](const TensorSpec& spec) {
+    return repeated_axis(spec) && spec.role != TensorRole::scale;
+  };
   blocks_ = {Subject::derive(block.to_case()),
              Subject::derive(with_new_contents(block, limits, is_repeated).to_case())};
 }

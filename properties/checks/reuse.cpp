@@ -27,7 +27,7 @@ Change change_one_input(const Subject& subject, const Problem& last) {
   const Tensor& other = subject.problem().input(spec.name);
   const Tensor mixed = last.input(spec.name).clone();
   const int64_t rows = mixed.size() / std::max<int64_t>(spec.row_width(), 1);
-  const int64_t first = rows / 2 * spec.row_width();
+  const int64_t first = spec.role == TensorRole::scale ? 0 : rows / 2 * spec.row_width();
   const auto second_half = [&](const Tensor& tensor) {
     return tensor.reshape({tensor.size()}).slice(0, first, tensor.size());
   };

@@ -19,7 +19,12 @@ Check scale_sign(Subject& subject) {
   Case mirrored = problem.to_case();
   mirrored.inputs["q"] = Tensor::from_values(queries.dtype(), queries.shape(), values);
   mirrored.params = mirrored.params.with_real("scale", -problem.params.real("scale"));
-  return [negated = validate(mirrored)](Trial& trial) {
+  const Problem negated = validate(mirrored);
+  // The lowest whole code has no opposite.
+  if (negated.input("q").values() != values) {
+    return {};
+  }
+  return [negated](Trial& trial) {
     const std::string when = "with q and the scale both negated";
     if (const auto got = trial.run(negated, when)) {
       trial.expect_right(*got, when);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/stored/stored.h"
 #include "reference/evaluate.h"
 
 namespace attncheck {
@@ -54,6 +55,8 @@ Check visible_nan(Subject& subject) {
     values[place] = NAN;
     Problem poisoned = problem;
     poisoned.inputs[spec.name] = Tensor::from_values(input.dtype(), input.shape(), values);
+    // Whole codes have no NaN, and then nothing is expected of it.
+    poisoned = on_grid(poisoned);
     std::vector<double> expected = reference::evaluate_f64(poisoned).at("out").values();
     if (std::ranges::any_of(expected, is_nan)) {
       const std::string where = spec.name + to_string(unravel(place, input.shape()));

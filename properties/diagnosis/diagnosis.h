@@ -43,6 +43,9 @@ std::optional<Shape> locate_wrong_weight(const Problem& problem,
                                          const Implementation& implementation,
                                          const Contract& contract, const Limits& limits);
 
+// Whether one-hot values read its weights out.
+bool can_mark_keys(const Problem& problem);
+
 // The problem in which channel c of v marks key first + c.
 Problem with_marked_keys(const Problem& problem, int64_t first);
 

@@ -173,8 +173,7 @@ class Patterns {
 
 std::vector<Picture> attention_patterns(const Problem& whole, const Contract& contract,
                                         const Source& source, const Shape& worst) {
-  if (suite_for(whole.variant->name).hidden_by == nullptr || whole.input("v").dim(-2) == 0 ||
-      source.limits.objection(whole)) {
+  if (!can_mark_keys(whole) || whole.input("v").dim(-2) == 0 || source.limits.objection(whole)) {
     return {};
   }
   const int64_t keys = whole.input("v").dim(-2);

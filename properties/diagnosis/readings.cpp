@@ -104,7 +104,7 @@ std::vector<Hypothesis> other_readings(const Evidence& evidence) {
     all.push_back(matching(convention.description, convention.reading, witness.outputs));
   }
   for (const TensorSpec& spec : problem.input_specs) {
-    if (spec.optional) {
+    if (spec.optional && spec.role != TensorRole::scale) {
       all.push_back(matching(fmt::format("the case without '{}': it ignores that input", spec.name),
                              without_inputs(problem, {spec.name}), witness.outputs));
     }

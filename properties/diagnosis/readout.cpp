@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/stored/names.h"
+#include "core/stored/stored.h"
 #include "judge/score.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
@@ -79,7 +81,7 @@ std::optional<WrongWeight> worst_weight(const Problem& problem,
                                         const Implementation& implementation,
                                         const Contract& contract, const Limits& limits) {
   const Suite& suite = suite_for(problem.variant->name);
-  if (suite.hidden_by == nullptr || limits.objection(problem)) {
+  if (!can_mark_keys(problem) || limits.objection(problem)) {
     return std::nullopt;
   }
   const auto deadline = Clock::now() + kReadoutTime;
@@ -169,6 +171,10 @@ std::optional<WrongWeight> worst_backward_weight(const Problem& problem,
 
 }  // namespace
 
+bool can_mark_keys(const Problem& problem) {
+  return suite_for(problem.variant->name).hidden_by != nullptr && !problem.given.is_set(kValueDim);
+}
+
 Problem with_marked_keys(const Problem& problem, int64_t first) {
   Case marked = problem.forward().to_case();
   const Tensor& v = problem.input("v");
@@ -177,6 +183,7 @@ Problem with_marked_keys(const Problem& problem, int64_t first) {
     marks.set({key, key - first}, 1);
   }
   marked.inputs["v"] = marks.broadcast_to(v.shape());
+  use_unit_scales(marked, "v");
   if (const std::vector<TensorSchema> states = problem.variant->carried(); !states.empty()) {
     marked.inputs.erase(states[0].feeds);
   }

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/presentations/presentation.h"
+#include "core/stored/stored.h"
 #include "reference/table.h"
 
 namespace attncheck {
@@ -34,7 +35,7 @@ std::vector<Examination> rerun(const Counterexample& example,
 
 std::filesystem::path save_counterexample(const std::filesystem::path& folder,
                                           const Counterexample& example) {
-  Case stored = as_read(example.problem).to_case();
+  Case stored = as_stored(as_read(example.problem)).to_case();
   nlohmann::json replay = {{"property", example.violated},
                            {"probe", example.probe},
                            {"graded", example.graded},

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "core/presentations/presentation.h"
+#include "core/stored/requests.h"
 #include "properties/gate/coverage.h"
 #include "properties/gate/explain.h"
 #include "properties/gate/optional_outputs.h"
@@ -289,6 +290,9 @@ Names limits_in(const GateOptions& options) {
     if (std::ranges::count(options.dtypes, dtype) > 0) {
       add("dtype", name_of(dtype));
     }
+  }
+  for (const std::string& item : items_of(options.types)) {
+    add("dtype", item);
   }
   for (const std::string& rule : options.dims.items()) {
     add("dim", rule);

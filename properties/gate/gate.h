@@ -17,8 +17,9 @@ struct GateOptions {
   std::vector<DType> dtypes;  // empty for all four
   DimRules dims;
   Params params;
-  Names without;  // optional tensors, parameters and edges that no case has
-  Names always;   // optional tensors and parameters that every case has
+  Names without;      // optional tensors, parameters and edges that no case has
+  Names always;       // optional tensors and parameters that every case has
+  TypesByName types;  // of single tensors
   std::optional<Model> model;
   Names layout;  // recorded with counterexamples
   uint64_t seed = 0;

@@ -73,6 +73,9 @@ Generated generate(const Recipe& recipe, const Limits& limits) {
     add_grad_out(draft, validated(draft, limits));
   }
   const Presenter present = draw_presentation(draft);
+  if (const auto store = suite_for(recipe.variant).store) {
+    store(draft);
+  }
   Generated generated{{}, validated(draft, limits)};
   if (const auto& whole = draft.copied_to()) {
     generated.copies = std::make_shared<reference::Copies>(generated.problem, whole->batch,

@@ -3,8 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "core/error.h"
+#include "core/stored/names.h"
+#include "core/stored/requests.h"
 #include "properties/gate/coverage.h"
 #include "properties/gate/specialties.h"
 #include "properties/presentations/presentation_suite.h"
@@ -43,6 +46,19 @@ void keep_those_with(const GateOptions& options, Variants& variants) {
   }
 }
 
+// Leaves the variants that have every tensor that --dtype names.
+void keep_those_with_types(const GateOptions& options, Variants& variants) {
+  const auto fits = [&](const Variant* variant) { return has_types(*variant, options.types); };
+  const auto misfit = std::ranges::find_if_not(variants, fits);
+  if (misfit != variants.end() &&
+      (!options.variants.empty() || std::ranges::none_of(variants, fits))) {
+    type_params(**misfit, options.types);
+    refuse("--dtype {}: {} lacks such a floating tensor",
+           join(items_of(options.types), " --dtype "), (*misfit)->name);
+  }
+  std::erase_if(variants, std::not_fn(fits));
+}
+
 Variants selected_variants(const std::vector<Candidate>& candidates, const GateOptions& options) {
   for (const std::string& name : options.variants) {
     find_variant(name);
@@ -63,6 +79,7 @@ Variants selected_variants(const std::vector<Candidate>& candidates, const GateO
            join(options.model->variants()));
   }
   keep_those_with(options, variants);
+  keep_those_with_types(options, variants);
   return variants;
 }
 
@@ -145,10 +162,11 @@ Names ruled_out(const Variant& variant, const std::vector<Candidate>& candidates
   };
   Names names = options.without;
   if (std::ranges::any_of(candidates, needs_requests)) {
-    std::ranges::copy_if(variant.arguments_on_request(), std::back_inserter(names),
-                         [&](const std::string& name) {
-                           return !contains(options.always, name) && !options.params.has(name);
-                         });
+    std::ranges::copy_if(
+        variant.arguments_on_request(), std::back_inserter(names), [&](const std::string& name) {
+          const bool is_implied = name.ends_with("_descale") && options.params.has("descale");
+          return !contains(options.always, name) && !options.params.has(name) && !is_implied;
+        });
   }
   return names;
 }
@@ -181,8 +199,18 @@ Limits with_needs(const Variant& variant, const std::vector<Candidate>& candidat
   return offering(variant, markers.empty() ? asked : markers, limits);
 }
 
-bool has_type(const GateOptions& options, DType dtype) {
-  return options.dtypes.empty() || std::ranges::count(options.dtypes, dtype) > 0;
+bool has_type(const Variant& variant, const Limits& limits, const GateOptions& options,
+              DType dtype) {
+  // No kernel with a quantized or a latent cache works in f64.
+  if (dtype == DType::f64 && draws_storage(variant, limits) &&
+      (options.dtypes.empty() || is_side_batch(limits))) {
+    return false;
+  }
+  if (!options.dtypes.empty()) {
+    return std::ranges::count(options.dtypes, dtype) > 0;
+  }
+  const auto first = options.types.find(variant.inputs[0].name);
+  return first == options.types.end() || dtype == storage_for(first->second, options.types);
 }
 
 // Long double takes minutes over the longest sizes, which the other types try anyway.
@@ -246,6 +274,13 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
   for (const Variant* variant : variants) {
     Limits limits{options.dims, params_for(*variant, options.params), common_arguments(candidates),
                   options.large, ruled_out(*variant, candidates, options)};
+    limits.types = options.types;
+    limits.params = with_type_params(*variant, options.types, limits.params);
+    for (const TensorSchema& input : variant->inputs) {
+      if (contains(options.always, input.replaced_by)) {
+        limits.params = limits.params.without(type_param_of(input.name));
+      }
+    }
     limits = options.model ? narrowed_to(*options.model, *variant, limits) : limits;
     limits = with_specialties(*variant, candidates, options.always, limits);
     const Limits forward = with_needs(*variant, candidates, options.always, limits);
@@ -272,11 +307,13 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
 
 void Plan::add_batches(const Variant& variant, const Limits& limits, const GateOptions& options,
                        bool gradients) {
-  if (is_side_batch(limits)) {
-    Limits without_any = limits;
-    without_any.specialties.clear();
-    add_batches(variant, without_any, options, gradients);
+  for (const Limits& own : by_batch(variant, limits, gradients)) {
+    add_batches_within(variant, own, options, gradients);
   }
+}
+
+void Plan::add_batches_within(const Variant& variant, const Limits& limits,
+                              const GateOptions& options, bool gradients) {
   const uint64_t seed = is_side_batch(limits) ? mix(options.seed, "specialties") : options.seed;
   const auto schedule_of = [&](const Names& named) {
     return Schedule(variant, named, limits.params, seed, gradients, limits.offered);
@@ -297,7 +334,7 @@ void Plan::add_batches(const Variant& variant, const Limits& limits, const GateO
     const int64_t count =
         std::min(property.large_cases, schedule.share_of(options.cases.value_or(INT32_MAX)));
     for (const DType dtype : kFloatTypes) {
-      if (has_type(options, dtype)) {
+      if (has_type(variant, limits, options, dtype)) {
         add_batch(CaseList(schedule, dtype, {}, count), schedule, dtype, limits, {});
       }
     }
@@ -315,9 +352,12 @@ void Plan::add_usual_batches(const Schedule& schedule, const Limits& limits,
   const auto cases =
       options.cases ? std::optional(schedule.share_of(*options.cases)) : std::nullopt;
   for (const DType dtype : kFloatTypes) {
-    if (has_type(options, dtype)) {
+    if (has_type(schedule.variant(), limits, options, dtype)) {
+      const auto first = options.types.find(schedule.variant().inputs[0].name);
+      const DType storage =
+          first == options.types.end() ? dtype : storage_for(first->second, options.types);
       std::vector<Topic> topics = topics_of(supplement, schedule.variant(), optional, limits);
-      topics.push_back({topic::kType, name_of(dtype), /*named=*/!options.dtypes.empty()});
+      topics.push_back({topic::kType, name_of(storage), /*named=*/!options.dtypes.empty()});
       add_batch(CaseList(schedule, dtype, for_type(supplement, dtype, options), cases), schedule,
                 dtype, limits, topics);
     }

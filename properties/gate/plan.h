@@ -35,6 +35,8 @@ class Plan {
  private:
   void add_batches(const Variant& variant, const Limits& limits, const GateOptions& options,
                    bool gradients);
+  void add_batches_within(const Variant& variant, const Limits& limits, const GateOptions& options,
+                          bool gradients);
   void add_usual_batches(const Schedule& schedule, const Limits& limits,
                          const GateOptions& options);
   void add_batch(const CaseList& cases, const Schedule& schedule, DType dtype, const Limits& limits,

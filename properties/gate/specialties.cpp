@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/stored/names.h"
 
 namespace attncheck {
 
@@ -21,8 +22,12 @@ Limits with_specialties(const Variant& variant, const std::vector<Candidate>& ca
     const auto asks = [&](const Candidate& candidate) {
       return contains(candidate.implementation->traits().asks_for, name);
     };
-    const bool is_settled =
-        limits.params.has(name) || limits.menus.contains(name) || contains(limits.without, name);
+    const auto is_replaced = [&](const TensorSchema& input) {
+      return input.replaced_by == name && limits.types.contains(input.name);
+    };
+    const bool is_settled = std::ranges::any_of(variant.inputs, is_replaced) ||
+                            limits.params.has(name) || limits.menus.contains(name) ||
+                            contains(limits.without, name);
     if (lacking == specialty.arguments.end() &&
         (contains(always, name) || (!is_settled && std::ranges::any_of(candidates, asks)))) {
       limits.specialties.push_back(name);
@@ -36,6 +41,46 @@ bool is_side_batch(const Limits& limits) {
   return !limits.specialties.empty() && std::ranges::none_of(limits.specialties, is_needed);
 }
 
+std::vector<Limits> by_batch(const Variant& variant, const Limits& limits, bool gradients) {
+  if (gradients && always_stores(limits)) {
+    return {};
+  }
+  const auto keeping = [&](bool of_storage, bool others) {
+    Limits kept = limits;
+    std::erase_if(kept.specialties, [&](const std::string& name) {
+      return variant.find_specialty(name)->is_of_storage ? !of_storage || gradients : !others;
+    });
+    return kept;
+  };
+  if (!is_side_batch(limits)) {
+    return {keeping(always_stores(limits), true)};
+  }
+  std::vector<Limits> batches = {keeping(false, false)};
+  for (const Limits& side : {keeping(false, true), keeping(true, false)}) {
+    if (!side.specialties.empty()) {
+      batches.push_back(side);
+    }
+  }
+  return batches;
+}
+
+bool always_stores(const Limits& limits) {
+  const auto is_of_storage = [](const std::string& name) {
+    return name == kValueDim || name.ends_with("_type") || name.ends_with("_descale");
+  };
+  const auto is_fixed_for_storage = [&](const std::string& name) {
+    return is_of_storage(name) && limits.params.is_set(name);
+  };
+  return std::ranges::any_of(limits.needed, is_of_storage) ||
+         std::ranges::any_of(limits.params.names(), is_fixed_for_storage);
+}
+
+bool draws_storage(const Variant& variant, const Limits& limits) {
+  return always_stores(limits) || std::ranges::any_of(limits.specialties, [&](const auto& name) {
+           return variant.find_specialty(name)->is_of_storage;
+         });
+}
+
 Names of_undrawn_specialties(const Variant& variant, const Limits& limits) {
   Names names;
   for (const Specialty& specialty : variant.specialties) {
@@ -44,6 +89,14 @@ Names of_undrawn_specialties(const Variant& variant, const Limits& limits) {
       names.insert(names.end(), specialty.dims.begin(), specialty.dims.end());
     }
   }
+  // Scales are worth a mention only to a kernel that names them.
+  Names scales = {"descale", "descale_block"};
+  for (const std::string& input : storable_inputs(variant)) {
+    scales.insert(scales.end(), {descale_of(input), block_scales_of(input)});
+  }
+  std::ranges::copy_if(scales, std::back_inserter(names), [&](const std::string& name) {
+    return !limits.arguments || !limits.accepts(name);
+  });
   for (const ParamSpec& spec : variant.params) {
     if (contains(names, spec.goes_with)) {
       names.push_back(spec.name);

@@ -15,6 +15,13 @@ Limits with_specialties(const Variant& variant, const std::vector<Candidate>& ca
 // Whether its cases come beside a batch without any specialty. They do unless one is needed.
 bool is_side_batch(const Limits& limits);
 
+// The limits of each batch that these make: without any specialty, and then the side batches.
+std::vector<Limits> by_batch(const Variant& variant, const Limits& limits, bool gradients);
+
+// Whether all its cases have codes, scales or a latent cache, or else some.
+bool always_stores(const Limits& limits);
+bool draws_storage(const Variant& variant, const Limits& limits);
+
 // The names, arguments and dimensions that only specialties have which the limits do not draw.
 Names of_undrawn_specialties(const Variant& variant, const Limits& limits);
 

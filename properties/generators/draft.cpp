@@ -10,6 +10,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/contract.h"
 #include "core/error.h"
 
 namespace attncheck {
@@ -60,6 +61,15 @@ Draft::Draft(const Recipe& recipe, const Limits& limits, Params fixed)
       fixed_(std::move(fixed)),
       case_{.variant = recipe.variant} {
   recipe_.choices.clear();
+  for (const auto& [name, type] : limits.types) {
+    if (find_variant(recipe.variant).find_input(name) == nullptr) {
+      case_.output_types[name] = type;
+    }
+  }
+}
+
+std::optional<int64_t> Draft::size_drawn_for(const std::string& dim) const {
+  return dims_.contains(dim) ? std::optional(dims_.at(dim)) : std::nullopt;
 }
 
 double Draft::effort() const {
@@ -317,6 +327,15 @@ int64_t Draft::same_length(const std::string& name, int64_t other) {
 }
 
 Tensor Draft::add(const std::string& name, const Shape& shape, DType dtype, const Fill& fill) {
+  const auto asked = limits_.types.find(name);
+  if (asked != limits_.types.end() && is_float(asked->second) && asked->second != dtype) {
+    // The edges were chosen for the storage type, which may have the wider range.
+    const double largest = format_of(asked->second).largest;
+    return add(name, shape, asked->second, [&](const Element& e) {
+      const double value = fill(e);
+      return std::isfinite(value) ? std::clamp(value, -largest, largest) : value;
+    });
+  }
   const double count = std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies());
   require_room("elements of " + name, count, capacity().inputs);
   return case_.inputs[name] = make_tensor(dtype, shape, seed_for("values of " + name), fill);

@@ -109,6 +109,8 @@ class Draft {
 
   const Recipe& recipe() const { return recipe_; }
   const Case& drawn() const { return case_; }
+  Case& drawn() { return case_; }
+  std::optional<int64_t> size_drawn_for(const std::string& dim) const;
 
  private:
   const Preference* preference(std::string_view decision) const;

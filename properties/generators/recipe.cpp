@@ -61,7 +61,10 @@ std::optional<std::string> Limits::objection(const Problem& problem) const {
     return std::nullopt;
   }
   for (const std::string& name : changed_params(problem)) {
-    if (!accepts(name) && !params.has(name)) {
+    // A tensor's own type says which it is.
+    const bool is_plain_type =
+        name.ends_with("_type") && is_float(parse_stored_type(problem.given.word(name)));
+    if (!accepts(name) && !params.has(name) && !is_plain_type) {
       return "it needs the parameter " + name;
     }
   }

@@ -46,6 +46,7 @@ struct Limits {
   Names offered = {};  // the presentations that a case may have, by a spelling's first tensor
   Names only_presented = {};  // arguments that no kernel takes, but a presentation replaces
   Names specialties = {};     // each case has one or more of these
+  TypesByName types = {};     // from --dtype TENSOR=TYPE. `params` names the quantized ones too
 
   bool accepts(std::string_view argument) const;
 

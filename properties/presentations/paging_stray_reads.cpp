@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "core/presentations/paged_cache.h"
+#include "core/stored/stored.h"
 #include "properties/presentations/paging_diagnosis.h"
 
 namespace attncheck {
@@ -94,6 +95,7 @@ class SlotSearch {
     }
     Case marked = paged_.to_case();
     marked.inputs["v"] = marked_pool(slots);
+    use_unit_scales(marked, "v");
     Expectation expectation(validate(marked), /*digits50_work=*/0);
     const Execution execution = execute(implementation_, expectation.problem());
     if (!execution.done()) {
@@ -177,6 +179,11 @@ std::optional<std::string> find_stray_slot(const Problem& plain, const Shape& ro
                                            const Contract& contract) {
   // The kernel would not get such a pool as it is.
   if (as_read(plain).input("k").byte_count() > kLargestCopiedPool) {
+    return std::nullopt;
+  }
+  // Blocks and latent values cannot be marked by themselves.
+  const Tensor* values = as_read(plain).find("v");
+  if (values == nullptr || values->dtype() == DType::u8) {
     return std::nullopt;
   }
   return SlotSearch(plain, row, implementation, contract).run();

@@ -9,6 +9,7 @@
 #include "properties/variants/softmax_diagnosis.h"
 #include "properties/variants/softmax_probes.h"
 #include "properties/variants/softmax_specialties.h"
+#include "properties/variants/softmax_storage.h"
 
 namespace attncheck::suites {
 namespace {
@@ -125,6 +126,7 @@ void add_head_terms(Draft& draft, const Sizes& n) {
 
 void draw_softmax(Draft& draft) {
   choose_softmax_params(draft);
+  choose_storage(draft);
   const bool packed = draw_packing(draft);
   const Sizes n = draw_softmax_sizes(draft, packed);
   const auto fills = draft.fills<SoftmaxFills>();
@@ -151,6 +153,8 @@ Suite softmax() {
                {{kEdgeValues, {scale(true), Edge::negative_scale, softcap(false), causal(false)}},
                 {kEdgeValues, {bias(true), Edge::lowest_bias, lengths_differ(false)}},
                 {kEdgeValues, {scale(true), Edge::negative_scale, causal(false)}}});
+  Extras specialty_shapes = softmax_specialty_shapes();
+  std::ranges::copy(softmax_storage_shapes(), std::back_inserter(specialty_shapes));
   return {.default_cases = 600,
           .draw = draw_softmax,
           .probes = softmax_probes(),
@@ -167,11 +171,12 @@ Suite softmax() {
           .backward_probes = softmax_backward_probes(),
           .real_shapes = softmax_real_shapes(),
           .real_shapes_with_gradients = softmax_real_shapes_with_gradients(),
-          .specialty_shapes = softmax_specialty_shapes(),
+          .specialty_shapes = specialty_shapes,
           .specialty_shapes_with_gradients = softmax_specialty_shapes_with_gradients(),
           .shapes_within = softmax_shapes_within,
           .edges = edges,
           .probes_by_dim = softmax_probes_by_dim(),
+          .store = store_softmax_inputs,
           .checks = {{"state-carry", softmax_state_carry}},
           .conceal_unused = unused_softmax_keys,
           .idle_features = idle_windows,

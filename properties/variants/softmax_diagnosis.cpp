@@ -6,8 +6,10 @@
 #include <bit>
 #include <set>
 
+#include "core/presentations/page_pools.h"
 #include "properties/variants/packing.h"
 #include "properties/variants/softmax_specialties.h"
+#include "properties/variants/softmax_storage.h"
 #include "reference/selected_keys.h"
 
 namespace attncheck {
@@ -95,7 +97,7 @@ void add_head_mapping(const Problem& problem, Conventions& found) {
     return;
   }
   Case tiled = problem.to_case();
-  for (const char* name : {"k", "v"}) {
+  for (const std::string& name : tensors_by_key(problem.inputs)) {
     tiled.inputs[name] = concatenate(std::vector(group, problem.input(name)), 1);
   }
   found.push_back({"the head mapping h mod Hkv, in place of h / (Hq/Hkv)", tiled});
@@ -148,6 +150,7 @@ Range keys_in_reach(const Problem& problem, int64_t b, int64_t query) {
 
 Conventions softmax_conventions(const Problem& problem) {
   Conventions found;
+  suites::add_storage_readings(problem, found);
   add_geometry(problem, found);
   add_head_mapping(problem, found);
   add_scores(problem, found);

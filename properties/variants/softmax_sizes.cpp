@@ -6,6 +6,7 @@
 #include "properties/variants/packing.h"
 #include "properties/variants/parts.h"
 #include "properties/variants/softmax_probes.h"
+#include "properties/variants/softmax_storage.h"
 
 namespace attncheck::suites {
 namespace {
@@ -52,10 +53,10 @@ SoftmaxSizes draw_heads_and_widths(Draft& draft, bool packed) {
       draft.dim("Hq", is_long ? Shape{n.hkv} : Shape{n.hkv, n.hkv, 2 * n.hkv, 2 * n.hkv, 3 * n.hkv},
                 [&](int64_t heads) { return heads % n.hkv == 0; });
   const Shape sizes = draft.channels_or(head_sizes(draft.size()));
-  n.d = draft.dim("D", readout && is_long ? Shape{4, 8} : sizes);
+  n.d = draw_key_width(draft, readout && is_long ? Shape{4, 8} : sizes);
   // A wide one-hot v leaves fewer keys to each channel.
   const Shape value_sizes = readout && draft.size() > Size::tiny ? Shape{24, 32} : sizes;
-  n.dv = draw_value_size(draft, n.d, value_sizes, readout ? 1 : 0.35);
+  n.dv = draw_value_width(draft, n.d, value_sizes, readout ? 1 : 0.35);
   return n;
 }
 

@@ -56,6 +56,9 @@ struct Suite {
   // By dimension, the probes for a size that --dim names, where the first one does not reach it.
   ProbesByDim probes_by_dim = {};
 
+  // Turns the drawn inputs into codes and scales, once a presentation has been drawn.
+  void (*store)(Draft&) = nullptr;
+
   std::vector<Concealment> (*conceal_more)(const Subject&) = nullptr;  // in place of hidden keys
   std::map<std::string, Prepare> checks = {};  // in place of the general ones
 

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "core/stored/stored.h"
+
 namespace attncheck::reference {
 namespace {
 
@@ -18,6 +20,17 @@ constexpr double kSmallestGraded = 1e-130;
 constexpr const char* kRoleValues[kRoleCount] = {
     "an operand", "the scaled query", "a summand",      "a score",          "a sum", "the state",
     "tanh",       "an intermediate",  "an exponential", "the sum of values"};
+
+// That of the narrowest format that holds the input's values as they are.
+double unit_of_input(const Problem& problem, std::string_view input) {
+  const DType dtype = problem.input(input).dtype();
+  if (dtype != DType::f64 || problem.storage == DType::f64 || has_scales(problem, input)) {
+    return format_of(dtype).unit;
+  }
+  // Codes of one byte all fit in bf16.
+  const DType stored = problem.stored_type(input);
+  return format_of(is_float(stored) ? stored : DType::bf16).unit;
+}
 
 }  // namespace
 
@@ -37,7 +50,7 @@ double ErrorModel::unit(Role role) const {
 
 double ErrorModel::narrowing(std::string_view input) const {
   const double operand = format(Role::operand).unit;
-  return operand > format_of(problem_.input(input).dtype()).unit ? operand : 0;
+  return operand > unit_of_input(problem_, input) ? operand : 0;
 }
 
 void RangeWatch::merge(const RangeWatch& other) {

@@ -2,6 +2,7 @@
 
 #include <numeric>
 #include <ranges>
+#include "core/stored/stored.h"
 #include "reference/selected_keys.h"
 
 namespace attncheck::reference {
@@ -117,6 +118,13 @@ double weight_sum_error(const ErrorModel& model, double keys, double lse) {
 
 bool weights_may_lean(const Problem& problem, const ErrorModel& model) {
   const bool approximate_cap = problem.params.real("softcap") > 0 && model.unit(Role::tanh) > 0;
+  // A few codes stand for all values, so their roundings are the same few over and over.
+  const auto repeats_roundings = [&](const char* input) {
+    return has_scales(problem, input) && model.narrowing(input) > 0;
+  };
+  if (std::ranges::any_of(std::array{"q", "k", "v"}, repeats_roundings)) {
+    return true;
+  }
   return approximate_cap || model.unit(Role::exp) > 0 || model.unit(Role::values) > 0;
 }
 

@@ -27,6 +27,9 @@ attncheck_library(faults
     selection_faults.cpp
     softmax_online.cpp
     softmax_scores.cpp
+    stored.cpp
+    stored_codes.cpp
+    stored_faults.cpp
   PUBLIC attncheck_core)
 attncheck_variant_sources(faults selftest/faults/variants.inc NAME.cpp)
 attncheck_variant_sources(faults selftest/faults/backward_variants.inc NAME_backward.cpp)

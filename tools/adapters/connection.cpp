@@ -13,7 +13,7 @@ namespace {
 constexpr double kSecondsToExit = 5;
 
 DType type_named(const std::string& name) {
-  for (int type = 0; type <= static_cast<int>(DType::boolean); ++type) {
+  for (int type = 0; type <= static_cast<int>(DType::e5m2fnuz); ++type) {
     if (name_of(static_cast<DType>(type)) == name) {
       return static_cast<DType>(type);
     }

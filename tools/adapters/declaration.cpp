@@ -112,6 +112,18 @@ Names keywords_of(const Problem& problem) {
   return names;
 }
 
+Names Declaration::replacements_in(const Variant& variant) const {
+  Names names;
+  for (const TensorSchema& input : variant.inputs) {
+    const std::string& param = input.replaced_by;
+    if (by_signature && !param.empty() && !contains(*arguments, input.name) &&
+        (contains(*arguments, param) || params.is_set(param))) {
+      names.push_back(param);
+    }
+  }
+  return names;
+}
+
 bool Declaration::writes(const std::string& output) const {
   return contains(outputs, output) || (is_gradient(output) && contains(outputs, kEveryGradient));
 }
@@ -147,7 +159,10 @@ std::optional<std::string> Declaration::misfit(const Problem& example) const {
   }
   for (const TensorSpec& spec : example.input_specs) {
     const bool is_weight = spec.role == TensorRole::weight;
-    const bool taken = spec.name == kGradOut || contains(*arguments, spec.name) ||
+    const TensorSchema* schema = example.variant->find_input(spec.name);
+    const bool is_replaced =
+        schema != nullptr && contains(replacements_in(*example.variant), schema->replaced_by);
+    const bool taken = is_replaced || spec.name == kGradOut || contains(*arguments, spec.name) ||
                        (is_weight && contains(*arguments, "weights"));
     if (by_signature && !taken && (is_weight || !spec.optional)) {
       return fmt::format("{} needs the argument '{}', which it does not name", variant,
@@ -164,6 +179,16 @@ std::optional<std::string> Declaration::misfit(const Problem& example) const {
 }
 
 std::optional<std::string> Declaration::unmet_need(const Problem& problem) const {
+  for (const auto& [name, type] : types) {
+    if (problem.find(name) != nullptr && problem.stored_type(name) != type) {
+      return fmt::format("it takes '{}' only as {}", name, stored_name_of(type));
+    }
+  }
+  for (const std::string& param : replacements_in(*problem.variant)) {
+    if (!problem.given.is_set(param)) {
+      return fmt::format("it needs {}, and the case has a tensor in its place", param);
+    }
+  }
   for (const ParamSpec& spec : problem.variant->params) {
     const bool fixed = params.has(spec.name);
     const bool taken = !arguments || contains(*arguments, spec.name);

@@ -26,8 +26,12 @@ struct Declaration {
   std::string precision;
   std::string device;
   bool strided = false;
-  bool spreads = false;   // its worker can lay a tensor out on sparse memory
-  bool autograd = false;  // its worker can differentiate it
+  bool spreads = false;    // its worker can lay a tensor out on sparse memory
+  TypesByName types = {};  // of single tensors
+  bool autograd = false;   // its worker can differentiate it
+
+  // The parameters that it takes in place of a tensor, as value_dim in place of v.
+  Names replacements_in(const Variant& variant) const;
 
   bool writes(const std::string& output) const;
   // By itself, without autograd.

@@ -38,10 +38,19 @@ std::vector<std::string> words_in(const char* list) {
 }
 
 DLDataType dlpack_type(const std::string& name) {
-  static const std::map<std::string, DLDataType> types = {
-      {"f64", {kDLFloat, 64, 1}},   {"f32", {kDLFloat, 32, 1}}, {"f16", {kDLFloat, 16, 1}},
-      {"bf16", {kDLBfloat, 16, 1}}, {"i64", {kDLInt, 64, 1}},   {"i32", {kDLInt, 32, 1}},
-      {"bool", {kDLUInt, 8, 1}}};
+  static const std::map<std::string, DLDataType> types = {{"f64", {kDLFloat, 64, 1}},
+                                                          {"f32", {kDLFloat, 32, 1}},
+                                                          {"f16", {kDLFloat, 16, 1}},
+                                                          {"bf16", {kDLBfloat, 16, 1}},
+                                                          {"i64", {kDLInt, 64, 1}},
+                                                          {"i32", {kDLInt, 32, 1}},
+                                                          {"bool", {kDLUInt, 8, 1}},
+                                                          {"u8", {kDLUInt, 8, 1}},
+                                                          {"i8", {kDLInt, 8, 1}},
+                                                          {"e4m3", {ATTNCHECK_E4M3, 8, 1}},
+                                                          {"e5m2", {ATTNCHECK_E5M2, 8, 1}},
+                                                          {"e4m3fnuz", {ATTNCHECK_E4M3FNUZ, 8, 1}},
+                                                          {"e5m2fnuz", {ATTNCHECK_E5M2FNUZ, 8, 1}}};
   return types.at(name);
 }
 

@@ -112,7 +112,8 @@ Traits traits_of(const std::string& name, const Declaration& own, const KernelOp
       .arguments = own.arguments,
       .replay_function = replay_function,
       .asks_for = own.arguments.value_or(options.asks_for),
-      .needs_requests = !own.arguments};
+      .needs_requests = !own.arguments,
+      .takes_stored_types = true};
   if (options.gradients && own.arguments && !own.autograd && !own.gives_gradients()) {
     refuse("--gradients: {} gives none. {}", name,
            own.by_signature ? "NumPy has no autograd, so take grad_out and return grad.NAME"
@@ -162,6 +163,11 @@ std::string empty_case_hint(const Problem& problem) {
 
 std::string plain_case_hint(const Problem& problem, const Traits& traits) {
   for (const Specialty& specialty : problem.variant->specialties) {
+    if (specialty.name == "k_type" && !specialty.is_in(problem) && traits.arguments &&
+        (contains(*traits.arguments, "k_descale") || contains(*traits.arguments, "k_type"))) {
+      return "\n    This case has no quantized tensor, and so no scales. If it needs them, name "
+             "their types: --dtype k=e4m3 --dtype v=e4m3";
+    }
     if (!specialty.is_in(problem) && traits.arguments &&
         contains(*traits.arguments, specialty.name)) {
       return fmt::format("\n    This case has no {0}. If it needs that, say so: --always {0}",

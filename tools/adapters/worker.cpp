@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "core/error.h"
+#include "core/stored/requests.h"
 #include "tools/adapters/arena.h"
 #include "tools/adapters/connection.h"
 #include "tools/adapters/janitor.h"
@@ -119,9 +120,9 @@ Declaration declaration_in(const std::string& name, const Json& greeting,
                        .strided = greeting.at("strided"),
                        .spreads = greeting.value("spreads", false),
                        .autograd = greeting.value("autograd", false)};
-  for (const std::string& dtype : list("dtypes")) {
-    declared.dtypes.push_back(parse_float_type(dtype));
-  }
+  const TypeRequests types = TypeRequests::parse(list("dtypes"));
+  declared.dtypes = types.storages;
+  declared.types = types.by_name;
   if (!declared.by_signature) {
     declared.require_known_names(options.examples);
   }

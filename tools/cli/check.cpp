@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "core/layout.h"
+#include "core/stored/requests.h"
 #include "properties/checks/large.h"
 #include "properties/diagnosis/diagnosis.h"
 #include "properties/diagnosis/pictures.h"
@@ -42,9 +43,9 @@ GateOptions gate_options(const Options& options, Session& session) {
           join(unread)));
     }
   }
-  for (const std::string& name : options.dtypes) {
-    gate.dtypes.push_back(parse_float_type(name));
-  }
+  const TypeRequests types = TypeRequests::parse(options.dtypes);
+  gate.dtypes = types.storages;
+  gate.types = types.by_name;
   if (!options.shard.empty()) {
     const Names sides = split(options.shard, '/');
     gate.shard = parse_count(sides.front()).value_or(0);

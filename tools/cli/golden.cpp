@@ -1,5 +1,6 @@
 // Writing golden vectors, and checking them and against them.
 #include "core/error.h"
+#include "core/stored/requests.h"
 #include "golden/folder.h"
 #include "golden/verify.h"
 #include "judge/judge.h"
@@ -20,9 +21,9 @@ golden::Selection golden_selection(const Options& options) {
                               .dims = DimRules::parse(options.dims),
                               .params = Params::from_assignments(options.params),
                               .always = listed_in(options.always)};
-  for (const std::string& name : options.dtypes) {
-    selection.dtypes.push_back(parse_float_type(name));
-  }
+  const TypeRequests types = TypeRequests::parse(options.dtypes);
+  selection.dtypes = types.storages;
+  selection.types = types.by_name;
   return selection;
 }
 

@@ -89,6 +89,11 @@ void follow_declaration(const UserKernel& kernel, GateOptions& gate) {
         gate.params = gate.params.with_value_of(param, declared.params);
       }
     }
+    for (const std::string& param : declared.replacements_in(variant)) {
+      if (!gate.params.has(param) && !contains(gate.always, param)) {
+        gate.always.push_back(param);
+      }
+    }
     for (const std::string& rule : declared.dims) {
       const std::string dim = split(rule, '=')[0];
       const auto is_for_dim = [&](const std::string& other) {
@@ -101,6 +106,7 @@ void follow_declaration(const UserKernel& kernel, GateOptions& gate) {
     }
   }
   gate.dims = DimRules::parse(rules);
+  gate.types.insert(declared.types.begin(), declared.types.end());
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/layout.h"
+#include "core/stored/requests.h"
 #include "properties/gate/schedule.h"
 #include "properties/presentations/presentation_suite.h"
 #include "tools/cli/layout_advice.h"
@@ -45,7 +46,7 @@ Names needed_tensors(const Case& gathered) {
   const Limits limits{.params = gathered.params, .arguments = Names()};
   Names needed;
   for (const TensorSpec& spec : generate_first_fit(recipe, limits).problem.input_specs) {
-    if (!spec.optional) {
+    if (!spec.optional && spec.role != TensorRole::scale) {
       needed.push_back(spec.name);
     }
   }
@@ -104,6 +105,19 @@ Problem validate_in_layout(const Case& gathered, const Names& layout) try {
          advice_to_exchange_all(layout));
 }
 
+Problem validate_unquantized(const Case& unquantized, const Problem& quantized) try {
+  const Problem problem = validate(unquantized);
+  for (const char* name : {"q", "k", "v"}) {
+    if (problem.input(name).shape() != quantized.input(name).shape()) {
+      refuse("'{}' has the shape {} in place of {}", name, to_string(problem.input(name).shape()),
+             to_string(quantized.input(name).shape()));
+    }
+  }
+  return problem;
+} catch (const InputError& error) {
+  refuse("with the unquantized inputs: {}", error.what());
+}
+
 }  // namespace
 
 std::vector<Problem> load_problems(const Options& options) {
@@ -119,24 +133,21 @@ std::vector<Problem> problems_of(const Options& options, Case gathered) {
     tensors.push_back(name);
   }
   refuse_ambiguous_mask(gathered);
-  const Problem problem = validate_in_layout(gathered, options.layout);
+  const TypeRequests types = TypeRequests::parse(options.dtypes);
+  const std::optional<Case> unquantized = take_unquantized(gathered, types.by_name);
+  const Problem problem =
+      validate_in_layout(with_quantized_types(gathered, types.by_name), options.layout);
   for (const TensorSpec& spec : problem.output_specs) {
     tensors.push_back(spec.name);
   }
   layout.require_known(tensors);
 
-  TypeRequest request;
-  std::vector<DType> storages;
-  for (const std::string& item : options.dtypes) {
-    const Names sides = split(item, '=');
-    if (sides.size() == 2) {
-      request.by_name[sides[0]] = parse_float_type(sides[1]);
-    } else {
-      storages.push_back(parse_float_type(item));
-    }
-  }
+  TypeRequest request{.by_name = types.by_name};
+  std::erase_if(request.by_name, [&](const auto& named) {
+    return is_quantized(named.second) && problem.variant->find_input(named.first) != nullptr;
+  });
   std::vector<Problem> problems;
-  for (const DType storage : storages) {
+  for (const DType storage : types.storages) {
     request.storage = storage;
     problems.push_back(with_types(problem, request));
   }
@@ -149,6 +160,9 @@ std::vector<Problem> problems_of(const Options& options, Case gathered) {
     one = presented_as_needed(one, limits.needed, limits.dims, /*seed=*/0);
     if (const auto objection = limits.objection(one)) {
       refuse("the case does not fit the options: {}", *objection);
+    }
+    if (unquantized) {
+      one.unquantized = std::make_shared<Problem>(validate_unquantized(*unquantized, one));
     }
   }
   return problems;

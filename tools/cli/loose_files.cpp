@@ -43,7 +43,8 @@ FileArgument parse_file_argument(const std::string& text) {
 bool asks_for_bf16(const Options& options, const std::string& name) {
   return std::ranges::any_of(options.dtypes, [&](const std::string& item) {
     const Names sides = split(item, '=');
-    return (sides.size() == 1 || sides[0] == name) && parse_float_type(sides.back()) == DType::bf16;
+    return (sides.size() == 1 || sides[0] == name) &&
+           parse_stored_type(sides.back()) == DType::bf16;
   });
 }
 

@@ -32,7 +32,8 @@ const ParamSpec* find_spec(const Variant& variant, const std::string& name) {
 
 Params param_from(const std::string& name, const ParamSpec& spec, const Tensor& array) {
   const bool is_pair = spec.kind == ParamSpec::Kind::tile && array.size() == 2;
-  if ((spec.kind == ParamSpec::Kind::counts || is_pair) && array.rank() <= 1) {
+  const bool is_list = spec.kind == ParamSpec::Kind::counts || spec.kind == ParamSpec::Kind::sizes;
+  if ((is_list || is_pair) && array.rank() <= 1) {
     return Params().with_json(name, array.values());
   }
   if (array.size() != 1) {

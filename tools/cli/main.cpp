@@ -64,7 +64,9 @@ void add_option(CLI::App& app, Options& o, const std::string& name) {
       {"--property",
        [&] { list(o.properties, "NAME", "Check only this, even where --param breaks its claim"); }},
       {"--dtype",
-       [&] { list(o.dtypes, "TYPE", "f64, f32, f16 or bf16; on a given case also TENSOR=TYPE"); }},
+       [&] {
+         list(o.dtypes, "TYPE", "f64, f32, f16 or bf16, or TENSOR=TYPE such as k=e4m3 or v=q8_0");
+       }},
       {"--precision",
        [&] {
          text(o.precision, "CONTRACT",

@@ -20,8 +20,8 @@ namespace {
 
 namespace nb = nanobind;
 
-// An object with __dlpack__, and whether its 16-bit integers stand for bf16.
-using Loans = std::map<std::string, std::pair<nb::object, bool>>;
+// An object with __dlpack__, and the type that its bits stand for, if another one.
+using Loans = std::map<std::string, std::pair<nb::object, std::string>>;
 using Words = std::map<std::string, Names>;
 
 std::optional<DType> type_of(nb::dlpack::dtype type) {
@@ -43,10 +43,14 @@ TensorMap borrow(const Loans& loans) {
   for (const auto& [name, loan] : loans) {
     const auto array = std::make_shared<nb::ndarray<nb::ro, nb::device::cpu>>();
     const bool lent = nb::try_cast(loan.first, *array, /*convert=*/false);
-    const auto dtype = !lent ? std::nullopt : loan.second ? DType::bf16 : type_of(array->dtype());
+    const bool is_as_lent = loan.second.empty() || loan.second == "u8";
+    const auto dtype = !lent        ? std::nullopt
+                       : is_as_lent ? type_of(array->dtype())
+                                    : parse_stored_type(loan.second);
     if (!dtype) {
-      refuse("tensor '{}': expected a dense array of f64, f32, f16, bf16, integers or booleans",
-             name);
+      refuse(
+          "tensor '{}': expected a dense array of f64, f32, f16, bf16, fp8, integers or booleans",
+          name);
     }
     const Shape shape(array->shape_ptr(), array->shape_ptr() + array->ndim());
     element_count(shape);

@@ -24,8 +24,12 @@ extern "C" {
 /* What a kernel returns. Any other value is a failure too. */
 enum { ATTNCHECK_OK = 0, ATTNCHECK_FAILED = 1, ATTNCHECK_UNSUPPORTED = 77 };
 
+/* The `dtype.code` of the 8-bit floating types. They are DLPack 1.1's, which older headers lack. */
+enum { ATTNCHECK_E4M3 = 10, ATTNCHECK_E4M3FNUZ = 11, ATTNCHECK_E5M2 = 12, ATTNCHECK_E5M2FNUZ = 13 };
+
 /* `data` points at the first element, and `strides` is never null. Masks are bytes of 0 or 1
- * (kDLUInt, 8 bits), and lengths and positions are 64-bit integers. */
+ * (kDLUInt, 8 bits), and lengths and positions are 64-bit integers. A tensor of blocks is bytes
+ * too, and a parameter such as `k_type` names their layout. */
 typedef struct attncheck_tensor {
   const char* name;
   DLTensor tensor;
@@ -60,7 +64,7 @@ typedef struct attncheck_kernel {
   int (*run)(const attncheck_call* call, void* context);
   void* context;
   const char* variants;  /* "softmax"; required */
-  const char* dtypes;    /* "f16 bf16"; null for all four */
+  const char* dtypes;    /* as for --dtype: "f16 bf16 k=e4m3"; null for all four */
   const char* arguments; /* the optional tensors and parameters that it reads: "causal scale" */
   const char* outputs;   /* those beside `out` that it writes: "lse grad.q", or "grad.*" */
   const char* params;    /* its conventions, as for --param: "align=top_left" */

@@ -25,8 +25,18 @@ LONG_NAMES = {
     "u16": "uint16",
     "u8": "uint8",
     "bool": "bool",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "e4m3fnuz": "float8_e4m3fnuz",
+    "e5m2fnuz": "float8_e5m2fnuz",
 }
-SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
+# The program takes the codes and the scales of MXFP4 as bytes.
+SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()} | {
+    "float4_e2m1fn_x2": "u8",
+    "float8_e8m0fnu": "u8",
+}
+# Those that NumPy has only through ml_dtypes.
+FOREIGN_TO_NUMPY = ("bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
 
 
 class Unavailable(ValueError):
@@ -77,11 +87,11 @@ class Arrays:
 
     def view(self, block: Any, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Any:
         """An array over a block, with strides in elements."""
-        if dtype == "bf16":
+        if dtype in FOREIGN_TO_NUMPY:
             try:
                 importlib.import_module("ml_dtypes")
             except ImportError:
-                raise Unavailable("NumPy has bf16 only with `pip install ml_dtypes`") from None
+                raise Unavailable(f"NumPy has {dtype} only with `pip install ml_dtypes`") from None
         element = self._numpy.dtype(LONG_NAMES[dtype])
         steps = [stride * element.itemsize for stride in strides]
         return self._numpy.ndarray(shape, element, block, 0, None if 0 in shape else steps)
@@ -191,7 +201,9 @@ def pack(array: Any) -> Packed:
         tensor = array.detach().to("cpu").resolve_neg()
         memory = memoryview(bytearray(tensor.numel() * tensor.element_size()))
         if memory:
-            _torch_bytes(memory).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+            # PyTorch cannot copy every type of one byte.
+            bits = tensor.view(sys.modules["torch"].uint8) if tensor.element_size() == 1 else tensor
+            _torch_bytes(memory).view(bits.dtype).view(tensor.shape).copy_(bits)
         name = str(tensor.dtype).removeprefix("torch.")
         return Packed(SHORT_NAMES.get(name, name), list(tensor.shape), memory)
     host = to_numpy(array)

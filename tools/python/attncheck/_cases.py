@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from attncheck._arrays import Arrays, JaxArrays, TorchArrays, is_array, is_jax, is_torch, to_numpy
+from attncheck._arrays import FOREIGN_TO_NUMPY, SHORT_NAMES, Arrays, JaxArrays, TorchArrays, is_array, is_jax, is_torch, to_numpy
 from attncheck._gate import Selection
 from attncheck._options import CompareOptions, Impl, Params, RunOptions, to_words
 from attncheck._program import environment, find_program
@@ -97,32 +97,39 @@ def _in_background(
             pool.shutdown(wait=False)
 
 
-def _lend_inputs(inputs: Mapping[str, Any]) -> dict[str, tuple[Any, bool]]:
+def _lend_inputs(inputs: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
     """A layer's weights may be there by their own names, or together as a function gets them."""
     if isinstance(inputs, Mapping) and isinstance(inputs.get("weights"), Mapping):
         inputs = {**inputs, **inputs["weights"], "weights": None}
     return _lend(inputs)
 
 
-def _lend(arrays: Mapping[str, Any]) -> dict[str, tuple[Any, bool]]:
+def _lend(arrays: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
     if not isinstance(arrays, Mapping):
         raise TypeError(f"expected a dict of arrays by name, found a {type(arrays).__name__}")
     return {name: _on_host(name, array) for name, array in arrays.items() if array is not None}
 
 
-def _on_host(name: str, array: Any) -> tuple[Any, bool]:
-    """Something that DLPack can lend, and whether its 16-bit integers stand for bf16."""
+def _on_host(name: str, array: Any) -> tuple[Any, str]:
+    """Something that DLPack can lend, and the type that its bits stand for, if another one."""
     if not is_array(array):
         raise TypeError(f"'{name}' is a {type(array).__name__}, not an array")
     if is_torch(array):
-        return array.detach().to("cpu").resolve_neg(), False
+        tensor = array.detach().to("cpu").resolve_neg()
+        if tensor.is_floating_point() and tensor.element_size() == 1:
+            kind = str(tensor.dtype).removeprefix("torch.")
+            return tensor.view(sys.modules["torch"].uint8), SHORT_NAMES.get(kind, kind)
+        return tensor, ""
     is_numpy = "numpy" in sys.modules and isinstance(array, sys.modules["numpy"].ndarray)
     lends = not is_numpy and not is_jax(array) and hasattr(array, "__dlpack_device__")
     if lends and array.__dlpack_device__()[0] == DLPACK_CPU:
-        return array, False
+        return array, ""
     host = to_numpy(array)
     # NumPy's DLPack does not know the types of ml_dtypes.
-    return (host.view("uint16"), True) if host.dtype.name == "bfloat16" else (host, False)
+    kind = SHORT_NAMES.get(host.dtype.name, "")
+    if kind in FOREIGN_TO_NUMPY or host.dtype.name == "float8_e8m0fnu":
+        return host.view(f"u{host.itemsize}"), kind
+    return host, ""
 
 
 def _array_like(model: Any, dtype: str, shape: list[int], memory: memoryview) -> Any:
