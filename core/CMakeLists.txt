@@ -21,6 +21,7 @@ attncheck_library(core
     tensor.cpp
     tensor_files.cpp
     variant.cpp
+    weighting.cpp
     presentations/page_pools.cpp
     presentations/page_table.cpp
     presentations/paged_cache.cpp
@@ -31,6 +32,7 @@ attncheck_library(core
     schemas/key_selection.cpp
     schemas/packing.cpp
     schemas/stored_inputs.cpp
+    schemas/weighting.cpp
     stored/codes.cpp
     stored/descales.cpp
     stored/formats.cpp

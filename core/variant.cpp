@@ -80,6 +80,16 @@ Names Variant::arguments_on_request() const {
   return names;
 }
 
+bool Variant::is_requested(std::string_view specialty, const Names& always,
+                           const Params& fixed) const {
+  const Names later = arguments_on_request();
+  Names names = find_specialty(specialty)->arguments;
+  std::erase_if(names, [&](const std::string& one) { return !contains(later, one); });
+  names.emplace_back(specialty);
+  return std::ranges::any_of(
+      names, [&](const std::string& one) { return contains(always, one) || fixed.has(one); });
+}
+
 std::vector<TensorSchema> Variant::carried() const {
   std::vector<TensorSchema> found = outputs;
   std::erase_if(found, [](const TensorSchema& output) { return output.feeds.empty(); });

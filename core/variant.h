@@ -69,6 +69,8 @@ struct Variant {
   Names inputs_that_are(TensorTrait trait) const;
   // The optional tensors and parameters that a program gets only on request.
   Names arguments_on_request() const;
+  // Whether --always or --param names the specialty, or one of those that it has.
+  bool is_requested(std::string_view specialty, const Names& always, const Params& fixed) const;
   // The outputs that feed an input of the next call.
   std::vector<TensorSchema> carried() const;
   bool updates_in_place(std::string_view input) const;

@@ -14,6 +14,7 @@ attncheck_library(golden
     designs/sketch.cpp
     designs/softmax_specialties.cpp
     designs/softmax_storage.cpp
+    designs/softmax_weighting.cpp
   PUBLIC attncheck_properties
   PRIVATE OpenSSL::Crypto)
 attncheck_variant_sources(golden golden/designs/variants.inc designs/NAME.cpp)

@@ -64,6 +64,16 @@ void require_affordable(const Problem& problem) {
   }
 }
 
+Params params_to_store(const Problem& problem) {
+  Params stored = problem.params;
+  for (const ParamSpec& spec : problem.variant->params) {
+    if (spec.on_request && !problem.given.has(spec.name)) {
+      stored = stored.without(spec.name);
+    }
+  }
+  return stored;
+}
+
 Case with_answers(const Problem& problem, const Contract& contract) {
   reference::Expectation expectation(problem, /*digits50_work=*/INFINITY);
   const reference::Allowances& allowances = expectation.allowances(contract);
@@ -71,7 +81,7 @@ Case with_answers(const Problem& problem, const Contract& contract) {
     refuse("under {}, {}", contract.name(), *allowances.out_of_range);
   }
   Case vector = problem.to_case();
-  vector.params = problem.params;
+  vector.params = params_to_store(problem);
   bool checks_a_gradient = false;
   for (const TensorSpec& spec : problem.output_specs) {
     std::vector<double> expected = expectation.outputs().at(spec.name).values();

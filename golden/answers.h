@@ -13,4 +13,7 @@ Case with_answers(const Problem& problem, const Contract& contract);
 // Refuses a problem that is too big for 50 digits.
 void require_affordable(const Problem& problem);
 
+// With the defaults filled in, but for those of later parameters, which older suites lack.
+Params params_to_store(const Problem& problem);
+
 }  // namespace attncheck::golden

@@ -58,9 +58,9 @@ std::vector<Job> plan_jobs(const GenerateOptions& options) {
       if (design.gradients && always_stores(limits)) {
         continue;
       }
-      const bool is_asked_for = design.specialty.empty() ||
-                                contains(options.selection.always, design.specialty) ||
-                                limits.params.has(design.specialty);
+      const bool is_asked_for =
+          design.specialty.empty() ||
+          variant.is_requested(design.specialty, limits.needed, limits.params);
       const bool wanted = contains(variants, family.variant) && is_asked_for &&
                           (design.promise.empty() || contains(options.promises, design.promise));
       for (const DType dtype : kFloatTypes) {

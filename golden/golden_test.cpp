@@ -96,7 +96,8 @@ TEST(Golden, HasEveryVariantAndOptionInEveryType) {
     for (const std::string dtype : {"f32", "f16", "bf16"}) {
       const std::string where = outside.variant->name + dtype;
       for (const ParamSpec& spec : outside.variant->params) {
-        const size_t wanted = spec.only_judges ? 0 : std::max<size_t>(2, spec.words.size());
+        const size_t wanted =
+            spec.only_judges || spec.on_request ? 0 : std::max<size_t>(2, spec.words.size());
         EXPECT_GE(values[where + spec.name].size(), wanted) << where << " " << spec.name;
       }
       for (const TensorSpec& spec : outside.input_specs) {

@@ -7,6 +7,7 @@
 #include "core/hash.h"
 #include "core/parallel.h"
 #include "core/presentations/presentation.h"
+#include "core/weighting.h"
 #include "golden/stored_vector.h"
 #include "properties/checks/properties.h"
 #include "properties/comparison.h"
@@ -167,6 +168,9 @@ class Verifier {
           !contains(implementation.traits().differentiates, variant)) {
         return declined("it claims no gradients of " + variant +
                         " (for your own kernel, see --gradients)");
+      }
+      if (draws_own_pattern(implementation.traits(), vector.problem)) {
+        return declined("its answers hold for the vector's own 'keep', which it does not take");
       }
       return judge_execution(vector, execute(implementation, vector.problem));
     }

@@ -2,8 +2,10 @@ attncheck_library(judge
   SOURCES
     bits.cpp
     common_factor.cpp
+    correlation.cpp
     delta_drift.cpp
     drift_fit.cpp
+    dropout_pattern.cpp
     impossible.cpp
     judge.cpp
     local_grade.cpp
@@ -12,7 +14,10 @@ attncheck_library(judge
     repeats.cpp
     scale_drift.cpp
     score.cpp
-  PUBLIC attncheck_reference attncheck_reports)
+  PUBLIC attncheck_reference attncheck_reports
+  PRIVATE Eigen3::Eigen)
+# Eigen takes long, so the other files do not wait for it.
+set_source_files_properties(correlation.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-attncheck_test(judge SOURCES judge_test.cpp local_grade_test.cpp
+attncheck_test(judge SOURCES dropout_pattern_test.cpp judge_test.cpp local_grade_test.cpp
   LIBRARIES attncheck_properties attncheck_optimized)

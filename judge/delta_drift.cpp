@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "core/weighting.h"
 #include "judge/drift_fit.h"
 #include "judge/repeats.h"
 #include "reference/budgets/error_model.h"
@@ -30,7 +31,7 @@ double relative_error(std::span<const double> got, const std::vector<double>& ex
 
 // Σ p·k for each query, which is attention with the keys as its values.
 std::vector<double> mean_keys_of(const Problem& problem) {
-  Case on_keys = problem.forward().to_case();
+  Case on_keys = without_dropout(problem.forward());
   on_keys.inputs["v"] = problem.input("k");
   return reference::Expectation(validate(on_keys), /*digits50_work=*/0)
       .outputs()
@@ -71,7 +72,7 @@ std::optional<DeltaDrift> find_delta_drift(reference::Expectation& expectation,
                                            std::span<const double> grad_v,
                                            const Contract& contract) {
   const Problem& problem = expectation.problem();
-  if (problem.variant->name != "softmax" || grad_q.empty() ||
+  if (problem.variant->name != "softmax" || has_sigmoid_weights(problem.params) || grad_q.empty() ||
       !may_hold_a_drift(fit_gradient_rows(expectation, grad_q, contract, {}))) {
     return std::nullopt;
   }

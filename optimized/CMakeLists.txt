@@ -7,6 +7,7 @@ attncheck_library(optimized
   SOURCES
     builtins.cpp
     eigen/matrix.cpp
+    loop/dropout.cpp
   PUBLIC attncheck_core
   PRIVATE attncheck_cuda attncheck_cuda_host attncheck_simd Eigen3::Eigen OpenMP::OpenMP_CXX)
 attncheck_variant_sources(optimized optimized/loop/variants.inc loop/NAME.cpp REQUIRED)

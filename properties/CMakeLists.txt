@@ -3,6 +3,7 @@ attncheck_library(properties
     comparison.cpp
     checks/concealment.cpp
     checks/derived_cases.cpp
+    checks/dropout.cpp
     checks/execution.cpp
     checks/general.cpp
     checks/gradients.cpp
@@ -77,6 +78,8 @@ attncheck_library(properties
     variants/softmax_specialty_readings.cpp
     variants/softmax_storage.cpp
     variants/softmax_storage_readings.cpp
+    variants/softmax_weighting.cpp
+    variants/softmax_weighting_readings.cpp
     variants/suite.cpp
   PUBLIC attncheck_judge
   PRIVATE rapidcheck)

@@ -8,7 +8,9 @@
 
 #include "core/error.h"
 #include "core/presentations/presentation.h"
+#include "core/weighting.h"
 #include "judge/score.h"
+#include "properties/checks/dropout.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
 #include "properties/diagnosis/pictures.h"
@@ -28,13 +30,29 @@ class Comparer {
         part_(part),
         expectation_(std::make_shared<Expectation>(oracle_part(problem, part))) {}
 
+  // A kernel that draws a dropout pattern is judged under that, and so is near no other result.
+  void add_run_under_own_pattern(const Candidate& candidate) {
+    const PatternReading reading =
+        test_pattern(*candidate.implementation, candidate.contract, problem_);
+    if (reading.mishap) {
+      add_mishap(candidate, *reading.mishap);
+      return;
+    }
+    Comparer own(reading.problem, part_);
+    own.add_run(candidate);
+    ComparedResult& result = comparison_.results.emplace_back(own.comparison_.results.at(0));
+    comparison_.verdict_seconds += own.comparison_.verdict_seconds;
+    own_oracle_ = own.judged_.empty() ? own_oracle_ : own.expectation_->oracle();
+    if (reading.fault) {
+      result.judgement.outcome = Outcome::fail;
+      result.judgement.reason = reading.fault->message;
+    }
+  }
+
   void add_run(const Candidate& candidate) {
     const Execution execution = execute(*candidate.implementation, problem_);
     if (!execution.done()) {
-      const bool skipped = execution.result.status == RunResult::Status::unsupported;
-      const Judgement judgement{skipped ? Outcome::skipped : Outcome::fail,
-                                (skipped ? "" : "the kernel failed: ") + execution.result.message};
-      comparison_.results.push_back({candidate.name(), candidate.contract.name(), judgement});
+      add_mishap(candidate, execution.result);
       return;
     }
     ComparedResult& result = add({candidate.name(), execution.outputs, candidate.contract},
@@ -89,12 +107,19 @@ class Comparer {
     comparison_.dims = as_read(problem_).describe_dims();
     comparison_.params = problem_.params.json().dump();
     comparison_.part = part_.describe();
-    comparison_.oracle = judged_.empty() ? "not needed" : expectation_->oracle();
+    comparison_.oracle = judged_.empty() ? own_oracle_ : expectation_->oracle();
     comparison_.budget_kind = expectation_->budget_kind();
     return comparison_;
   }
 
  private:
+  void add_mishap(const Candidate& candidate, const RunResult& result) {
+    const bool skipped = result.status == RunResult::Status::unsupported;
+    const Judgement judgement{skipped ? Outcome::skipped : Outcome::fail,
+                              (skipped ? "" : "the kernel failed: ") + result.message};
+    comparison_.results.push_back({candidate.name(), candidate.contract.name(), judgement});
+  }
+
   Names explain(const SavedResult& saved, const Implementation* implementation) const {
     const Witness witness{problem_, saved.outputs, Grading::given_inputs, part_, expectation_};
     const Diagnosis diagnosis = diagnose({witness}, saved.contract, Clock::now() + kDiagnosisTime);
@@ -153,6 +178,7 @@ class Comparer {
   const Part& part_;
   std::shared_ptr<Expectation> expectation_;
   std::vector<SavedResult> judged_;
+  std::string own_oracle_ = "not needed";
   Comparison comparison_;
 };
 
@@ -167,9 +193,16 @@ Comparison compare(const Problem& problem, const std::vector<Candidate>& candida
       refuse("{}: {}", result.name, error.what());
     }
   }
+  if (!saved.empty()) {
+    require_pattern(problem);
+  }
   Comparer comparer(problem, part);
   for (const Candidate& candidate : candidates) {
-    comparer.add_run(candidate);
+    if (draws_own_pattern(candidate.implementation->traits(), problem)) {
+      comparer.add_run_under_own_pattern(candidate);
+    } else {
+      comparer.add_run(candidate);
+    }
   }
   for (const SavedResult& result : saved) {
     comparer.add(result);

@@ -14,8 +14,10 @@ attncheck_library(reference
     selected_keys.cpp
     sequences.cpp
     table.cpp
+    visibility.cpp
     budgets/error_model.cpp
     budgets/linear_gradients.cpp
+    budgets/sigmoid.cpp
     budgets/softmax_gradient_panel.cpp
     budgets/softmax_gradient_row.cpp
     budgets/softmax_gradients.cpp

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/weighting.h"
+
 namespace attncheck::reference {
 namespace {
 
@@ -24,7 +26,9 @@ bool sends_gradient_back(const Problem& problem, const std::vector<bool>& empty)
 }  // namespace
 
 bool frees_empty_rows(const Problem& problem) {
-  return problem.params.has("empty_rows") && problem.params.word("empty_rows") == "any";
+  // Sigmoid weights have no sum, and so no 0/0 to excuse.
+  return problem.params.has("empty_rows") && problem.params.word("empty_rows") == "any" &&
+         !has_sigmoid_weights(problem.params);
 }
 
 std::vector<bool> empty_rows_in(const TensorMap& expected) {

@@ -1,6 +1,7 @@
 #include "reference/expectation.h"
 
 #include "core/error.h"
+#include "core/weighting.h"
 #include "reference/budgets/error_model.h"
 #include "reference/empty_rows.h"
 #include "reference/ensemble.h"
@@ -200,11 +201,14 @@ ImplementationPtr reference_implementation() {
       }
     };
   }
+  // Any pattern would be right, so it draws none.
+  Names specialties = specialty_names();
+  std::erase(specialties, kDropoutSeed);
   return make_implementation({.name = "reference",
                               .summary = "the oracle: each formula in 50 digits, or wider than the "
                                          "candidate where that is too slow",
                               .contract = Contract::strict(),
-                              .asks_for = specialty_names()},
+                              .asks_for = specialties},
                              kernels, kernels);
 }
 

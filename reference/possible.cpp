@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "reference/budgets/dropout_model.h"
 #include "reference/budgets/linear_model.h"
 #include "reference/budgets/softmax_model.h"
 #include "reference/empty_rows.h"
@@ -61,7 +62,8 @@ class RowLimits {
   Format output_ = model_.output();
 };
 
-// Weights are not negative and sum to about 1, so an output lies among the values.
+// Weights are not negative and sum to about 1, so an output lies among the values. Dropout widens
+// that range by its gain. Sigmoid weights are each at most 1, so there the values add up.
 class SoftmaxLimits : public RowLimits {
  public:
   using RowLimits::RowLimits;
@@ -72,9 +74,13 @@ class SoftmaxLimits : public RowLimits {
     }
     const int64_t i = select(row.index);
     const auto keys = static_cast<double>(rows_->end_visible(i) - rows_->first_visible(i));
-    slack_ = weight_sum_error(model_, std::max(keys, 0.0), row.lse);
+    slack_ =
+        weight_sum_error(model_, std::max(keys, 0.0), row.lse) + dropout_rounding(problem_, model_);
     // The answer is inside the range.
     least_.assign(row.expected.begin(), row.expected.end());
+    if (is_sigmoid_) {
+      std::ranges::fill(least_, 0);
+    }
     most_ = least_;
     if (may_lose_weight(row)) {
       include(std::vector<double>(least_.size()).data());
@@ -97,14 +103,20 @@ class SoftmaxLimits : public RowLimits {
     // An empty row has no range. Its budget says what it may hold.
     for (int64_t c = covered; sees_a_key && c < std::ssize(least_); ++c) {
       if (past_range(row, c)) {
-        return Impossible{c, least_[c], most_[c], kRange};
+        return Impossible{c, least_[c], most_[c], limit()};
       }
     }
     return std::nullopt;
   }
 
  private:
-  static constexpr const char* kRange = "the range of the values that its query sees";
+  const char* limit() const {
+    if (is_sigmoid_) {
+      return "what the values that its query sees can add up to";
+    }
+    return gain_ > 1 ? "the range of the values that its query sees, over 1 - dropout_p"
+                     : "the range of the values that its query sees";
+  }
 
   bool is_near_the_answer(const OutRow& row) const {
     const double slack = weight_sum_error(model_, 1, row.lse) + output_.unit;
@@ -119,7 +131,7 @@ class SoftmaxLimits : public RowLimits {
   // A sink takes weight, faint weights may be flushed, and a row whose scores overflow looks empty.
   bool may_lose_weight(const OutRow& row) const {
     const bool is_huge = model_.a * std::abs(row.lse) >= 1;
-    return may_overflow_ || is_huge || rows_->sink != -INFINITY ||
+    return may_overflow_ || is_huge || gain_ > 1 || rows_->sink != -INFINITY ||
            model_.format(Role::operand).flushes;
   }
 
@@ -145,8 +157,9 @@ class SoftmaxLimits : public RowLimits {
 
   void include(const double* value) {
     for (size_t c = 0; c < least_.size(); ++c) {
-      least_[c] = std::min(least_[c], value[c]);
-      most_[c] = std::max(most_[c], value[c]);
+      const double term = gain_ * value[c];
+      least_[c] = std::min(least_[c], is_sigmoid_ ? least_[c] + term : term);
+      most_[c] = std::max(most_[c], is_sigmoid_ ? most_[c] + term : term);
     }
   }
 
@@ -154,13 +167,15 @@ class SoftmaxLimits : public RowLimits {
     const double narrow_sum = model_.unit(Role::values) > 0 ? model_.format(Role::values).tiny : 0;
     const double margin = slack_ * std::max(-least_[c], most_[c]) +
                           narrow_sum * static_cast<double>(problem_.dim("Lk"));
-    return outside(row, c, least_[c] - margin, most_[c] + margin, kRange).has_value();
+    return outside(row, c, least_[c] - margin, most_[c] + margin, limit()).has_value();
   }
 
   std::pair<int64_t, int64_t> values_of_ = {-1, -1};
   std::vector<double> values_;
   std::pair<int64_t, int64_t> rows_of_ = {-1, -1};
   std::optional<QueryRows> rows_;
+  bool is_sigmoid_ = has_sigmoid_weights(problem_.params);
+  double gain_ = dropout_gain(problem_);
   double slack_ = 0;
   std::vector<double> least_;
   std::vector<double> most_;

@@ -6,7 +6,9 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "core/weighting.h"
 #include "judge/score.h"
+#include "properties/checks/dropout.h"
 #include "properties/checks/execution.h"
 #include "properties/gate/plan.h"
 
@@ -143,7 +145,14 @@ class RuleTrial {
     const Generated generated = generate();
     Expectation expectation(generated.problem, /*digits50_work=*/0, generated.copies);
     for (const size_t c : open) {
-      const Names rules = rejecting_rules(*candidates_[c].implementation, expectation);
+      const Implementation& kernel = *candidates_[c].implementation;
+      // Whoever tests dropout by such a rule has the kernel's own pattern.
+      std::optional<Expectation> own;
+      if (draws_own_pattern(kernel.traits(), generated.problem)) {
+        own.emplace(under_own_pattern(kernel, candidates_[c].contract, generated.problem), 0);
+      }
+      Expectation& right = own ? *own : expectation;
+      const Names rules = lacks_pattern(right.problem()) ? Names() : rejecting_rules(kernel, right);
       const std::lock_guard lock(mutex_);
       for (const std::string& rule : rules) {
         rejections_[c][rule].insert(batch.dtype);

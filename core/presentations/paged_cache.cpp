@@ -57,10 +57,10 @@ void require_sequences(const Case& given, const PageTable& table) {
   }
 }
 
-// A mask or a bias may cover more keys than the longest sequence has.
+// A mask, a bias or a dropout pattern may cover more keys than the longest sequence has.
 int64_t padded_length(const Case& given, const PageTable& table) {
   int64_t keys = table.lengths.empty() ? 0 : std::ranges::max(table.lengths);
-  for (const char* name : {"mask", "bias"}) {
+  for (const char* name : {"mask", "bias", "keep"}) {
     const auto found = given.inputs.find(name);
     if (found != given.inputs.end() && found->second.rank() > 0 && found->second.dim(-1) > 1) {
       keys = std::max(keys, found->second.dim(-1));

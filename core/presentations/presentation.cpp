@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/stored/stored.h"
+#include "core/weighting.h"
 
 namespace attncheck {
 namespace {
@@ -78,7 +79,8 @@ Problem as_presented(const Problem& problem) {
                             : as_stored(problem);
 }
 
-Problem as_presented_to(const Traits& traits, const Problem& problem) {
+Problem as_presented_to(const Traits& traits, const Problem& judged) {
+  const Problem problem = with_seed_or_pattern(traits, judged);
   if (const Spelling* spelling = spelling_for(traits, problem)) {
     return problem.example->presentation->present(problem, *spelling);
   }

@@ -55,7 +55,7 @@ const Problem& as_read(const Problem& problem);
 Problem as_presented(const Problem& problem);
 
 // The same in a spelling that the implementation asks for. If it asks for none, the plain form.
-Problem as_presented_to(const Traits& traits, const Problem& problem);
+Problem as_presented_to(const Traits& traits, const Problem& judged);
 
 // The plain problem, which remembers its form only if the implementation would get that.
 Problem as_known_to(const Traits& traits, Problem problem);

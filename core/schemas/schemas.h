@@ -53,6 +53,11 @@ void declare_key_selection(Binder& binder, const Extents& extents);
 bool declare_slopes(Binder& binder);
 std::vector<Specialty> softmax_specialties();
 
+// Adds sigmoid weights and dropout to softmax's schema.
+Variant with_weighting(Variant softmax);
+// Declares `keep`, and refuses what has no meaning beside dropout or sigmoid weights.
+void declare_weighting(Binder& binder);
+
 // These three expect the dimension C to be bound.
 void declare_swiglu_weights(Binder& binder, const std::string& prefix);
 void declare_fractal_weights(Binder& binder, const std::string& prefix, const Params& params);

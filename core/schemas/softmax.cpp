@@ -4,6 +4,7 @@
 #include "core/key_selection.h"
 #include "core/presentations/paged_cache.h"
 #include "core/schemas/schemas.h"
+#include "core/weighting.h"
 
 namespace attncheck::schemas {
 namespace {
@@ -90,7 +91,9 @@ void declare_softmax(Binder& binder) {
   binder.require_divides("Hkv", "Hq");
   declare_stored_inputs(binder);
   binder.output("out");
-  binder.output("lse");
+  if (!has_sigmoid_weights(binder.params())) {
+    binder.output("lse");
+  }
 
   const std::optional<Extents> packed = declare_packed_counts(binder);
   binder.optional_broadcast("mask");
@@ -99,6 +102,7 @@ void declare_softmax(Binder& binder) {
   const bool has_alibi = declare_slopes(binder);
   const Extents extents = packed ? *packed : declare_key_counts(binder);
   declare_key_selection(binder, extents);
+  declare_weighting(binder);
   resolve_align(binder, extents, has_alibi);
   if (!binder.params().is_set("scale")) {
     binder.resolve(binder.params().with_real("scale", 1 / std::sqrt(binder.dim("D"))));
@@ -202,7 +206,7 @@ Variant softmax() {
                  {"hidden-bits"}},
       .presentations = {&paged_cache()},
       .specialties = softmax_specialties()};
-  return with_stored_inputs(std::move(variant));
+  return with_weighting(with_stored_inputs(std::move(variant)));
 }
 
 }  // namespace attncheck::schemas

@@ -69,6 +69,10 @@ Family with_storage_designs(Family softmax);
 // As the case's parameters and --always ask.
 void store_inputs(Case& drawn, const Names& always, CodeRange range, Storing storing);
 
+// Softmax's `keep`, and the designs for dropout and sigmoid weights.
+void draw_dropout_pattern(Sketch& sketch);
+Family with_weighting_designs(Family softmax);
+
 // Repeats some of the family's designs with gradients.
 Family with_gradient_designs(Family family);
 

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/hash.h"
+#include "golden/answers.h"
 
 namespace attncheck::golden {
 namespace {
@@ -107,8 +108,9 @@ void Sketch::add(const Choice& usual, TensorRole role) {
       fill_tensor(dtype_for(role, dtype_), shape, mix(seed_, usual.tensor), choice.pattern);
 }
 
-void Sketch::add(const std::string& name, const Names& axes, const Pattern& usual) {
-  add({name, usual, axes}, TensorRole::activation);
+void Sketch::add(const std::string& name, const Names& axes, const Pattern& usual,
+                 TensorRole role) {
+  add({name, usual, axes}, role);
 }
 
 void Sketch::add_optional(const std::string& name, const Names& axes, TensorRole role) {
@@ -126,12 +128,7 @@ Problem Sketch::finish() const {
   // The answers must follow from the parameters as they are stored, with `scale` as a double.
   Case resolved = case_;
   const Problem forward = validate(case_);
-  resolved.params = forward.params;
-  for (const ParamSpec& spec : forward.variant->params) {
-    if (spec.on_request && !case_.params.has(spec.name)) {
-      resolved.params = resolved.params.without(spec.name);
-    }
-  }
+  resolved.params = params_to_store(forward);
   if (design_.gradients) {
     const auto own = std::ranges::find(design_.choices, kGradOut, &Choice::tensor);
     resolved.inputs[kGradOut] =

@@ -27,7 +27,8 @@ class Sketch {
   bool has_size_for(const std::string& dim) const { return wanted_.contains(dim); }
   bool allows(const std::string& dim, int64_t size) const;
 
-  void add(const std::string& name, const Names& axes, const Pattern& usual = normal());
+  void add(const std::string& name, const Names& axes, const Pattern& usual = normal(),
+           TensorRole role = TensorRole::activation);
   // Only if the design chooses it.
   void add_optional(const std::string& name, const Names& axes,
                     TensorRole role = TensorRole::activation);

@@ -21,6 +21,7 @@ void draw_softmax(Sketch& sketch) {
   draw_sequences(sketch);
   sketch.add_optional("alibi_slopes", {"Hq"}, TensorRole::wide);
   draw_key_selection(sketch);
+  draw_dropout_pattern(sketch);
 }
 
 // Under the default scale, a key's score is `score` for every query. The factor 16 in q keeps
@@ -323,7 +324,7 @@ Family softmax_family() {
                            {"everything", "options that are wrong only together"}};
   family.values = "v";
   family.has_huge_gradients = true;
-  return with_storage_designs(with_specialty_designs(family));
+  return with_weighting_designs(with_storage_designs(with_specialty_designs(family)));
 }
 
 }  // namespace attncheck::golden

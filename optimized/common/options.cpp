@@ -11,7 +11,9 @@ SoftmaxOptions SoftmaxOptions::from(const Params& params) {
           .softcap = params.real("softcap"),
           .bottom_right = params.word("align") == "bottom_right",
           .lse_base_2 = params.word("lse_base") == "2",
-          .lse_empty = params.word("lse_empty") == "inf" ? kInfinity : -kInfinity};
+          .lse_empty = params.word("lse_empty") == "inf" ? kInfinity : -kInfinity,
+          .sigmoid = params.word("weight") == "sigmoid",
+          .dropout_p = params.real("dropout_p")};
 }
 
 LinearOptions LinearOptions::from(const Params& params) {

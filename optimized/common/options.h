@@ -28,6 +28,8 @@ struct SoftmaxOptions {
   bool bottom_right = true;
   bool lse_base_2 = false;
   double lse_empty = -std::numeric_limits<double>::infinity();
+  bool sigmoid = false;
+  double dropout_p = 0;
 
   static SoftmaxOptions from(const Params& params);
 };

@@ -24,14 +24,15 @@ Starts starts_of(const Problem& problem) {
 // Nothing if the sequences share the tensor.
 std::optional<Tensor> own_part(const Starts& starts, int64_t index, const TensorSpec& spec,
                                const Tensor& tensor) {
+  std::optional<Tensor> part;
   for (int axis = 0; axis < tensor.rank(); ++axis) {
     const bool is_shared = spec.broadcasts && spec.shape[axis] == 1;
     if (const auto found = starts.find(spec.axes[axis]); found != starts.end() && !is_shared) {
-      return tensor.slice(axis, static_cast<int64_t>(found->second[index]),
-                          static_cast<int64_t>(found->second[index + 1]));
+      part = part.value_or(tensor).slice(axis, static_cast<int64_t>(found->second[index]),
+                                         static_cast<int64_t>(found->second[index + 1]));
     }
   }
-  return std::nullopt;
+  return part;
 }
 
 Problem one_sequence(const Problem& packed, const Starts& starts, int64_t index) {

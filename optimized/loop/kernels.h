@@ -4,6 +4,7 @@
 #include "core/implementation.h"
 #include "optimized/common/dequantized.h"
 #include "optimized/common/packing.h"
+#include "optimized/loop/dropout.h"
 
 namespace attncheck::loop {
 
@@ -14,14 +15,15 @@ namespace attncheck::loop {
 
 inline KernelTable kernels() {
   return {
-#define ATTNCHECK_VARIANT(name) {#name, dequantizing(by_sequence(name##_kernel()))},
+#define ATTNCHECK_VARIANT(name) \
+  {#name, dequantizing(drawing_dropout(by_sequence(name##_kernel())))},
 #include "optimized/loop/variants.inc"
   };
 }
 
 inline KernelTable kernels_with_gradients() {
   return {
-#define ATTNCHECK_VARIANT(name) {#name, by_sequence(name##_backward_kernel())},
+#define ATTNCHECK_VARIANT(name) {#name, drawing_dropout(by_sequence(name##_backward_kernel()))},
 #include "optimized/loop/backward_variants.inc"
   };
 }

@@ -27,7 +27,7 @@ T log_sum_exp(const std::vector<T>& scores) {
 struct QueryViews {
   Tensor q;
   Tensor out;
-  Tensor lse;
+  std::optional<Tensor> lse;
 };
 
 template <class T, class Rows>
@@ -41,7 +41,9 @@ void attend_head(const SoftmaxHead<T>& head, const Rows& k, const Rows& v,
     *lse[query] = head.attend(query, q[query], k, v, out[query]);
   }
   out.write_to(views.out);
-  lse.write_to(views.lse);
+  if (views.lse) {
+    lse.write_to(*views.lse);
+  }
 }
 
 template <class T>
@@ -60,7 +62,9 @@ void run_softmax(const Problem& problem, const TensorMap& outputs) {
       return head_of(tensor, sequence.item, h)
           .slice(0, sequence.first_query, sequence.first_query + sequence.queries);
     };
-    const QueryViews views{own(problem.input("q")), own(outputs.at("out")), own(outputs.at("lse"))};
+    const QueryViews views{
+        own(problem.input("q")), own(outputs.at("out")),
+        outputs.contains("lse") ? std::optional(own(outputs.at("lse"))) : std::nullopt};
     if (reads_pages(problem)) {
       attend_head(all.at(n, h), PagedRows<T>(k, h / group, sequence.pages),
                   PagedRows<T>(v, h / group, sequence.pages), views);
@@ -100,6 +104,11 @@ T SoftmaxHead<T>::score_slope(T product) const {
 }
 
 template <class T>
+T SoftmaxHead<T>::dropout_factor(int64_t query, int64_t key) const {
+  return !keep || keep(query, key) != 0 ? static_cast<T>(1 / (1 - options.dropout_p)) : 0;
+}
+
+template <class T>
 std::vector<int64_t> SoftmaxHead<T>::visible_keys(int64_t query) const {
   std::vector<int64_t> keys;
   for (const int64_t key : selection.keys_for(query, position(query), key_count)) {
@@ -130,11 +139,17 @@ T SoftmaxHead<T>::attend(int64_t query, const T* q, const Rows& k, const Rows& v
     scores[i] = score(query, keys[i], dot(q, k[keys[i]], k.columns));
     highest = std::max(highest, scores[i]);
   }
+  if (options.sigmoid) {
+    for (size_t i = 0; i < keys.size(); ++i) {
+      add_scaled(out, sigmoid(scores[i]) * dropout_factor(query, keys[i]), v[keys[i]], v.columns);
+    }
+    return 0;
+  }
   T total = std::exp(sink - highest);
   for (size_t i = 0; i < keys.size(); ++i) {
     const T weight = std::exp(scores[i] - highest);
     total += weight;
-    add_scaled(out, weight, v[keys[i]], v.columns);
+    add_scaled(out, weight * dropout_factor(query, keys[i]), v[keys[i]], v.columns);
   }
   for (int64_t channel = 0; channel < v.columns; ++channel) {
     out[channel] /= total;

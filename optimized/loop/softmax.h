@@ -22,6 +22,7 @@ struct SoftmaxHead {
   T sink = -std::numeric_limits<T>::infinity();
   HeadSelection selection = {};
   bool lse_has_sink = true;
+  Plane<uint8_t> keep = {};
 
   int64_t position(int64_t query) const;
   std::vector<int64_t> visible_keys(int64_t query) const;
@@ -30,8 +31,11 @@ struct SoftmaxHead {
   T score(int64_t query, int64_t key, T product) const;
   T score_slope(T product) const;
 
-  // Writes one query's result to `out`, which holds zeros, and returns its `lse`. Rows is Grid<T>
-  // or PagedRows<T>.
+  // What dropout multiplies a weight by.
+  T dropout_factor(int64_t query, int64_t key) const;
+
+  // Writes one query's result to `out`, which holds zeros, and returns its `lse`, if it has one.
+  // Rows is Grid<T> or PagedRows<T>.
   template <class Rows>
   T attend(int64_t query, const T* q, const Rows& k, const Rows& v, T* out) const;
 };
@@ -45,6 +49,7 @@ class SoftmaxHeads {
         sequences_(softmax_sequences(problem)),
         mask_(problem.find("mask")),
         bias_(problem.find("bias")),
+        keep_(problem.find("keep")),
         slopes_(values_or<T>(problem.find("alibi_slopes"), problem.dim("Hq"), 0)),
         sinks_(values_or<T>(problem.find("sinks"), problem.dim("Hq"), -INFINITY)),
         selection_(problem),
@@ -62,14 +67,30 @@ class SoftmaxHeads {
             .slope = slopes_[slopes_.size() > sinks_.size() ? n * std::ssize(sinks_) + h : h],
             .sink = sinks_[h],
             .selection = selection_.at(sequence, n, h),
-            .lse_has_sink = lse_has_sink_};
+            .lse_has_sink = lse_has_sink_,
+            .keep = keep_of(n, h)};
   }
 
  private:
+  // The pattern of packed sequences has all their queries, and all their keys, end to end.
+  Plane<uint8_t> keep_of(int64_t n, int64_t h) const {
+    const SoftmaxSequence& sequence = sequences_[n];
+    Plane<uint8_t> keep = keep_.at(sequence.item, h);
+    if (keep) {
+      keep.data += sequence.first_query * keep.query_stride;
+      for (int64_t before = n - 1; before >= 0 && sequences_[before].item == sequence.item;
+           --before) {
+        keep.data += sequences_[before].keys * keep.key_stride;
+      }
+    }
+    return keep;
+  }
+
   SoftmaxOptions options_;
   std::vector<SoftmaxSequence> sequences_;
   Planes<uint8_t> mask_;
   Planes<T> bias_;
+  Planes<uint8_t> keep_;
   std::vector<T> slopes_;
   std::vector<T> sinks_;
   Selection selection_;

@@ -1,4 +1,6 @@
 // Softmax's gradients, a query at a time. Each row's weights are worked out afresh.
+#include <utility>
+
 #include "optimized/common/gradients.h"
 #include "optimized/common/parallel.h"
 #include "optimized/loop/kernels.h"
@@ -38,22 +40,23 @@ class KeyHeadBackward {
     T product;
     T weight;  // the score, until the row's maximum is known
     T grad_weight;
+    T grad_score = 0;
   };
 
-  void add_row(const SoftmaxHead<T>& head, int64_t h, int64_t query, const T* q, const T* grad_out,
-               T* grad_q) {
-    std::vector<Term> terms;
-    T highest = head.sink;
-    for (const int64_t key : head.visible_keys(query)) {
-      const T product = dot(q, k_[key], k_.columns);
-      terms.push_back(
-          {key, product, head.score(query, key, product), dot(grad_out, v_[key], v_.columns)});
-      highest = std::max(highest, terms.back().weight);
+  static void differentiate_sigmoid(std::vector<Term>& terms) {
+    for (Term& term : terms) {
+      const T score = std::exchange(term.weight, sigmoid(term.weight));
+      term.grad_score = term.weight * sigmoid(-score) * term.grad_weight;
     }
-    if (terms.empty()) {
-      return;
+  }
+
+  // Returns the gradient of the sink.
+  static T differentiate_softmax(std::vector<Term>& terms, T sink) {
+    T highest = sink;
+    for (const Term& term : terms) {
+      highest = std::max(highest, term.weight);
     }
-    T total = std::exp(head.sink - highest);
+    T total = std::exp(sink - highest);
     for (Term& term : terms) {
       total += term.weight = std::exp(term.weight - highest);
     }
@@ -62,16 +65,40 @@ class KeyHeadBackward {
       term.weight /= total;
       mean += term.weight * term.grad_weight;
     }
+    for (Term& term : terms) {
+      term.grad_score = term.weight * (term.grad_weight - mean);
+    }
+    return -std::exp(sink - highest) / total * mean;
+  }
+
+  void add_row(const SoftmaxHead<T>& head, int64_t h, int64_t query, const T* q, const T* grad_out,
+               T* grad_q) {
+    std::vector<Term> terms;
+    for (const int64_t key : head.visible_keys(query)) {
+      const T product = dot(q, k_[key], k_.columns);
+      terms.push_back({key, product, head.score(query, key, product),
+                       head.dropout_factor(query, key) * dot(grad_out, v_[key], v_.columns)});
+    }
+    if (terms.empty()) {
+      return;
+    }
+    T grad_sink = 0;
+    if (head.options.sigmoid) {
+      differentiate_sigmoid(terms);
+    } else {
+      grad_sink = differentiate_softmax(terms, head.sink);
+    }
     for (const Term& term : terms) {
-      const T grad_score = term.weight * (term.grad_weight - mean);
+      const T grad_score = term.grad_score;
       options_.add(b_, h, query, term.key, std::abs(head.position(query) - term.key), grad_score);
       const T grad_product = grad_score * head.score_slope(term.product);
       add_scaled(grad_q, grad_product, k_[term.key], k_.columns);
       add_scaled(grad_k_[term.key], grad_product, q, k_.columns);
-      add_scaled(grad_v_[term.key], term.weight, grad_out, v_.columns);
+      add_scaled(grad_v_[term.key], term.weight * head.dropout_factor(query, term.key), grad_out,
+                 v_.columns);
     }
     if (!options_.sinks.empty()) {
-      options_.sinks[h] -= std::exp(head.sink - highest) / total * mean;
+      options_.sinks[h] += grad_sink;
     }
   }
 

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/key_selection.h"
 #include "core/slicing.h"
+#include "core/weighting.h"
 
 namespace attncheck {
 namespace {
@@ -50,7 +51,8 @@ Problem with_new_contents(const Problem& problem, const Limits& limits,
   Case all = problem.to_case();
   const Names lists = problem.variant->inputs_that_are(TensorTrait::lists_keys);
   for (const TensorSpec& spec : problem.input_specs) {
-    if (chosen(spec)) {
+    // A dropout pattern goes with its seed, which stays.
+    if (chosen(spec) && !(spec.name == kKeep && problem.given.has(kDropoutSeed))) {
       all.inputs[spec.name] =
           other_contents(spec, problem.input(spec.name), contains(lists, spec.name));
     }

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <mutex>
 
+#include "core/weighting.h"
 #include "properties/checks/derived_cases.h"
 #include "properties/checks/large.h"
 #include "properties/checks/repetition.h"
@@ -160,7 +161,8 @@ class GridPlanner {
   }
 
   Grids sequences(const Problem& block) const {
-    if (!contains(block.absent, "cu_seqlens")) {
+    // A pack's dropout pattern would have a row and a column for each of 65,536 sequences.
+    if (!contains(block.absent, "cu_seqlens") || block.find(kKeep) != nullptr) {
       return {};
     }
     Case pack = without_inputs(block, {"mask", "bias", "kv_len"});

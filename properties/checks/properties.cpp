@@ -62,7 +62,8 @@ bool Property::applies_to(const Variant& variant) const {
   if (variant.is_exact && (scope == Scope::unless_exact || pass == Pass::backward)) {
     return false;
   }
-  return scope != Scope::where_claimed || claim_of(variant, name).has_value();
+  const bool needs_claim = scope == Scope::where_claimed || !claimed_as.empty();
+  return !needs_claim || claim_of(variant, name).has_value();
 }
 
 const std::vector<Property>& all_properties() {
@@ -78,6 +79,10 @@ const std::vector<Property>& all_properties() {
       on(either, {kInputsUnchanged, "inputs stay unchanged", Scope::every_case}),
       on(either, {kOutputsWritten, "every output element is written, and nothing beyond",
                   Scope::every_case}),
+      on(either,
+         {kDropout, "a dropout pattern has its rate, never repeats, and follows its seed",
+          Scope::every_case},
+         kDropout),
       {"causality", "future tokens change nothing", Scope::where_claimed, Size::large, causality},
       {"state-carry", "any split of a sequence gives what one call gives", Scope::where_claimed,
        Size::large, state_carry},

@@ -10,6 +10,7 @@ namespace attncheck {
 
 inline constexpr const char* kAgreement = "agreement";
 inline constexpr const char* kGradients = "gradients";  // agreement, of a backward pass
+inline constexpr const char* kDropout = "dropout";
 inline constexpr const char* kEquivalence = "equivalence";
 inline constexpr const char* kInputsUnchanged = "inputs-unchanged";
 inline constexpr const char* kOutputsWritten = "outputs-written";

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/key_selection.h"
+#include "core/weighting.h"
 #include "properties/checks/state_carry.h"
 #include "properties/variants/suite.h"
 #include "reference/empty_rows.h"
@@ -156,6 +157,31 @@ TensorMap with_empty_rows_marked(TensorMap part, const Problem& split) {
   return part;
 }
 
+// With sigmoid weights, the parts of the keys just add up.
+void check_adding(Trial& trial, const std::vector<Problem>& splits, const std::string& when) {
+  const Tensor& whole = trial.outputs().at("out");
+  std::vector<double> sums(whole.size());
+  std::vector<double> tolerances(whole.size());
+  for (const Problem& split : splits) {
+    Expectation part(split, /*digits50_work=*/0);
+    const auto got = split.dim("Lk") > 0 ? trial.run(split, when) : std::nullopt;
+    if (split.dim("Lk") > 0 && (!got || part.allowances(trial.contract()).out_of_range)) {
+      return;
+    }
+    if (got) {
+      std::ranges::transform(sums, got->at("out").values(), sums.begin(), std::plus());
+      std::ranges::transform(tolerances, trial.allowance(part).budget, tolerances.begin(),
+                             std::plus());
+    }
+  }
+  const reference::Allowance& own = trial.allowance();
+  const auto tolerance = [&](int64_t i) { return slack(own, i) + tolerances[i]; };
+  if (!splits.empty()) {
+    trial.expect_near("out", Tensor::from_values(DType::f64, whole.shape(), sums), whole, tolerance,
+                      when);
+  }
+}
+
 void check_merging(Trial& trial, const std::vector<Problem>& splits, const std::string& when) {
   std::vector<TensorMap> parts;
   for (const Problem& split : splits) {
@@ -202,13 +228,14 @@ Check softmax_state_carry(Subject& subject) {
   const bool can_split = chunks.size() > 1 && keys_may_move(whole) && lse_weighs_all;
   const std::vector<Problem> splits =
       can_split ? key_splits(whole, chunks) : std::vector<Problem>();
-  const std::string when =
-      "with the keys split into " + describe_chunks(chunks) + " and merged through lse";
+  const bool adds = has_sigmoid_weights(whole.params);
+  const std::string when = "with the keys split into " + describe_chunks(chunks) +
+                           (adds ? " and the results added" : " and merged through lse");
   return [=](Trial& trial) {
     for (const auto& [query, ways] : steps) {
       check_decoding(trial, query, ways);
     }
-    check_merging(trial, splits, when);
+    (adds ? check_adding : check_merging)(trial, splits, when);
   };
 }
 

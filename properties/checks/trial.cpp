@@ -7,7 +7,9 @@
 
 #include "core/hash.h"
 #include "core/presentations/presentation.h"
+#include "core/weighting.h"
 #include "judge/score.h"
+#include "properties/checks/dropout.h"
 #include "properties/variants/suite.h"
 
 namespace attncheck {
@@ -66,6 +68,11 @@ std::optional<TensorMap> Trial::run_hostile(const Problem& problem, const std::s
 }
 
 bool Trial::is_inside_limits(const Problem& problem, const std::string& when) {
+  if (draws_own_pattern(implementation_.traits(), problem) &&
+      !shares_pattern(problem, subject_.problem())) {
+    skip("a dropout pattern is the same only for one shape");
+    return false;
+  }
   const auto objection = subject_.limits.objection(problem);
   if (objection) {
     skip(when + ", " + *objection);

@@ -6,6 +6,7 @@
 
 #include "core/stored/names.h"
 #include "core/stored/stored.h"
+#include "core/weighting.h"
 #include "judge/score.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
@@ -72,6 +73,11 @@ std::string describe(const WrongWeight& wrong, const Problem& problem) {
   const std::string start = fmt::format("query {}{} gives weight {:.3g} to key {}", wrong.row[2],
                                         where, wrong.got, wrong.key);
   const std::string place = place_of(problem, wrong.row, wrong.key);
+  const Tensor* keep = problem.find(kKeep);
+  if (!wrong.hidden_by && keep != nullptr &&
+      keep->at({wrong.row[0], wrong.row[1], wrong.row[2], wrong.key}) == 0) {
+    return fmt::format("{}, which the dropout pattern drops{}", start, place);
+  }
   return wrong.hidden_by
              ? fmt::format("{}, which {} hides{}", start, *wrong.hidden_by, place)
              : fmt::format("{}, which should get {:.3g}{}", start, wrong.expected, place);
@@ -81,7 +87,8 @@ std::optional<WrongWeight> worst_weight(const Problem& problem,
                                         const Implementation& implementation,
                                         const Contract& contract, const Limits& limits) {
   const Suite& suite = suite_for(problem.variant->name);
-  if (!can_mark_keys(problem) || limits.objection(problem)) {
+  if (!can_mark_keys(problem) ||
+      limits.objection(with_seed_or_pattern(implementation.traits(), problem))) {
     return std::nullopt;
   }
   const auto deadline = Clock::now() + kReadoutTime;
@@ -219,6 +226,7 @@ std::optional<Shape> locate_wrong_weight(const Problem& problem,
 }
 
 // Giving key j the extra weight w turns a row o into o + w·(v_j − o), with w < 0 if it is dropped.
+// A sigmoid weight, or one that dropout keeps, takes nothing from the others: the row is o + w·v_j.
 std::optional<std::string> infer_wrong_key(const Witness& witness, const Contract& contract) {
   // With fewer channels, some key fits by chance.
   constexpr int64_t kLeastChannels = 4;
@@ -254,19 +262,21 @@ std::optional<std::string> infer_wrong_key(const Witness& witness, const Contrac
   const int64_t group = problem.output_specs[0].shape[1] / values.dim(1);
   const std::vector<double> v = values.select(0, row[0]).select(0, row[1] / group).values();
 
+  const bool is_apart = has_sigmoid_weights(problem.params) || dropout_rate(problem.params) > 0;
+  const std::vector<double> lost = is_apart ? std::vector<double>(width) : right;
   std::vector<std::pair<int64_t, double>> fits;
   for (int64_t key = 0; key < values.dim(2); ++key) {
     double along = 0;
     double length = 0;
     for (int64_t c = 0; c < width; ++c) {
-      const double direction = v[key * width + c] - right[c];
+      const double direction = v[key * width + c] - lost[c];
       along += direction * (got[c] - right[c]);
       length += direction * direction;
     }
     const double weight = along / length;
     bool fits_all = std::isfinite(weight);
     for (int64_t c = 0; c < width && fits_all; ++c) {
-      const double moved = right[c] + weight * (v[key * width + c] - right[c]);
+      const double moved = right[c] + weight * (v[key * width + c] - lost[c]);
       // The row has other weights now, and the fit has errors of its own.
       fits_all =
           std::abs(got[c] - moved) <= 2 * budget[c] + format_of(problem.storage).unit * 4 *

@@ -4,6 +4,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "core/weighting.h"
 #include "properties/diagnosis/hypotheses.h"
 #include "properties/variants/softmax_specialties.h"
 #include "properties/variants/suite.h"
@@ -111,7 +112,8 @@ std::optional<DType> narrow_accumulator(const Evidence& evidence) {
   // Of the squared error. A few roundings that go the other way leave some of it.
   constexpr double kMostLeft = 0.1;
   const Problem& problem = evidence.witness.problem;
-  if (evidence.output != "out" || row_dim(problem) != "Lq") {
+  if (evidence.output != "out" || row_dim(problem) != "Lq" || has_sigmoid_weights(problem.params) ||
+      dropout_rate(problem.params) > 0) {
     return std::nullopt;
   }
   const std::vector<VisibleKey> keys = visible_keys(problem, evidence.worst);

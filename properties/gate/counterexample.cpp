@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/presentations/presentation.h"
 #include "core/stored/stored.h"
+#include "core/weighting.h"
 #include "reference/table.h"
 
 namespace attncheck {
@@ -36,6 +37,10 @@ std::vector<Examination> rerun(const Counterexample& example,
 std::filesystem::path save_counterexample(const std::filesystem::path& folder,
                                           const Counterexample& example) {
   Case stored = as_stored(as_read(example.problem)).to_case();
+  // A pattern that was read out of the kernel is in the plain problem alone.
+  if (const Tensor* keep = example.problem.find(kKeep)) {
+    stored.inputs[kKeep] = *keep;
+  }
   nlohmann::json replay = {{"property", example.violated},
                            {"probe", example.probe},
                            {"graded", example.graded},
@@ -51,7 +56,8 @@ std::filesystem::path save_counterexample(const std::filesystem::path& folder,
                            .with_word("dtype", name_of(example.problem.storage))
                            .with_word("contract", example.contract)
                            .with_json("replay", replay);
-  if (reference::entry_for(stored.variant).work(example.problem) <= kMostWorkForAnswers) {
+  if (!lacks_pattern(example.problem) &&
+      reference::entry_for(stored.variant).work(example.problem) <= kMostWorkForAnswers) {
     Expectation expectation(example.problem, reference::kDigits50WorkForOneCase, example.copies);
     stored.expected =
         example.problem.variant->is_exact ? expectation.exact_outputs() : expectation.outputs();

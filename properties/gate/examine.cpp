@@ -4,12 +4,23 @@
 
 #include <algorithm>
 
+#include "core/weighting.h"
 #include "judge/score.h"
+#include "properties/checks/dropout.h"
 #include "properties/checks/execution.h"
 #include "properties/checks/properties.h"
 
 namespace attncheck {
 namespace {
+
+// The kernel never gets the pattern that was read out of it, so it need not take one.
+Limits accepting_pattern(Limits limits) {
+  std::erase(limits.without, kKeep);
+  if (limits.arguments) {
+    limits.arguments->emplace_back(kKeep);
+  }
+  return limits;
+}
 
 class Examiner {
  public:
@@ -18,25 +29,41 @@ class Examiner {
         examine_options_(examine_options),
         property_(find_property(examine_options.property)) {}
 
+  Examination run(const Candidate& candidate) {
+    Examination exam = first_run(candidate);
+    check_own_property(candidate, exam);
+    return exam;
+  }
+
+  Examination run_under_own_pattern(const Candidate& candidate) const {
+    const auto read = wants(kDropout) ? test_pattern : read_pattern;
+    const PatternReading reading =
+        read(*candidate.implementation, candidate.contract, subject_.problem());
+    if (reading.mishap) {
+      return without_result(*reading.mishap);
+    }
+    if (reading.fault) {
+      return {.checks = {{kDropout, Outcome::fail, reading.fault->symptom, reading.fault->message}},
+              .judgement = {Outcome::fail, reading.fault->message}};
+    }
+    const Limits limits = accepting_pattern(subject_.limits);
+    Subject own(reading.problem, limits, subject_.seed);
+    Examination exam = Examiner(own, examine_options_).run(candidate);
+    exam.own_pattern = {reading.problem, own.expectation.oracle()};
+    if (reading.tested && wants(kDropout)) {
+      exam.checks.push_back({kDropout, Outcome::pass});
+    }
+    return exam;
+  }
+
   Examination first_run(const Candidate& candidate) {
     Execution execution = execute(*candidate.implementation, subject_.problem());
     fail_without_gradients(execution);
-    const char* agreement =
-        subject_.problem().has_gradients() && wants(kGradients) ? kGradients : kAgreement;
-    Examination exam;
+    const char* agreement = agreement_to_report();
     if (!execution.done()) {
-      // A crash fails whichever property was asked for.
-      const bool skipped = execution.result.status == RunResult::Status::unsupported;
-      const std::string& property =
-          wants(examine_options_.property) ? examine_options_.property : examine_options_.named[0];
-      const std::string& kind = execution.result.kind;
-      exam.declined = execution.result.declared;
-      exam.judgement.outcome = skipped ? Outcome::skipped : Outcome::fail;
-      exam.checks.push_back({wants(agreement) ? agreement : property, exam.judgement.outcome,
-                             "crash" + (kind.empty() ? "" : ": " + kind),
-                             (skipped ? "" : "the kernel failed: ") + execution.result.message});
-      return exam;
+      return without_result(execution.result);
     }
+    Examination exam;
     exam.outputs = std::move(execution.outputs);
     const JudgeOptions options{examine_options_.graded ? Grading::random_inputs : Grading::off,
                                examine_options_.find_tightest && wants(agreement)};
@@ -109,7 +136,8 @@ class Examiner {
     std::vector<size_t> ran;
     for (size_t i = 0; i < exams.size() && examine_options_.cross_check && wants(kEquivalence);
          ++i) {
-      if (!exams[i].outputs.empty() && exams[i].judgement.outcome != Outcome::out_of_range) {
+      if (!exams[i].outputs.empty() && !exams[i].own_pattern &&
+          exams[i].judgement.outcome != Outcome::out_of_range) {
         ran.push_back(i);
       }
     }
@@ -127,6 +155,25 @@ class Examiner {
  private:
   bool wants(std::string_view property) const {
     return examine_options_.named.empty() || contains(examine_options_.named, property);
+  }
+
+  const char* agreement_to_report() const {
+    return subject_.problem().has_gradients() && wants(kGradients) ? kGradients : kAgreement;
+  }
+
+  // A crash fails whichever property was asked for.
+  Examination without_result(const RunResult& result) const {
+    const bool skipped = result.status == RunResult::Status::unsupported;
+    const char* agreement = agreement_to_report();
+    const std::string& property =
+        wants(examine_options_.property) ? examine_options_.property : examine_options_.named[0];
+    Examination exam;
+    exam.declined = result.declared;
+    exam.judgement.outcome = skipped ? Outcome::skipped : Outcome::fail;
+    exam.checks.push_back({wants(agreement) ? agreement : property, exam.judgement.outcome,
+                           "crash" + (result.kind.empty() ? "" : ": " + result.kind),
+                           (skipped ? "" : "the kernel failed: ") + result.message});
+    return exam;
   }
 
   // A kernel may treat weights and optional tensors as constants, but not q, k, v or x.
@@ -205,7 +252,8 @@ std::vector<Examination> examine(Subject& subject, const std::vector<const Candi
   Examiner examiner(subject, examine_options);
   std::vector<Examination> exams;
   for (const Candidate* candidate : candidates) {
-    examiner.check_own_property(*candidate, exams.emplace_back(examiner.first_run(*candidate)));
+    const bool draws = draws_own_pattern(candidate->implementation->traits(), subject.problem());
+    exams.push_back(draws ? examiner.run_under_own_pattern(*candidate) : examiner.run(*candidate));
   }
   examiner.cross_check(candidates, exams);
   return exams;

@@ -29,12 +29,19 @@ struct CheckResult {
   bool violated() const { return outcome == Outcome::fail || outcome == Outcome::finding; }
 };
 
+// What a kernel that draws a dropout pattern was judged against.
+struct OwnPattern {
+  Problem problem;  // with that pattern as `keep`
+  std::string oracle;
+};
+
 struct Examination {
   std::vector<CheckResult> checks;  // the most telling violation first
   Judgement judgement;
   TensorMap outputs;
   bool declined = false;  // it was skipped, as follows from what the kernel has declared
   bool clean = true;  // the first run changed no input, and wrote all of its outputs and no more
+  std::optional<OwnPattern> own_pattern = {};
 
   const CheckResult* violation() const;
   const CheckResult* violation_of(std::string_view property) const;

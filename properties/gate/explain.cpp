@@ -7,6 +7,8 @@
 
 #include "core/parallel.h"
 #include "core/presentations/presentation.h"
+#include "core/weighting.h"
+#include "properties/checks/dropout.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
 #include "properties/diagnosis/pictures.h"
@@ -165,7 +167,7 @@ class Explainer {
     if (is_wrong_answer(group_) && keep_going()) {
       add_diagnosis(smallest, all, failure);
     }
-    save(example_of(smallest), failure);
+    save(example_of(as_judged(smallest)), failure);
     return failure;
   }
 
@@ -191,9 +193,18 @@ class Explainer {
             .copies = generated.copies};
   }
 
-  std::optional<Witness> witness_of(const Generated& generated) const {
+  Generated as_judged(Generated generated) const {
+    if (lacks_pattern(generated.problem)) {
+      generated.problem = under_own_pattern(*kernel_, suspect_.contract, generated.problem);
+      generated.copies = nullptr;
+    }
+    return generated;
+  }
+
+  std::optional<Witness> witness_of(const Generated& drawn) const {
+    const Generated generated = as_judged(drawn);
     const Execution execution = keep_going() ? execute(*kernel_, generated.problem) : Execution();
-    if (!execution.done() || execution.outputs.empty()) {
+    if (!execution.done() || execution.outputs.empty() || lacks_pattern(generated.problem)) {
       return std::nullopt;
     }
     return Witness{.problem = example_of(generated).problem,
@@ -231,7 +242,10 @@ class Explainer {
       failure.diagnosis = witness ? diagnose_exact(*witness) : Names();
       return;
     }
-    const Problem problem = example_of(smallest).problem;
+    const Problem problem = example_of(as_judged(smallest)).problem;
+    if (lacks_pattern(problem)) {
+      return;
+    }
     // Reading the weights out and drawing them take one run for each few keys.
     const auto third = (end_ - Clock::now()) / 3;
     deadline_ = Clock::now() + third;

@@ -22,8 +22,8 @@ class Tally {
  public:
   explicit Tally(GateSummary& summary) : summary_(summary) {}
 
-  void add_case(Subject& subject, const Recipe& recipe) {
-    ++summary_.oracles[subject.expectation.oracle()];
+  void add_case(Subject& subject, const Examination& exam, const Recipe& recipe) {
+    ++summary_.oracles[exam.own_pattern ? exam.own_pattern->oracle : subject.expectation.oracle()];
     summary_.budget_kinds[recipe.variant] = subject.expectation.budget_kind();
     auto& exercised = summary_.exercised[recipe.variant];
     ++exercised["probe: " + recipe.probe.name];
@@ -229,13 +229,13 @@ class Gate {
     const ExamineOptions examine_options{recipe.property, recipe.probe.graded, options_.properties,
                                          find_tightest, options_.cross_check};
     const std::vector<Examination> exams = examine(subject, active, examine_options);
-    const bool judged =
-        std::ranges::any_of(exams, [](const Examination& exam) { return !exam.outputs.empty(); });
+    const auto judged =
+        std::ranges::find_if(exams, [](const Examination& exam) { return !exam.outputs.empty(); });
 
     const std::lock_guard lock(mutex_);
     ++summary_.cases;
-    if (judged) {
-      tally_.add_case(subject, recipe);
+    if (judged != exams.end()) {
+      tally_.add_case(subject, *judged, recipe);
     }
     for (size_t i = 0; i < active.size(); ++i) {
       const Problem known = as_known_to(active[i]->implementation->traits(), subject.problem());

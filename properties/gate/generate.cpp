@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/weighting.h"
 #include "properties/gate/schedule.h"
 #include "properties/presentations/presentation_suite.h"
 #include "properties/variants/magnitudes.h"
@@ -19,7 +20,7 @@ Problem validated(const Draft& draft, const Limits& limits) {
 
 // Training sends nothing back through padding.
 void silence_empty_rows(const Problem& forward, const Tensor& grad_out) {
-  Expectation expectation(forward, /*digits50_work=*/0);
+  Expectation expectation(validate(without_dropout(forward)), /*digits50_work=*/0);
   const std::vector<bool> empty = reference::empty_rows_in(expectation.outputs());
   const Tensor rows = grad_out.reshape({std::ssize(empty), grad_out.dim(-1)});
   for (int64_t row = 0; row < std::ssize(empty); ++row) {

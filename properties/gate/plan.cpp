@@ -162,9 +162,11 @@ Names ruled_out(const Variant& variant, const std::vector<Candidate>& candidates
   };
   Names names = options.without;
   if (std::ranges::any_of(candidates, needs_requests)) {
+    const Names implied = implied_arguments(variant, options.always, options.params);
     std::ranges::copy_if(
         variant.arguments_on_request(), std::back_inserter(names), [&](const std::string& name) {
-          const bool is_implied = name.ends_with("_descale") && options.params.has("descale");
+          const bool is_implied = contains(implied, name) ||
+                                  (name.ends_with("_descale") && options.params.has("descale"));
           return !contains(options.always, name) && !options.params.has(name) && !is_implied;
         });
   }
@@ -290,24 +292,24 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
         has_plain_form ? with_needs(*variant, {}, options.always, limits) : forward;
     // Each form takes other paths through a kernel, and so gets all the cases.
     if (has_plain_form) {
-      add_batches(*variant, plain, options, /*gradients=*/false);
+      add_batches(*variant, candidates, plain, options, /*gradients=*/false);
     }
     if (!forward.offered.empty()) {
-      add_batches(*variant, forward, options, /*gradients=*/false);
+      add_batches(*variant, candidates, forward, options, /*gradients=*/false);
     }
     const auto differentiates = [&](const Candidate& candidate) {
       return contains(candidate.implementation->traits().differentiates, variant->name);
     };
     // No presentation has a backward pass.
     if (has_plain_form && !variant->is_exact && std::ranges::any_of(candidates, differentiates)) {
-      add_batches(*variant, plain, options, /*gradients=*/true);
+      add_batches(*variant, candidates, plain, options, /*gradients=*/true);
     }
   }
 }
 
-void Plan::add_batches(const Variant& variant, const Limits& limits, const GateOptions& options,
-                       bool gradients) {
-  for (const Limits& own : by_batch(variant, limits, gradients)) {
+void Plan::add_batches(const Variant& variant, const std::vector<Candidate>& candidates,
+                       const Limits& limits, const GateOptions& options, bool gradients) {
+  for (const Limits& own : by_batch(variant, candidates, limits, gradients)) {
     add_batches_within(variant, own, options, gradients);
   }
 }
@@ -407,7 +409,7 @@ bool takes(const Candidate& candidate, const Batch& batch) {
       offered.empty() ? !candidate.presented_only : std::ranges::any_of(offered, is_asked_for);
   const bool takes_its_features =
       is_side_batch(batch.limits)
-          ? std::ranges::any_of(batch.limits.specialties, is_asked_for)
+          ? std::ranges::all_of(batch.limits.specialties, is_asked_for)
           : !candidate.specialties_only || !batch.limits.specialties.empty();
   return takes_its_form && takes_its_features &&
          contains(batch.gradients ? traits.differentiates : traits.variants, batch.variant->name) &&

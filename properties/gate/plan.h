@@ -33,8 +33,8 @@ class Plan {
   Generated generate(int64_t number) const;
 
  private:
-  void add_batches(const Variant& variant, const Limits& limits, const GateOptions& options,
-                   bool gradients);
+  void add_batches(const Variant& variant, const std::vector<Candidate>& candidates,
+                   const Limits& limits, const GateOptions& options, bool gradients);
   void add_batches_within(const Variant& variant, const Limits& limits, const GateOptions& options,
                           bool gradients);
   void add_usual_batches(const Schedule& schedule, const Limits& limits,

@@ -6,6 +6,16 @@
 #include "core/stored/names.h"
 
 namespace attncheck {
+namespace {
+
+Limits asked_for_by(const Candidate& candidate, Limits limits) {
+  std::erase_if(limits.specialties, [&](const std::string& name) {
+    return !contains(candidate.implementation->traits().asks_for, name);
+  });
+  return limits;
+}
+
+}  // namespace
 
 Limits with_specialties(const Variant& variant, const std::vector<Candidate>& candidates,
                         const Names& always, Limits limits) {
@@ -41,7 +51,8 @@ bool is_side_batch(const Limits& limits) {
   return !limits.specialties.empty() && std::ranges::none_of(limits.specialties, is_needed);
 }
 
-std::vector<Limits> by_batch(const Variant& variant, const Limits& limits, bool gradients) {
+std::vector<Limits> by_batch(const Variant& variant, const std::vector<Candidate>& candidates,
+                             const Limits& limits, bool gradients) {
   if (gradients && always_stores(limits)) {
     return {};
   }
@@ -57,8 +68,11 @@ std::vector<Limits> by_batch(const Variant& variant, const Limits& limits, bool 
   }
   std::vector<Limits> batches = {keeping(false, false)};
   for (const Limits& side : {keeping(false, true), keeping(true, false)}) {
-    if (!side.specialties.empty()) {
-      batches.push_back(side);
+    for (const Candidate& candidate : candidates) {
+      const Limits own = asked_for_by(candidate, side);
+      if (std::ranges::count(batches, own.specialties, &Limits::specialties) == 0) {
+        batches.push_back(own);
+      }
     }
   }
   return batches;
@@ -81,6 +95,19 @@ bool draws_storage(const Variant& variant, const Limits& limits) {
          });
 }
 
+Names implied_arguments(const Variant& variant, const Names& always, const Params& fixed) {
+  Names implied;
+  for (const Specialty& specialty : variant.specialties) {
+    const auto is_implied = [&](const std::string& name) { return contains(implied, name); };
+    if (contains(always, specialty.name) ||
+        (variant.is_requested(specialty.name, always, fixed) &&
+         std::ranges::none_of(specialty.arguments, is_implied))) {
+      std::ranges::copy(specialty.arguments, std::back_inserter(implied));
+    }
+  }
+  return implied;
+}
+
 Names of_undrawn_specialties(const Variant& variant, const Limits& limits) {
   Names names;
   for (const Specialty& specialty : variant.specialties) {
@@ -98,7 +125,14 @@ Names of_undrawn_specialties(const Variant& variant, const Limits& limits) {
     return !limits.arguments || !limits.accepts(name);
   });
   for (const ParamSpec& spec : variant.params) {
-    if (contains(names, spec.goes_with)) {
+    const auto is_drawn_with = [&](const std::string& specialty) {
+      return contains(variant.find_specialty(specialty)->arguments, spec.name);
+    };
+    // One that a kernel names is worth a mention, as dropout_p is without a seed.
+    const bool is_named = limits.arguments && contains(*limits.arguments, spec.name);
+    const bool is_idle =
+        spec.on_request && !is_named && std::ranges::none_of(limits.specialties, is_drawn_with);
+    if (is_idle || contains(names, spec.goes_with)) {
       names.push_back(spec.name);
     }
   }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/weighting.h"
 #include "properties/checks/state_carry.h"
 #include "properties/checks/unused_keys.h"
 #include "properties/variants/magnitudes.h"
@@ -10,6 +11,7 @@
 #include "properties/variants/softmax_probes.h"
 #include "properties/variants/softmax_specialties.h"
 #include "properties/variants/softmax_storage.h"
+#include "properties/variants/softmax_weighting.h"
 
 namespace attncheck::suites {
 namespace {
@@ -49,6 +51,7 @@ void choose_softmax_params(Draft& draft) {
   draft.choose("softcap", {"0", "1.5", "5", "30", "50"}, 0.2);
   draft.choose("lse_base", {"e", "2"}, 0.15);
   draft.choose("lse_empty", {"-inf", "inf"}, 0.15);
+  choose_weighting(draft);
 }
 
 void add_sequences(Draft& draft, const Sizes& n) {
@@ -87,8 +90,8 @@ void add_key_limits(Draft& draft, const Sizes& n) {
     add_lowest_bias(draft, n);
   } else if (has_bias) {
     const double spread = fills.bias_spread;
-    const double level =
-        fills.bias_levels.empty() ? 0 : draft.one_of("bias level", fills.bias_levels);
+    const double level = fills.bias_levels.empty() ? draw_score_shift(draft, n)
+                                                   : draft.one_of("bias level", fills.bias_levels);
     const double hidden = draft.chance("bias hides", 0.3) ? 0.3 : 0;
     draft.add("bias", broadcast_shape(draft, "bias", scores), [=](const Element& e) {
       return static_cast<double>(e.below(1000)) < 1000 * hidden ? -INFINITY
@@ -109,7 +112,8 @@ void add_key_limits(Draft& draft, const Sizes& n) {
 
 void add_head_terms(Draft& draft, const Sizes& n) {
   // The gradient of a sink is a sum over the batch, which copies would not spare the oracle.
-  if (draft.uses("sinks", draft.has_gradients() ? 0.2 * option_rarity(draft) : 0.2)) {
+  if (!has_sigmoid_weights(draft.params()) &&
+      draft.uses("sinks", draft.has_gradients() ? 0.2 * option_rarity(draft) : 0.2)) {
     const double level =
         draft.has_gradients() ? draft.fills<SoftmaxFills>().sink_level_with_gradients : 1;
     draft.add_wide("sinks", {n.hq}, gaussian(2, level));
@@ -139,6 +143,7 @@ void draw_softmax(Draft& draft) {
   }
   add_head_terms(draft, n);
   add_specialties(draft, n);
+  add_dropout_pattern(draft, n);
 }
 
 }  // namespace

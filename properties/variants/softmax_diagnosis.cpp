@@ -10,6 +10,7 @@
 #include "properties/variants/packing.h"
 #include "properties/variants/softmax_specialties.h"
 #include "properties/variants/softmax_storage.h"
+#include "properties/variants/softmax_weighting.h"
 #include "reference/selected_keys.h"
 
 namespace attncheck {
@@ -151,6 +152,7 @@ Range keys_in_reach(const Problem& problem, int64_t b, int64_t query) {
 Conventions softmax_conventions(const Problem& problem) {
   Conventions found;
   suites::add_storage_readings(problem, found);
+  suites::add_weighting_readings(problem, found);
   add_geometry(problem, found);
   add_head_mapping(problem, found);
   add_scores(problem, found);

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/weighting.h"
 #include "properties/variants/packing.h"
 #include "properties/variants/parts.h"
 #include "properties/variants/softmax_probes.h"
 #include "properties/variants/softmax_storage.h"
+#include "properties/variants/softmax_weighting.h"
 
 namespace attncheck::suites {
 namespace {
@@ -60,13 +62,6 @@ SoftmaxSizes draw_heads_and_widths(Draft& draft, bool packed) {
   return n;
 }
 
-// How long the two sides may be, each by itself and multiplied.
-struct SoftmaxRoom {
-  double pairs;
-  double queries;
-  double keys;
-};
-
 SoftmaxRoom room_for(Draft& draft, const SoftmaxSizes& n) {
   const Capacity capacity = draft.capacity();
   const auto channels = static_cast<double>(n.d + n.dv);
@@ -95,7 +90,7 @@ SoftmaxRoom room_for(Draft& draft, const SoftmaxSizes& n) {
 }
 
 void draw_lengths(Draft& draft, SoftmaxSizes& n) {
-  const SoftmaxRoom room = room_for(draft, n);
+  const SoftmaxRoom room = room_under_weighting(draft, n, room_for(draft, n));
   if (has_lengths(draft, one_query)) {
     n.lq = draft.dim("Lq", {1});
     n.lk = draft.length("Lk", draft.size(), std::min(room.pairs / n.lq, room.keys));
@@ -127,7 +122,7 @@ void draw_lengths(Draft& draft, SoftmaxSizes& n) {
 SoftmaxSizes draw_softmax_sizes(Draft& draft, bool packed) {
   const bool long_sums =
       (has_lengths(draft, sums_over_keys) || has_lengths(draft, sums_over_queries)) &&
-      byte_size(draft.dtype()) == 2;
+      byte_size(draft.dtype()) == 2 && dropout_rate(draft.params()) == 0;
   SoftmaxSizes n = long_sums ? draw_long_sums(draft, packed) : draw_heads_and_widths(draft, packed);
   if (!long_sums) {
     draw_lengths(draft, n);

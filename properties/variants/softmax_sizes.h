@@ -15,6 +15,13 @@ struct SoftmaxSizes {
   int64_t lk = 0;
 };
 
+// How long the two sides may be, each by itself and multiplied.
+struct SoftmaxRoom {
+  double pairs;
+  double queries;
+  double keys;
+};
+
 // The batch and the heads are those of the originals, which the tensors are made with.
 SoftmaxSizes draw_softmax_sizes(Draft& draft, bool packed);
 

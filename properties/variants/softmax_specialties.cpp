@@ -6,9 +6,11 @@
 
 #include "core/key_selection.h"
 #include "core/presentations/page_pools.h"
+#include "core/weighting.h"
 #include "properties/variants/decisions.h"
 #include "properties/variants/probes.h"
 #include "properties/variants/softmax_probes.h"
+#include "properties/variants/softmax_weighting.h"
 
 namespace attncheck::suites {
 namespace prefer {
@@ -24,31 +26,6 @@ inline constexpr Decision<Preference::Value> lse_sinks{"lse_sinks"};
 }  // namespace prefer
 
 namespace {
-
-// Each case has one of its batch's specialties, and now and then others.
-double chance_of(const Draft& draft, std::string_view specialty) {
-  constexpr double kBesideAnother = 0.15;
-  const Names& drawn = draft.limits().specialties;
-  if (!contains(drawn, specialty)) {
-    return 0;
-  }
-  const auto is_settled = [&](const std::string& name) {
-    return contains(draft.limits().needed, name) || draft.prefers(name);
-  };
-  if (std::ranges::any_of(drawn, is_settled)) {
-    return draft.is_real() ? 0 : kBesideAnother;
-  }
-  return drawn[draft.seed_for("specialty") % drawn.size()] == specialty ? 1 : kBesideAnother;
-}
-
-// A case states a later parameter only where it has a part to play.
-void choose_if_in_play(Draft& draft, const std::string& param, const Names& usual,
-                       double probability) {
-  if (probability > 0 || draft.is_fixed(param) || draft.prefers(param) ||
-      contains(draft.limits().needed, param)) {
-    draft.choose(param, usual, probability);
-  }
-}
 
 int64_t sequence_count(const Draft& draft) {
   return std::ssize(key_counts(draft.drawn().inputs));
@@ -199,7 +176,8 @@ void choose_lse_sinks(Draft& draft, const SoftmaxSizes& n) {
   choose_if_in_play(draft, "lse_sinks", {"true", "false"}, chance_of(draft, "lse_sinks"));
   const bool is_drawn = draft.params().has("lse_sinks") && !draft.params().flag("lse_sinks") &&
                         (contains(draft.limits().specialties, "lse_sinks") || draft.is_real());
-  if (is_drawn && draft.accepts("sinks") && !draft.drawn().inputs.contains("sinks")) {
+  if (is_drawn && !has_sigmoid_weights(draft.params()) && draft.accepts("sinks") &&
+      !draft.drawn().inputs.contains("sinks")) {
     const double level =
         draft.has_gradients() ? draft.fills<SoftmaxFills>().sink_level_with_gradients : 1;
     draft.add_wide("sinks", {n.hq}, gaussian(2, level));
@@ -207,6 +185,29 @@ void choose_lse_sinks(Draft& draft, const SoftmaxSizes& n) {
 }
 
 }  // namespace
+
+double chance_of(const Draft& draft, std::string_view specialty) {
+  constexpr double kBesideAnother = 0.15;
+  const Names& drawn = draft.limits().specialties;
+  if (!contains(drawn, specialty)) {
+    return 0;
+  }
+  const auto is_settled = [&](const std::string& name) {
+    return contains(draft.limits().needed, name) || draft.prefers(name);
+  };
+  if (std::ranges::any_of(drawn, is_settled)) {
+    return draft.is_real() ? 0 : kBesideAnother;
+  }
+  return drawn[draft.seed_for("specialty") % drawn.size()] == specialty ? 1 : kBesideAnother;
+}
+
+void choose_if_in_play(Draft& draft, const std::string& param, const Names& usual,
+                       double probability) {
+  if (probability > 0 || draft.is_fixed(param) || draft.prefers(param) ||
+      contains(draft.limits().needed, param)) {
+    draft.choose(param, usual, probability);
+  }
+}
 
 void add_specialties(Draft& draft, const SoftmaxSizes& n) {
   if (draft.uses("indices", chance_of(draft, "indices"))) {
@@ -231,7 +232,7 @@ Extras softmax_specialty_shapes() {
   const auto with = [](const Preference& first, const Preferences& a, const Preferences& b = {}) {
     return Preferences{first}.with(a).with(b);
   };
-  return {
+  Extras shapes = {
       // A sixteenth of DeepSeek-V3.2's heads.
       {kDecode, {indices(true), K(2048), Hq(8), Hkv(1), D(576), Dv(512), Lq(1), Lk(4100)}},
       // One-hot values repeat after 65,536 keys, and would hide an index that wraps there.
@@ -253,15 +254,19 @@ Extras softmax_specialty_shapes() {
       {kMixed, with(batched_slopes(true), narrow.with(mixed), {Lq(70), Lk(2100)})},
       {kDecode, {lse_sinks("false"), B(2), Hq(16), Hkv(1), D(64), Lq(1), Lk(8200)}},
   };
+  std::ranges::copy(weighting_shapes(), std::back_inserter(shapes));
+  return shapes;
 }
 
 Extras softmax_specialty_shapes_with_gradients() {
   using namespace prefer;
-  return {
+  Extras shapes = {
       {kPrefill, {indices(true), K(256), Hq(2), Hkv(1), D(32), Lk(520), causal(true)}},
       {kPrefill, {block_mask(true), block_size(128), Hq(2), Hkv(2), D(32), Lk(520)}},
       {kPrefill, {attention_chunk(256), Hq(2), Hkv(1), D(32), Lk(520), causal(true)}},
   };
+  std::ranges::copy(weighting_shapes_with_gradients(), std::back_inserter(shapes));
+  return shapes;
 }
 
 Extras shapes_across_chunks(const Limits& limits) {

@@ -7,7 +7,9 @@
 
 #include "core/parallel.h"
 #include "reference/budgets/budgets.h"
+#include "reference/budgets/dropout_model.h"
 #include "reference/budgets/error_model.h"
+#include "reference/budgets/sigmoid.h"
 #include "reference/budgets/softmax_model.h"
 #include "reference/table.h"
 
@@ -59,6 +61,11 @@ class QueryPanel {
         fill_offsets(first, count, panel);
       };
     }
+    if (dropout_.any()) {
+      input.factors = [this](int64_t first, int64_t count, double* panel) {
+        fill_factors(first, count, panel);
+      };
+    }
     input.softcap = problem_.params.real("softcap");
     input.sink = rows_.sink;
     input.base = rows_.base;
@@ -107,6 +114,12 @@ class QueryPanel {
     }
   }
 
+  void fill_factors(int64_t first, int64_t count, double* panel) const {
+    for (int64_t at = 0; at < count * width_; ++at) {
+      panel[at] = at % width_ < count_ ? dropout_.factor(at % width_, first + at / width_) : 0;
+    }
+  }
+
   // A weight has one kind of underflow or the other.
   double flush_threshold(Role role) const {
     return model_.format(role).flushes ? model_.format(role).tiny : 0;
@@ -123,7 +136,7 @@ class QueryPanel {
   // common. After a peak, each of its roundings is at full size.
   double weight_variance(double keys) const {
     const double drift = model_.format(Role::values).truncates ? drift_of_values(keys) : 0;
-    return rounding_variance(weight_rounding(model_)) + summation_variance(keys + 2, model_.u) +
+    return rounding_variance(weight_rounding_) + summation_variance(keys + 2, model_.u) +
            keys * rounding_variance(model_.unit(Role::values)) + square(drift);
   }
 
@@ -180,12 +193,12 @@ class QueryPanel {
     const double in_values = model_.unit(Role::values) * keys;
     // Past 1, `largest` is the tighter bound.
     const double relative =
-        std::expm1(weight_rounding(model_) + model_.a * (keys + kFew) + std::min(in_values, 1.0));
+        std::expm1(weight_rounding_ + model_.a * (keys + kFew) + std::min(in_values, 1.0));
     const double unnormalized = std::expm1(std::min(shared.error, 1.0));
     const double tiny = gradual_underflow(Role::operand);
-    const double floor = in_values > 0 ? keys * model_.format(Role::values).tiny : 0;
-    const double largest =
-        head_.largest_value * (1 + weight_sum_error(model_, keys, lse_of(sums, i)));
+    const double floor =
+        in_values > 0 ? dropout_.gain * keys * model_.format(Role::values).tiny : 0;
+    const double largest = largest_value_ * (1 + weight_sum_error(model_, keys, lse_of(sums, i)));
     // The perturbed weights sum to at least exp(−Σ p·δ).
     const double growth = std::exp(sums.mean_delta[i]);
     const double others = sums.errors[i] + sums.flushed[i] + sink_error(sums, i);
@@ -201,14 +214,16 @@ class QueryPanel {
       const int64_t position = (first_row_ + i) * dv + c;
       const double o = sums.out[at];
       const double size = std::abs(o);
-      const double top_value = top_key < 0 ? 0 : head_.v.values[top_key * dv + c];
+      const double top_value =
+          top_key < 0 ? 0 : dropout_.factor(i, top_key) * head_.v.values[top_key * dv + c];
       const double to_top = std::abs(top_value - o);
       const double by_key =
           std::isfinite(growth)
               ? growth * (sums.spread[at] + others * size + sums.top_error[i] * to_top)
               : kAnyNumber;
-      const double by_lead = to_top + (rest + tiny * keys) * (head_.largest_value + size);
-      const Spread merges = interpolation_spread(model_, keys, largest_seen_[i * dv + c]);
+      const double by_lead = to_top + (rest + tiny * keys) * (largest_value_ + size);
+      const Spread merges =
+          interpolation_spread(model_, keys, dropout_.gain * largest_seen_[i * dv + c]);
       values[position] = o;
       // by_lead is ∞·0 where every value is 0.
       const double budget = (by_lead < by_key || std::isnan(by_key) ? by_lead : by_key) +
@@ -227,7 +242,7 @@ class QueryPanel {
       range_.note(Role::accumulator, sums.sizes[at] * sums.total[i]);
     }
     // Until a higher score or the sink is met, every key may have the weight 1.
-    range_.note(Role::values, keys * head_.largest_value);
+    range_.note(Role::values, keys * largest_value_);
   }
 
   // An error common to all scores cancels, except against the sink.
@@ -300,6 +315,10 @@ class QueryPanel {
   int64_t width_;
   int64_t first_row_;  // among all rows of `out`
   double scale_ = problem_.params.real("scale");
+  DropoutRows dropout_{problem_, rows_};
+  double weight_rounding_ = weight_rounding(model_) + dropout_rounding(problem_, model_);
+  double largest_value_ =
+      head_.largest_value * dropout_.gain * (1 + dropout_rounding(problem_, model_));
   std::vector<double> queries_;
   std::vector<double> largest_seen_ = rows_.largest_seen(head_.v);
   std::array<bool, kPanelWidth> wild_rows_ = {};
@@ -344,6 +363,9 @@ double softmax_work(const Problem& problem) {
 }  // namespace
 
 ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
+  if (has_sigmoid_weights(problem.params)) {
+    return sigmoid_budget(problem, precision);
+  }
   const ErrorModel model(problem, precision);
   ClosedForm form;
   for (const TensorSpec& spec : problem.output_specs) {

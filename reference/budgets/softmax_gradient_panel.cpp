@@ -54,29 +54,25 @@ class GradientPanel {
         head_(head),
         form_(form),
         rows_(shared.problem, head.keys, b, h, first),
-        width_(fast::panel_width_for(rows_.count)),
-        first_key_(rows_.first_visible(0)),
-        keys_(std::max<int64_t>(rows_.end_visible(rows_.count - 1) - first_key_, 0)),
         q_(moments_of(rows_.of(shared.problem.input("q")), wild_q_, shared.scale)),
-        products_{width_, first_key_,
-                  moments_of(rows_.of(shared.problem.input(kGradOut)), wild_q_)},
         b_(b),
         h_(h),
         first_(first) {}
 
   bool run(RangeWatch& range) {
-    products_.raw = against(head_.k, q_);
-    products_.dp = against(head_.v, products_.grad_out);
+    products_.grad_out = moments_of(rows_.of(g_.problem.input(kGradOut)), wild_q_);
+    products_.raw = products_.against(head_.k, q_);
+    products_.dp = products_.against(head_.v, products_.grad_out);
     for (int64_t i = 0; i < rows_.count; ++i) {
       weigh(i);
     }
-    products_.out = over_keys(head_.v, head_.v.values, p_.values);
+    products_.out = products_.over_keys(head_.v, head_.v.values, p_.values);
     for (int64_t i = 0; i < rows_.count; ++i) {
       differentiate_row(i, range);
     }
     const int64_t key_heads = g_.problem.dim("Hkv");
     const int64_t key_head = b_ * key_heads + h_ / (g_.problem.dim("Hq") / key_heads);
-    const int64_t key_row = key_head * g_.problem.dim("Lk") + first_key_;
+    const int64_t key_row = key_head * g_.problem.dim("Lk") + products_.first_key;
     add_over_queries(dt_, q_, {form_, "k", key_row * q_.columns});
     add_over_queries(p_, products_.grad_out, {form_, "v", key_row * products_.grad_out.columns});
     write_grad_q();
@@ -84,29 +80,6 @@ class GradientPanel {
   }
 
  private:
-  // The products of rows, of their sizes and of their squares.
-  fast::Moments against(const fast::Moments& keys, const fast::Moments& queries) const {
-    const auto product = [&](const Grid& left, const Grid& right) {
-      Grid panel(keys.columns * width_);
-      for (int64_t i = 0; i < std::ssize(right); ++i) {
-        panel[i % keys.columns * width_ + i / keys.columns] = right[i];
-      }
-      Grid result(keys_ * width_);
-      fast::multiply_panel(keys.rows(left, first_key_, keys_), panel.data(), width_, result.data(),
-                           fast::Into::overwrite);
-      return result;
-    };
-    return {width_, product(keys.values, queries.values), product(keys.sizes, queries.sizes),
-            product(keys.squares, queries.squares)};
-  }
-
-  Grid over_keys(const fast::Moments& keys, const Grid& which, const Grid& factors) const {
-    Grid result(keys.columns * width_);
-    fast::multiply_panel(keys.rows(which, first_key_, keys_).transposed(), factors.data(), width_,
-                         result.data(), fast::Into::add);
-    return result;
-  }
-
   bool reads_wild(int64_t i) const {
     const auto seen = [&](const WildValue& wild) { return rows_.sees(i, wild.key); };
     return rows_.has_wild_options || std::ranges::any_of(head_.wild_k, seen) ||
@@ -118,7 +91,11 @@ class GradientPanel {
     const GradientRow& row = weighed_.emplace_back(g_, head_, rows_, products_, i);
     for (const Pair& pair : row.pairs()) {
       const int64_t at = products_.place(pair.key, i);
-      p_.values[at] = p_.sizes[at] = pair.weight;
+      const double factor = dropout_.factor(i, pair.key);
+      p_.values[at] = p_.sizes[at] = factor * pair.weight;
+      products_.dp.values[at] *= factor;
+      products_.dp.sizes[at] *= factor;
+      products_.dp.squares[at] *= square(factor);
       read_wild_ = read_wild_ || std::isnan(pair.score);
     }
     read_wild_ = read_wild_ || (!row.pairs().empty() && reads_wild(i));
@@ -129,14 +106,19 @@ class GradientPanel {
     if (row.pairs().empty()) {
       return;
     }
+    row.set_dp_errors();
     double delta = 0;
-    for (const Pair& pair : row.pairs()) {
-      delta += pair.weight * products_.dp.values[products_.place(pair.key, i)];
+    Spread lse;
+    Spread& of_delta = deltas_[i];
+    if (!g_.is_sigmoid) {
+      for (const Pair& pair : row.pairs()) {
+        delta += pair.weight * products_.dp.values[products_.place(pair.key, i)];
+      }
+      lse = row.lse_spread();
+      // Past this, recomputed weights can have any size, and overflow.
+      lse.error = lse.error <= 1 ? lse.error : kUnjudged;
+      of_delta = row.delta_spread(delta, lse);
     }
-    Spread lse = row.lse_spread();
-    // Past this, recomputed weights can have any size, and overflow.
-    lse.error = lse.error <= 1 ? lse.error : kUnjudged;
-    const Spread& of_delta = deltas_[i] = row.delta_spread(delta, lse);
     const Format& operand = g_.model.format(Role::operand);
     const int64_t group = g_.problem.dim("Hq") / g_.problem.dim("Hkv");
     const auto queries = static_cast<double>(g_.problem.dim("Lq") * group);
@@ -150,26 +132,30 @@ class GradientPanel {
       const int64_t at = products_.place(pair.key, i);
       const double p = pair.weight;
       const double gap = products_.dp.values[at] - delta;
-      const double ds = p * gap;
+      const double ds = pair.slope * gap;
       const double cap_slope = g_.softcap > 0 ? 1 - square(pair.capped / g_.softcap) : 1;
       const double relative = pair.score_variance + lse.variance + rounding_variance(g_.operand);
-      p_.errors[at] = pair.weight_error;
-      p_.variances[at] = p * p * (relative + over_queries) + square(usual_underflow(operand, p));
+      const double factor = dropout_.factor(i, pair.key);
+      p_.errors[at] = factor * pair.weight_error;
+      p_.variances[at] = square(factor) * (p * p * (relative + over_queries) +
+                                           square(usual_underflow(operand, p)) + pair.weight_noise);
 
       const double dt = cap_slope * ds;
       const double slope_error = row.cap_slope_error(pair);
       const double rounding_error =
-          pair.weight_error * (std::abs(gap) + pair.dp_error + of_delta.error) + p * pair.dp_error +
-          g_.operand * std::abs(ds);
+          pair.slope_error * (std::abs(gap) + pair.dp_error + of_delta.error) +
+          pair.slope * pair.dp_error + g_.operand * std::abs(ds);
       const double reach = rounding_error + p * of_delta.error + slope_error * std::abs(ds);
       const double own_error =
-          rounding_error +
-          g_.unscaled * underflow_error(operand, std::abs(dt) / g_.unscaled, reach / g_.unscaled);
+          rounding_error + g_.underflow_gain * underflow_error(operand,
+                                                               std::abs(dt) / g_.underflow_gain,
+                                                               reach / g_.underflow_gain);
       const double ds_error = own_error + p * of_delta.error;
       const double variance =
           dt * dt * (relative + rounding_variance(g_.operand)) +
-          square(cap_slope * p) * pair.dp_variance + rounding_variance(slope_error * ds) +
-          square(g_.unscaled * usual_underflow(operand, std::abs(dt) / g_.unscaled)) +
+          square(cap_slope * pair.slope) * pair.dp_variance +
+          square(cap_slope * gap) * pair.slope_noise + rounding_variance(slope_error * ds) +
+          square(g_.underflow_gain * usual_underflow(operand, std::abs(dt) / g_.underflow_gain)) +
           (g_.model.format(Role::intermediate).flushes ? square(usual_underflow(operand, p) * gap)
                                                        : 0);
       dt_.values[at] = dt;
@@ -211,11 +197,11 @@ class GradientPanel {
   // δ has one error for the whole row, so it meets the keys with their signs.
   void write_grad_q() const {
     const fast::Moments& k = head_.k;
-    const Grid values = over_keys(k, k.values, dt_.values);
-    const Grid sizes = over_keys(k, k.sizes, dt_.sizes);
-    const Grid errors = over_keys(k, k.sizes, errors_beside_delta_);
-    const Grid variances = over_keys(k, k.squares, variances_beside_delta_);
-    const Grid mean_key = over_keys(k, k.values, by_delta_);
+    const Grid values = products_.over_keys(k, k.values, dt_.values);
+    const Grid sizes = products_.over_keys(k, k.sizes, dt_.sizes);
+    const Grid errors = products_.over_keys(k, k.sizes, errors_beside_delta_);
+    const Grid variances = products_.over_keys(k, k.squares, variances_beside_delta_);
+    const Grid mean_key = products_.over_keys(k, k.values, by_delta_);
     const int64_t first_row = (b_ * g_.problem.dim("Hq") + h_) * g_.problem.dim("Lq") + first_;
     const GradientSums sums(form_, "q", first_row * k.columns);
     const double size = std::abs(g_.scale);
@@ -233,12 +219,12 @@ class GradientPanel {
   const KeyHead& head_;
   ClosedForm& form_;
   QueryRows rows_;
-  int64_t width_;
-  int64_t first_key_;
-  int64_t keys_;
+  DropoutRows dropout_{g_.problem, rows_};
+  PanelProducts products_{rows_};
+  int64_t width_ = products_.width;
+  int64_t keys_ = products_.keys;
   std::vector<WildValue> wild_q_;  // in `q` or `grad_out`
   fast::Moments q_;                // scaled
-  PanelProducts products_;
   int64_t b_;
   int64_t h_;
   int64_t first_;

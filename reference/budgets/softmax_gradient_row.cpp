@@ -1,6 +1,32 @@
 #include "reference/budgets/softmax_gradient_row.h"
 
+#include "reference/budgets/sigmoid.h"
+
 namespace attncheck::reference {
+
+fast::Moments PanelProducts::against(const fast::Moments& by_key,
+                                     const fast::Moments& queries) const {
+  const auto product = [&](const Grid& left, const Grid& right) {
+    Grid panel(by_key.columns * width);
+    for (int64_t i = 0; i < std::ssize(right); ++i) {
+      panel[i % by_key.columns * width + i / by_key.columns] = right[i];
+    }
+    Grid result(keys * width);
+    fast::multiply_panel(by_key.rows(left, first_key, keys), panel.data(), width, result.data(),
+                         fast::Into::overwrite);
+    return result;
+  };
+  return {width, product(by_key.values, queries.values), product(by_key.sizes, queries.sizes),
+          product(by_key.squares, queries.squares)};
+}
+
+Grid PanelProducts::over_keys(const fast::Moments& by_key, const Grid& which,
+                              const Grid& factors) const {
+  Grid result(by_key.columns * width);
+  fast::multiply_panel(by_key.rows(which, first_key, keys).transposed(), factors.data(), width,
+                       result.data(), fast::Into::add);
+  return result;
+}
 
 GradientRow::GradientRow(const GradientModel& shared, const KeyHead& head, const QueryRows& rows,
                          const PanelProducts& panel, int64_t i)
@@ -16,12 +42,21 @@ GradientRow::GradientRow(const GradientModel& shared, const KeyHead& head, const
   if (pairs_.empty()) {
     return;
   }
+  if (g_.is_sigmoid) {
+    // No maximum is subtracted.
+    top_ = 0;
+    for (Pair& pair : pairs_) {
+      set_score_error(pair);
+      set_sigmoid_weight(g_, pair);
+    }
+    return;
+  }
   double total = std::exp(rows_.sink - top_);
   for (Pair& pair : pairs_) {
     total += pair.weight = std::exp(pair.score - top_);
   }
   for (Pair& pair : pairs_) {
-    pair.weight /= total;
+    pair.slope = pair.weight /= total;
   }
   log_total_ = std::log(total);
 }
@@ -87,15 +122,30 @@ Spread GradientRow::lse_spread() {
               summation_variance(keys, model.u)};
 }
 
+double GradientRow::dp_variance_per_square() const {
+  const auto channels = static_cast<double>(panel_.grad_out.columns);
+  return summation_variance(channels + 2, g_.model.u) + rounding_variance(g_.narrowing);
+}
+
+void GradientRow::set_dp_errors() {
+  const auto channels = static_cast<double>(panel_.grad_out.columns);
+  const double per_size = g_.model.a * (channels + 2) + g_.narrowing;
+  const double per_square = dp_variance_per_square();
+  for (Pair& pair : pairs_) {
+    const int64_t at = panel_.place(pair.key, i_);
+    const double dp = panel_.dp.values[at];
+    pair.dp_error = per_size * panel_.dp.sizes[at] + g_.step * std::abs(dp);
+    pair.dp_variance =
+        per_square * std::max(panel_.dp.squares[at], dp * dp) + rounding_variance(g_.step * dp);
+  }
+}
+
 Spread GradientRow::delta_spread(double delta, const Spread& lse) {
   const ErrorModel& model = g_.model;
-  const auto channels = static_cast<double>(panel_.grad_out.columns);
   const auto keys = static_cast<double>(pairs_.size());
   const Format& operand = model.format(Role::operand);
   const double in_values = model.unit(Role::values);
-  const double per_size = model.a * (channels + 2) + g_.narrowing;
-  const double per_square =
-      summation_variance(channels + 2, model.u) + rounding_variance(g_.narrowing);
+  const double per_square = dp_variance_per_square();
   Spread spread;
   double flushed = 0;
   double largest_dp = 0;
@@ -106,9 +156,7 @@ Spread GradientRow::delta_spread(double delta, const Spread& lse) {
     pair.weight_error = growth + g_.operand * (pair.weight + growth) +
                         underflow_error(operand, pair.weight, growth);
     largest_dp = std::max(largest_dp, panel_.dp.sizes[at]);
-    pair.dp_error = per_size * panel_.dp.sizes[at] + g_.step * std::abs(dp);
-    pair.dp_variance =
-        per_square * std::max(panel_.dp.squares[at], dp * dp) + rounding_variance(g_.step * dp);
+    pair.slope_error = pair.weight_error;
     spread.error +=
         pair.weight_error * (std::abs(dp) + pair.dp_error) +
         pair.weight * (pair.dp_error + (model.a + in_values) * (keys + kFew) * panel_.dp.sizes[at]);

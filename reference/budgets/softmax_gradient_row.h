@@ -6,6 +6,7 @@
 #include <cmath>
 #include <vector>
 
+#include "reference/budgets/dropout_model.h"
 #include "reference/budgets/softmax_model.h"
 
 namespace attncheck::reference {
@@ -26,10 +27,14 @@ struct GradientModel {
   double softcap = problem.params.real("softcap");
   double step = model.unit(Role::intermediate);
   // p and dt are operands, and an eager kernel stores a few steps on the way to each.
-  double operand = model.unit(Role::operand) + 2 * step;
-  double narrowing = model.narrowing("v") + model.narrowing(kGradOut);
+  double operand = model.unit(Role::operand) + 2 * step + dropout_rounding(problem, model);
+  double narrowing = model.narrowing("v") + dropout_rounding(problem, model) +
+                     (problem.has_gradients() ? model.narrowing(kGradOut) : 0);
+  bool is_sigmoid = has_sigmoid_weights(problem.params);
   // dt may be scaled before it is rounded.
   double unscaled = scale == 0 ? 1 : std::max(1.0, 1 / std::abs(scale));
+  // It may also be rounded before dropout's gain is applied.
+  double underflow_gain = unscaled * dropout_gain(problem);
 };
 
 // One query against one key that it sees.
@@ -44,29 +49,48 @@ struct Pair {
   double weight_error = 0;
   double dp_error = 0;
   double dp_variance = 0;
+  // ds = slope·(dp − δ). It is the weight itself in a softmax.
+  double slope = 0;
+  double slope_error = 0;
+  // Variances that are not relative to the weight and the slope.
+  double weight_noise = 0;
+  double slope_noise = 0;
 };
 
 // The matrix products of a panel of queries with the keys that any of them can see.
 struct PanelProducts {
+  explicit PanelProducts(const QueryRows& rows)
+      : width(fast::panel_width_for(rows.count)),
+        first_key(rows.first_visible(0)),
+        keys(std::max<int64_t>(rows.end_visible(rows.count - 1) - first_key, 0)) {}
+
   int64_t width;
   int64_t first_key;
-  fast::Moments grad_out;
+  int64_t keys;
+  fast::Moments grad_out = {};
   fast::Moments raw = {};  // scale·q·k
   fast::Moments dp = {};
   Grid out = {};  // filled in once the rows have their weights
 
   int64_t place(int64_t key, int64_t query) const { return (key - first_key) * width + query; }
+
+  // The products of rows, of their sizes and of their squares.
+  fast::Moments against(const fast::Moments& by_key, const fast::Moments& queries) const;
+  // For each channel and query, the sum over the keys of `which` times `factors`.
+  Grid over_keys(const fast::Moments& by_key, const Grid& which, const Grid& factors) const;
 };
 
 class GradientRow {
  public:
-  // Works out the weights of the panel's query `i`.
+  // Works out the weights of the panel's query `i`. Sigmoid weights get their errors too, and have
+  // neither lse nor δ.
   GradientRow(const GradientModel& shared, const KeyHead& head, const QueryRows& rows,
               const PanelProducts& panel, int64_t i);
 
   const std::vector<Pair>& pairs() const { return pairs_; }
 
-  // These two also fill in the errors of the pairs, and have to come in this order.
+  // These three also fill in the errors of the pairs, and have to come in this order.
+  void set_dp_errors();
   Spread lse_spread();
   // It covers both ways to δ: the sum over the keys, and the sum over the channels of `out`.
   Spread delta_spread(double delta, const Spread& lse);
@@ -80,6 +104,7 @@ class GradientRow {
 
  private:
   void set_score_error(Pair& pair) const;
+  double dp_variance_per_square() const;
   double flushed_in_forward(const Pair& pair) const;
 
   const GradientModel& g_;

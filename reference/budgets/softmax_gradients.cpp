@@ -1,6 +1,7 @@
 // Softmax's gradients and their budgets. With p the weights and dp = grad_out·v:
 //   δ = Σ p·dp    ds = p·(dp − δ)    dt = ds·(1 − tanh²)
 //   grad.q = scale·Σ dt·k    grad.k = scale·Σ dt·q    grad.v = Σ p·grad_out
+// Dropout multiplies dp, and the p in grad.v. With sigmoid weights, ds = p·(1 − p)·dp.
 // A kernel may recompute p from `lse`, and take δ as grad_out·out from the rounded `out`.
 #include <algorithm>
 #include <atomic>

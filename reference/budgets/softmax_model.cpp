@@ -2,7 +2,9 @@
 
 #include <numeric>
 #include <ranges>
+
 #include "core/stored/stored.h"
+#include "core/weighting.h"
 #include "reference/selected_keys.h"
 
 namespace attncheck::reference {
@@ -117,15 +119,19 @@ double weight_sum_error(const ErrorModel& model, double keys, double lse) {
 }
 
 bool weights_may_lean(const Problem& problem, const ErrorModel& model) {
-  const bool approximate_cap = problem.params.real("softcap") > 0 && model.unit(Role::tanh) > 0;
+  const bool has_tanh = problem.params.real("softcap") > 0 || has_sigmoid_weights(problem.params);
   // A few codes stand for all values, so their roundings are the same few over and over.
   const auto repeats_roundings = [&](const char* input) {
     return has_scales(problem, input) && model.narrowing(input) > 0;
   };
-  if (std::ranges::any_of(std::array{"q", "k", "v"}, repeats_roundings)) {
+  // A weight of 1 times dropout's gain rounds alike in every row, unless that is a power of two.
+  int exponent = 0;
+  const bool gain_rounds = std::frexp(1 - dropout_rate(problem.params), &exponent) != 0.5;
+  if (gain_rounds || std::ranges::any_of(std::array{"q", "k", "v"}, repeats_roundings)) {
     return true;
   }
-  return approximate_cap || model.unit(Role::exp) > 0 || model.unit(Role::values) > 0;
+  return (has_tanh && model.unit(Role::tanh) > 0) || model.unit(Role::exp) > 0 ||
+         model.unit(Role::values) > 0;
 }
 
 QueryRows::QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h, int64_t first)

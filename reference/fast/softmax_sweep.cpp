@@ -236,12 +236,27 @@ class Sweep {
     for (int64_t lane = 0; lane < width_; lane += kLanes) {
       weigh_lanes(first, count, lane);
     }
+    if (in_.factors) {
+      apply_factors(first, count);
+    }
     const std::vector<Bound>& sizes = either(in_.v.sizes, in_.v.narrow_sizes);
     add_values(in_.v.values, first, count, raw_, result_.out);
     add_values(sizes, first, count, weights_, result_.sizes);
     add_values(sizes, first, count, sizes_, result_.spread);
     add_values(either(in_.v.squares, in_.v.narrow_squares), first, count, squares_,
                result_.variance);
+  }
+
+  // The sums over a row's weights alone are complete by now, and know nothing of dropout.
+  void apply_factors(int64_t first, int64_t count) {
+    in_.factors(in_.first_key + first, count, offsets_);
+    for (int64_t at = 0; at < count * width_; at += kLanes) {
+      const Vec factor = get(offsets_ + at);
+      put(get(raw_ + at) * factor, raw_ + at);
+      put(get(weights_ + at) * factor, weights_ + at);
+      put(get(sizes_ + at) * factor, sizes_ + at);
+      put(get(squares_ + at) * factor * factor, squares_ + at);
+    }
   }
 
   // Replaces the tiles raw_, sizes_ and squares_ by each key's weight, its error and its variance.

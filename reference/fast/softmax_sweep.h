@@ -84,6 +84,8 @@ struct SweepInput {
   // A weight may become 0 if exp(s − m) is below the first of these, or p below the second.
   double least_term;
   double least_weight;
+  // Fills a panel [count, width] with what dropout multiplies the weights by. May be empty.
+  std::function<void(int64_t first, int64_t count, double* panel)> factors;
 };
 
 // Sums over the visible keys, with p the weights and e = min(1, p·expm1(δ)).

@@ -4,7 +4,9 @@
 #include <limits>
 #include <optional>
 
+#include "core/weighting.h"
 #include "reference/formulas/common.h"
+#include "reference/formulas/weighting.h"
 #include "reference/selected_keys.h"
 
 namespace attncheck::reference {
@@ -177,12 +179,23 @@ void softmax_head(const Arithmetic<T>& m, const Problem& problem, int64_t b, int
         s(i, j) += added(i, j) - slope * T(std::abs(pos - j));
       }
     }
-    const auto [p, lse, sums] = normalize(m, s, visible, sink);
+    Matrix<T> p;
+    if (has_sigmoid_weights(params)) {
+      p = sigmoid_weights(m, s, visible);
+    } else {
+      Normalized<T> normalized = normalize(m, s, visible, sink);
+      p = std::move(normalized.p);
+      const Matrix<T> lse =
+          params.flag("lse_sinks") ? normalized.lse : normalize(m, s, visible).lse;
+      store(each(lse, [&](const T& x) { return in_lse_convention(x, params); }),
+            head_of(outputs.at("lse"), b, h).slice(0, first, last));
+    }
+    if (const Tensor* keep = pattern_of(problem)) {
+      p = after_dropout(m, p, load<bool>(head_of(*keep, b, h).slice(0, first, last)),
+                        dropout_rate(params));
+    }
     store(sum_over_visible(m, p, visible, v),
           head_of(outputs.at("out"), b, h).slice(0, first, last));
-    const Matrix<T> stated = params.flag("lse_sinks") ? lse : normalize(m, s, visible).lse;
-    store(each(stated, [&](const T& x) { return in_lse_convention(x, params); }),
-          head_of(outputs.at("lse"), b, h).slice(0, first, last));
   }
 }
 

@@ -8,6 +8,7 @@ attncheck_library(faults
     catalogue.cpp
     controls.cpp
     core_table.cpp
+    dropout_draws.cpp
     kernels.cpp
     lattice.cpp
     layer_table.cpp
@@ -30,6 +31,8 @@ attncheck_library(faults
     stored.cpp
     stored_codes.cpp
     stored_faults.cpp
+    weighting.cpp
+    weighting_faults.cpp
   PUBLIC attncheck_core)
 attncheck_variant_sources(faults selftest/faults/variants.inc NAME.cpp)
 attncheck_variant_sources(faults selftest/faults/backward_variants.inc NAME_backward.cpp)

@@ -5,6 +5,7 @@
 #include "selftest/faults/selection.h"
 #include "selftest/faults/stored.h"
 #include "selftest/faults/table.h"
+#include "selftest/faults/weighting.h"
 
 namespace attncheck {
 namespace {
@@ -70,6 +71,7 @@ std::vector<FaultyKernel> make_catalogue() {
   }
   std::ranges::move(faults::selection_faults(), std::back_inserter(kernels));
   std::ranges::move(faults::stored_faults(), std::back_inserter(kernels));
+  std::ranges::move(faults::weighting_faults(), std::back_inserter(kernels));
   for (const FaultyKernel& kernel : faults::memory_faults()) {
     kernels.push_back(kernel);
   }

@@ -4,6 +4,7 @@
 #include "selftest/faults/kernels.h"
 #include "selftest/faults/selection.h"
 #include "selftest/faults/stored.h"
+#include "selftest/faults/weighting.h"
 
 namespace attncheck {
 namespace {
@@ -181,8 +182,9 @@ std::vector<ImplementationPtr> paged_controls() {
 
 std::vector<ImplementationPtr> make_controls() {
   std::vector<ImplementationPtr> all;
-  for (const auto group : {forward_controls, hardware_controls, backward_controls, paged_controls,
-                           faults::selection_controls, faults::stored_controls}) {
+  for (const auto group :
+       {forward_controls, hardware_controls, backward_controls, paged_controls,
+        faults::selection_controls, faults::stored_controls, faults::weighting_controls}) {
     std::ranges::move(group(), std::back_inserter(all));
   }
   return all;

@@ -12,7 +12,8 @@ namespace attncheck::faults {
 
 using Runner = decltype(&run_softmax);
 
-void run_packed(Runner run, const Problem& packed, const TensorMap& outputs, const Quirks& quirks);
+void run_packed(const std::function<std::remove_pointer_t<Runner>>& run, const Problem& packed,
+                const TensorMap& outputs, const Quirks& quirks);
 
 // These run the forward pass too.
 #define ATTNCHECK_VARIANT(name)                                                \

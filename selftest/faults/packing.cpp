@@ -75,7 +75,8 @@ void clear_outputs(const TensorMap& outputs) {
 
 }  // namespace
 
-void run_packed(Runner run, const Problem& packed, const TensorMap& outputs, const Quirks& quirks) {
+void run_packed(const std::function<std::remove_pointer_t<Runner>>& run, const Problem& packed,
+                const TensorMap& outputs, const Quirks& quirks) {
   TensorMap previous;
   int64_t first_length = 0;
   for (int64_t index = 0; index < packed.dim("N"); ++index) {

@@ -161,18 +161,6 @@ void write_head(const Tensor& out, Matrix rows, int64_t rows_before_keys, const 
   store(out.slice(0, first, rows.rows), rows.row_block(first, rows.rows - first), quirks);
 }
 
-Matrix in_convention(Matrix lse, const Params& params, const Quirks& quirks) {
-  const bool base_2 = params.word("lse_base") == "2" && !quirks.has(lse_base_ignored);
-  const bool positive = params.word("lse_empty") == "inf" && !quirks.has(lse_empty_ignored);
-  return mapped(std::move(lse), [&](float value) {
-    if (value == -INFINITY) {
-      return positive ? INFINITY : value;
-    }
-    value *= base_2 ? std::numbers::log2e_v<float> : 1;
-    return quirks.has(lse_in_storage_type) ? quirks.stored(value) : value;
-  });
-}
-
 void damage_memory(const Problem& problem, const Tensor& out, const Quirks& quirks) {
   if (quirks.has(query_scaled_in_place)) {
     const float scale = scale_of(problem, quirks);
@@ -185,6 +173,18 @@ void damage_memory(const Problem& problem, const Tensor& out, const Quirks& quir
 }
 
 }  // namespace
+
+Matrix in_convention(Matrix lse, const Params& params, const Quirks& quirks) {
+  const bool base_2 = params.word("lse_base") == "2" && !quirks.has(lse_base_ignored);
+  const bool positive = params.word("lse_empty") == "inf" && !quirks.has(lse_empty_ignored);
+  return mapped(std::move(lse), [&](float value) {
+    if (value == -INFINITY) {
+      return positive ? INFINITY : value;
+    }
+    value *= base_2 ? std::numbers::log2e_v<float> : 1;
+    return quirks.has(lse_in_storage_type) ? quirks.stored(value) : value;
+  });
+}
 
 void for_each_head(const Problem& problem, const Quirks& quirks,
                    const std::function<void(int64_t, int64_t, SoftmaxHead)>& visit) {

@@ -28,8 +28,9 @@ Matrix upstream(const Problem& problem, const Quirks& quirks) {
 
 class SoftmaxBackward {
  public:
-  SoftmaxBackward(const Problem& problem, const TensorMap& outputs, const Quirks& quirks)
-      : problem_(problem), outputs_(outputs), quirks_(quirks) {}
+  SoftmaxBackward(const Problem& problem, const TensorMap& outputs, const Quirks& quirks,
+                  const PairRule& rule)
+      : problem_(problem), outputs_(outputs), quirks_(quirks), rule_(rule) {}
 
   void add_head(int64_t b, int64_t h, SoftmaxHead head) {
     change_view(head);
@@ -117,6 +118,13 @@ class SoftmaxBackward {
     return !(quirks_.has(late_diagonal_skipped) && late_corner);
   }
 
+  PairGradients differentiate(const BackwardPair& pair) const {
+    if (rule_) {
+      return rule_(pair);
+    }
+    return {pair.weight, quirks_.intermediate(pair.weight * (pair.grad_weight - pair.mean))};
+  }
+
   void add_row(const SoftmaxHead& head, const Row& row, std::span<float> grad_q) {
     RowScores scores(head, row.query, quirks_);
     const KeyRange band = scores.visited();
@@ -128,10 +136,11 @@ class SoftmaxBackward {
     const float mean = mean_of(row.index);
     std::vector<Term> terms;
     for (const ScoredKey& scored : keys) {
-      const int64_t key = (scored.value - head.v.values.data()) / head.v.cols;
-      const float weight = quirks_.intermediate(std::exp(std::min(scored.score - lse, 0.0F)));
-      const float gap = quirks_.intermediate(grad_weights[key - band.begin]) - mean;
-      const float grad_score = quirks_.intermediate(weight * gap);
+      const int64_t key = head.key_of(scored);
+      const auto [weight, grad_score] =
+          differentiate({row.b, row.h, row.query, key, scored.score,
+                         quirks_.intermediate(std::exp(std::min(scored.score - lse, 0.0F))),
+                         quirks_.intermediate(grad_weights[key - band.begin]), mean});
       add_to_options(head, row, key, grad_score);
       const float capped = head.softcap > 0 && !quirks_.has(cap_slope_dropped)
                                ? scores.capped_score(key - band.begin) / head.softcap
@@ -191,6 +200,7 @@ class SoftmaxBackward {
   const Problem& problem_;
   const TensorMap& outputs_;
   const Quirks& quirks_;
+  const PairRule& rule_;
   int64_t run_ = runs++;
   Matrix grad_out_ = upstream(problem_, quirks_);
   Matrix out_{outputs_.at("out")};
@@ -209,7 +219,12 @@ class SoftmaxBackward {
 
 void run_softmax_backward(const Problem& problem, const TensorMap& outputs, const Quirks& quirks) {
   run_softmax(problem, outputs, quirks);
-  SoftmaxBackward backward(problem, outputs, quirks);
+  add_softmax_gradients(problem, outputs, quirks);
+}
+
+void add_softmax_gradients(const Problem& problem, const TensorMap& outputs, const Quirks& quirks,
+                           const PairRule& rule) {
+  SoftmaxBackward backward(problem, outputs, quirks, rule);
   for_each_head(problem, quirks, [&](int64_t b, int64_t h, SoftmaxHead head) {
     backward.add_head(b, h, std::move(head));
   });

@@ -9,6 +9,11 @@
 
 namespace attncheck::faults {
 
+struct ScoredKey {
+  float score;
+  const float* value;
+};
+
 struct SoftmaxHead {
   Matrix q;
   Matrix k_transposed;
@@ -25,6 +30,10 @@ struct SoftmaxHead {
   float slope = 0;
   float sink = -INFINITY;
   const SoftmaxHead* first_head = nullptr;  // only for a faulty kernel that reads its lse
+
+  int64_t key_of(const ScoredKey& scored) const {
+    return (scored.value - v.values.data()) / v.cols;
+  }
 };
 
 struct KeyRange {
@@ -32,11 +41,6 @@ struct KeyRange {
   int64_t end;
 
   bool holds(int64_t key) const { return begin <= key && key < end; }
-};
-
-struct ScoredKey {
-  float score;
-  const float* value;
 };
 
 // The scores of one query, a tile of keys at a time.
@@ -87,5 +91,31 @@ void for_each_head(const Problem& problem, const Quirks& quirks,
 // As run_softmax, with each head changed by `adjust` first.
 void run_adjusted_softmax(const Problem& problem, const TensorMap& outputs, const Quirks& quirks,
                           const std::function<void(SoftmaxHead&)>& adjust);
+
+// From base e, and -inf for an empty row, to what the parameters ask for.
+Matrix in_convention(Matrix lse, const Params& params, const Quirks& quirks);
+
+// A query and a key that it sees, as the backward pass of a softmax has them.
+struct BackwardPair {
+  int64_t b;
+  int64_t h;
+  int64_t query;
+  int64_t key;
+  float score;
+  float weight;
+  float grad_weight;
+  float mean;  // of the row's grad_weight, from `out`
+};
+
+struct PairGradients {
+  float weight;  // with which grad_out reaches the key's value
+  float grad_score;
+};
+
+using PairRule = std::function<PairGradients(const BackwardPair&)>;
+
+// The backward pass, once `outputs` hold the forward one's. A rule replaces that of the softmax.
+void add_softmax_gradients(const Problem& problem, const TensorMap& outputs, const Quirks& quirks,
+                           const PairRule& rule = {});
 
 }  // namespace attncheck::faults

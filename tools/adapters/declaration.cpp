@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/presentations/presentation.h"
+#include "core/weighting.h"
 #include "properties/generators/dim_rules.h"
 
 namespace attncheck::adapters {
@@ -54,6 +55,7 @@ Names outputs_of(const Problem& example) {
     names.push_back(gradient_of(spec.name));
   }
   std::ranges::transform(example.absent, std::back_inserter(names), gradient_of);
+  std::ranges::copy(absent_outputs(example), std::back_inserter(names));
   return names;
 }
 
@@ -85,6 +87,10 @@ bool is_indifferent(const Problem& problem, const ParamSpec& spec, const Params&
 
 }  // namespace
 
+Names absent_outputs(const Problem& problem) {
+  return has_sigmoid_weights(problem.params) ? Names{"lse"} : Names();
+}
+
 Names keywords_of(const Problem& problem) {
   Names names;
   const Problem forward = problem.forward();
@@ -104,6 +110,7 @@ Names keywords_of(const Problem& problem) {
       names.push_back(spec.name);
     }
   }
+  std::ranges::copy(absent_outputs(problem), std::back_inserter(names));
   std::erase(names, kGradOut);
   if (!problem.variant->is_exact) {
     names.emplace_back(kGradOut);

@@ -13,6 +13,9 @@ namespace attncheck::adapters {
 // Every keyword that a function for this case's variant may name.
 Names keywords_of(const Problem& problem);
 
+// That a kernel may name, though its parameters leave this problem without them.
+Names absent_outputs(const Problem& problem);
+
 struct Declaration {
   Names variants;                  // empty for all that the rest fits
   std::vector<DType> dtypes;       // empty for all

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/presentations/presentation.h"
+#include "core/weighting.h"
 #include "properties/checks/sparse.h"
 #include "reports/json.h"
 
@@ -114,6 +115,10 @@ Traits traits_of(const std::string& name, const Declaration& own, const KernelOp
       .asks_for = own.arguments.value_or(options.asks_for),
       .needs_requests = !own.arguments,
       .takes_stored_types = true};
+  if (contains(traits.variants, "rmsnorm") || contains(own.variants, "rmsnorm")) {
+    // There it is the name of a tensor, and says nothing of sigmoid weights.
+    std::erase(traits.asks_for, kWeight);
+  }
   if (options.gradients && own.arguments && !own.autograd && !own.gives_gradients()) {
     refuse("--gradients: {} gives none. {}", name,
            own.by_signature ? "NumPy has no autograd, so take grad_out and return grad.NAME"
@@ -168,7 +173,8 @@ std::string plain_case_hint(const Problem& problem, const Traits& traits) {
       return "\n    This case has no quantized tensor, and so no scales. If it needs them, name "
              "their types: --dtype k=e4m3 --dtype v=e4m3";
     }
-    if (!specialty.is_in(problem) && traits.arguments &&
+    // A parameter with a default is never missing.
+    if (!specialty.is_in(problem) && !problem.params.is_set(specialty.name) && traits.arguments &&
         contains(*traits.arguments, specialty.name)) {
       return fmt::format("\n    This case has no {0}. If it needs that, say so: --always {0}",
                          specialty.name);

@@ -154,6 +154,9 @@ Json request_for(const Problem& problem, const Declaration& declaration, const A
       {"variant", problem.variant->name}, {"params", params_for_worker(problem, declaration)},
       {"absent", problem.absent},         {"timeout", timeout},
       {"inputs", Json::array()},          {"outputs", Json::array()}};
+  for (const std::string& output : absent_outputs(problem)) {
+    request["absent"].push_back(output);
+  }
   for (const TensorSpec& spec : problem.output_specs) {
     if (is_gradient(spec.name)) {
       request["differentiated"].push_back(differentiated_by(spec.name));

@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "core/layout.h"
 #include "core/stored/requests.h"
+#include "core/weighting.h"
 #include "properties/checks/large.h"
 #include "properties/diagnosis/diagnosis.h"
 #include "properties/diagnosis/pictures.h"
@@ -94,12 +95,12 @@ Failure replayed_failure(const Counterexample& example, const Candidate& candida
   if (example.problem.variant->is_exact) {
     failure.diagnosis = diagnose_exact({example.problem, exam.outputs});
   } else {
-    if (const auto line =
-            read_out_weights(example.problem, *candidate.implementation, candidate.contract)) {
+    const Problem& judged = exam.own_pattern ? exam.own_pattern->problem : example.problem;
+    if (const auto line = read_out_weights(judged, *candidate.implementation, candidate.contract)) {
       failure.diagnosis.push_back(*line);
     }
-    failure.pictures = picture_failure(example.problem, *candidate.implementation,
-                                       candidate.contract, example.limits);
+    failure.pictures =
+        picture_failure(judged, *candidate.implementation, candidate.contract, example.limits);
   }
   return failure;
 }
@@ -155,7 +156,9 @@ int replay_command(const Options& options) {
   GateSummary& summary =
       report.gate.emplace(GateSummary{.seed = example.seed, .planned_cases = 1, .cases = 1});
   report.seed = example.seed;
-  summary.oracles[Expectation(example.problem, reference::kDigits50WorkInGate).oracle()] = 1;
+  if (!lacks_pattern(example.problem)) {
+    summary.oracles[Expectation(example.problem, reference::kDigits50WorkInGate).oracle()] = 1;
+  }
   const std::vector<Examination> exams = rerun(example, all);
   for (size_t i = 0; i < exams.size(); ++i) {
     Cell cell{example.problem.variant->name, candidates[i].name(), name_of(example.problem.storage),

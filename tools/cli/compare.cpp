@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/presentations/presentation.h"
 #include "core/tensor_files.h"
+#include "core/weighting.h"
 #include "tools/cli/cases.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/implementations.h"
@@ -56,6 +57,7 @@ Execution run_problem(const Options& options, std::vector<Problem> problems) {
   Problem& problem = problems[0];
   reference::require_judgeable(problem);
   if (implementation->name() == "reference") {
+    require_pattern(problem);
     for (TensorSpec& spec : problem.output_specs) {
       spec.dtype = DType::f64;
     }
