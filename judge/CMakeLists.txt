@@ -11,7 +11,9 @@ attncheck_library(judge
     local_grade.cpp
     part.cpp
     places.cpp
+    reasons.cpp
     repeats.cpp
+    sampled.cpp
     scale_drift.cpp
     score.cpp
   PUBLIC attncheck_reference attncheck_reports

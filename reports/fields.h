@@ -200,6 +200,7 @@ void fields(auto& key, GateSummary& gate) {
   key("exercised", gate.exercised);
   key("outputs", gate.outputs);
   key("limits", gate.limits);
+  key("notes", gate.notes);
   key("skips", gate.skips);
   key("coverage", gate.coverage);
 }

@@ -265,6 +265,7 @@ struct GateSummary {
   std::optional<std::vector<Coverage>> coverage;
   std::optional<std::vector<SkipReason>> skips;
   std::optional<Names> limits;  // as options, whether typed or declared by a kernel
+  std::optional<Names> notes;   // what else a reader needs to know of how it was judged
 };
 
 // `selftest`: one faulty kernel.

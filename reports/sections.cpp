@@ -171,6 +171,7 @@ Section gate_section(const GateSummary& gate) {
   }
   std::ranges::copy(coverage_notes(gate), std::back_inserter(section.notes));
   std::ranges::copy(output_use_notes(gate), std::back_inserter(section.notes));
+  std::ranges::copy(gate.notes.value_or(Names()), std::back_inserter(section.notes));
   section.notes.push_back(run_note(gate));
   for (const Failure& failure : gate.failures) {
     section.incidents.push_back(incident_of(failure));
