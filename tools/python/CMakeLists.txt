@@ -10,7 +10,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # nanobind's own sources are not written to our warnings, and no call here is hot.
 add_compile_options(-Og -Wno-shadow -Wno-error)
-nanobind_add_module(attncheck_native NOMINSIZE NB_SUPPRESS_WARNINGS native.cpp)
+nanobind_add_module(attncheck_native NOMINSIZE NB_SUPPRESS_WARNINGS native.cpp native_own.cpp)
 target_link_libraries(attncheck_native PRIVATE attncheck_cli)
 # No symbol of the static libraries may bind to another module's. That also lets the few objects
 # of RapidCheck that diagnosis draws in, which are not position-independent, be linked.
@@ -23,6 +23,8 @@ add_dependencies(attncheck_native attncheck)
 file(MAKE_DIRECTORY ${package}/bin)
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/attncheck ${package}/bin/attncheck SYMBOLIC)
 file(GLOB sources CONFIGURE_DEPENDS attncheck/*.py attncheck/py.typed)
+list(APPEND sources ${CMAKE_CURRENT_SOURCE_DIR}/attncheck/_own
+                    ${CMAKE_CURRENT_SOURCE_DIR}/attncheck/_benchmarks)
 foreach(source IN LISTS sources)
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)

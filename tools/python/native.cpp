@@ -1,4 +1,4 @@
-// attncheck._native: compare and run on arrays that DLPack lends. _cases.py is its only user.
+// attncheck._native: compare and run on arrays that DLPack lends.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -9,11 +9,13 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "core/safetensors.h"
 #include "reports/json.h"
 #include "reports/views.h"
 #include "tools/cli/cases.h"
 #include "tools/cli/inputs.h"
 #include "tools/cli/session.h"
+#include "tools/python/native_own.h"
 
 namespace attncheck::cli {
 namespace {
@@ -68,6 +70,18 @@ nb::tuple lend(const Tensor& tensor) {
   const nb::ndarray<nb::memview, uint8_t> bytes(packed->data(),
                                                 {static_cast<size_t>(packed->byte_count())}, owner);
   return nb::make_tuple(name_of(tensor.dtype()), tensor.shape(), bytes);
+}
+
+void save_tensors(const std::string& path, const Loans& tensors, const Metadata& metadata) {
+  write_safetensors(path, {borrow(tensors), metadata});
+}
+
+nb::tuple load_tensor(const std::string& path, const std::string& name) {
+  const StoredTensors file = open_tensor_file(path);
+  if (!file.loaders.contains(name)) {
+    refuse("{} has no tensor '{}'", path, name);
+  }
+  return lend(file.loaders.at(name)(Opaque::refuse).clone());
 }
 
 Options options_in(Words words) {
@@ -202,5 +216,8 @@ NB_MODULE(_native, module) {
       .def("cancel", &Job::cancel)
       .def("compare", &Job::compare, nb::arg(), nb::arg().none())
       .def("run", &Job::run);
+  module.def("save_tensors", &attncheck::cli::save_tensors);
+  module.def("load_tensor", &attncheck::cli::load_tensor);
+  attncheck::cli::bind_own_variants(module);
 }
 // NOLINTEND(performance-unnecessary-value-param)

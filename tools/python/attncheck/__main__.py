@@ -4,8 +4,10 @@ import importlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from attncheck._own.header import read_record
 from attncheck._program import environment, find_program
 
 NO_VERDICT = 2
@@ -18,7 +20,12 @@ class Command(NamedTuple):
     summary: str
 
 
-COMMANDS: dict[str, Command] = {}
+COMMANDS: dict[str, Command] = {
+    "kernelbench": Command("attncheck._benchmarks.kernelbench", "Judge a KernelBench solution"),
+    "flashinfer-bench": Command(
+        "attncheck._benchmarks.flashinfer", "Judge a FlashInfer-Bench solution"
+    ),
+}
 
 
 def main() -> NoReturn:
@@ -27,6 +34,8 @@ def main() -> NoReturn:
         program = find_program()
         if arguments and arguments[0] in COMMANDS:
             sys.exit(importlib.import_module(COMMANDS[arguments[0]].module).main(arguments[1:]))
+        if arguments[:1] == ["replay"] and any(read_record(Path(word)) for word in arguments[1:]):
+            sys.exit(importlib.import_module("attncheck._own.command").main(arguments[1:]))
     except (ImportError, OSError, ValueError) as error:
         print(f"attncheck: {error}", file=sys.stderr)
         sys.exit(NO_VERDICT)

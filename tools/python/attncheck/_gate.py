@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from attncheck._channel import Channel
 from attncheck._options import CheckOptions, File, Impl, ReplayOptions, to_words
+from attncheck._own.header import read_record
 from attncheck._program import environment, find_program
 from attncheck._report import Report, make_report
 from attncheck._worker import serve
@@ -30,8 +31,14 @@ FLAGS = ("gradients", "large", "untrusted")
 def check(impl: Impl | Iterable[Impl] = (), **options: Unpack[CheckOptions]) -> Report:
     """Runs the gate on a function, or on implementations by their names for --impl.
 
-    The keywords are the options of `attncheck check`. Bad usage raises ValueError.
+    The keywords are the options of `attncheck check`. With `reference` and `inputs`, a PyTorch
+    function of your own is the definition. Bad usage raises ValueError.
     """
+    reference, inputs = options.pop("reference", None), options.pop("inputs", None)
+    if reference is not None or inputs is not None:
+        from attncheck._own import api
+
+        return api.check(impl, reference, inputs, options)
     return _run_command(["check"], impl, options, CheckOptions.__annotations__)
 
 
@@ -39,6 +46,11 @@ def replay(
     file: File, impl: Impl | Iterable[Impl] = (), **options: Unpack[ReplayOptions]
 ) -> Report:
     """Reruns a saved counterexample."""
+    reference = options.pop("reference", None)
+    if reference is not None or read_record(Path(file)) is not None:
+        from attncheck._own import api
+
+        return api.replay(Path(file), impl, reference, options)
     command = ["replay", str(Path(file).absolute())]
     return _run_command(command, impl, options, ReplayOptions.__annotations__)
 

@@ -201,7 +201,8 @@ def describe_exception(error: BaseException) -> tuple[str, str]:
     name = type(error).__name__
     message = f"{name}: {error}" if str(error) else name
     frames = traceback.extract_tb(error.__traceback__)
-    outside = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+    package = Path(__file__).parent
+    outside = [frame for frame in frames if not Path(frame.filename).is_relative_to(package)]
     own = [frame for frame in outside if "site-packages" not in frame.filename] or outside
     own = [frame for frame in own if not frame.filename.startswith("<frozen")]
     if not own:

@@ -32,6 +32,7 @@ class JudgeOptions(KernelOptions, ViewOptions, total=False):
 
 class ReplayOptions(JudgeOptions, total=False):
     untrusted: bool
+    reference: Callable[..., Any] | None
 
 
 class RunOptions(KernelOptions, total=False):
@@ -60,6 +61,7 @@ class CheckOptions(RunOptions, ReplayOptions, total=False):
     seed: int | None
     cases: int | None
     shard: str | None
+    inputs: Callable[[int], Mapping[str, Any]] | None
     failures: File | None
 
 

@@ -3,6 +3,8 @@
 import json
 from typing import Any, Literal
 
+EXIT_STATUSES = {"pass": 0, "fail": 1, "inconclusive": 2}
+
 
 # It is a str because pytest cuts any other message of an assertion down to three lines.
 class Report(str):

@@ -59,14 +59,14 @@ def _answer_in_time(
     kernel: Kernel, request: Header, memory: memoryview
 ) -> tuple[Header, list[memoryview]]:
     try:
-        with _alarm_after(request["timeout"]):
+        with alarm_after(request["timeout"]):
             return kernel.answer(request, memory)
     except TimedOut:
         return {"status": "timed out"}, []
 
 
 @contextlib.contextmanager
-def _alarm_after(seconds: float) -> Iterator[None]:
+def alarm_after(seconds: float) -> Iterator[None]:
     """Leaves an alarm that would ring sooner, such as pytest-timeout's, as it is."""
     outer, interval = signal.getitimer(signal.ITIMER_REAL)
     if threading.current_thread() is not threading.main_thread() or 0 < outer < seconds:

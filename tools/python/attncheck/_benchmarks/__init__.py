@@ -1,0 +1,1 @@
+"""Commands that judge a benchmark's solution by the benchmark's own reference, with `_own`."""
