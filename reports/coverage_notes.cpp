@@ -55,6 +55,22 @@ Names judged_topics(const Coverage& coverage, const std::string& kind) {
   return names;
 }
 
+// From topics such as "k=e4m3", as in "k=e4m3,int8 v=e4m3".
+std::string stored_types_text(const Coverage& coverage) {
+  std::map<std::string, Names> by_tensor;
+  for (const std::string& type : judged_topics(coverage, topic::kType)) {
+    if (const Names sides = split(type, '='); sides.size() == 2) {
+      by_tensor[sides[0]].push_back(sides[1]);
+    }
+  }
+  Names words;
+  for (auto& [tensor, types] : by_tensor) {
+    std::ranges::sort(types);
+    words.push_back(tensor + "=" + join(types, ","));
+  }
+  return join(words, " ");
+}
+
 Names unjudged_topics(const Coverage& coverage, const Names& kinds) {
   Names names;
   for (const std::string& kind : kinds) {
@@ -110,6 +126,7 @@ Names full_account(const Coverage& coverage) {
       sizes_text(coverage.variant, coverage.largest_when_long));
   add("at the shapes of", models_text(coverage.models));
   add("with", join(judged_topics(coverage, topic::kFeature)));
+  add("stored types", stored_types_text(coverage));
   add("edge values", join(judged_topics(coverage, topic::kEdge)));
   if (coverage.cases.judged > 0) {
     std::ranges::copy(gap_lines(coverage), std::back_inserter(lines));

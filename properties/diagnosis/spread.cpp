@@ -102,6 +102,26 @@ bool has_channels(const TensorSpec& output) {
   return output.row_width() >= kLeastWidth && output.axes.back() != "Lq";
 }
 
+// A rounding is as likely to shrink a row as to enlarge it, and truncating only shrinks.
+bool enlarges_every_row(const Errors& errors) {
+  // Chance does that to so many rows once in 64 times, and then only the advice is lost.
+  constexpr int64_t kLeastRows = 6;
+  const int64_t width = errors.spec().row_width();
+  int64_t enlarged = 0;
+  for (int64_t row = 0; row < std::ssize(errors.got()); row += width) {
+    double along = 0;
+    for (int64_t i = row; i < row + width; ++i) {
+      const double error = errors.got()[i] - errors.expected()[i];
+      along += errors.deviation(i) > 0 ? error * errors.expected()[i] : 0;
+    }
+    if (along < 0) {
+      return false;
+    }
+    enlarged += along > 0 ? 1 : 0;
+  }
+  return enlarged >= kLeastRows;
+}
+
 bool adds_a_flush(const Precision& claimed, const Precision& offered) {
   return offered.flushes_f16 && !claimed.flushes_f16;
 }
@@ -161,7 +181,8 @@ bool is_spread_as_predicted(const Evidence& evidence, const Errors& errors,
     return is_even(evidence, errors);
   }
   return is_even(evidence, errors) && predicts_the_worst(evidence, errors) &&
-         !(has_channels(errors.spec()) && has_an_odd_channel(errors)) && !factors_of_rows(errors);
+         !(has_channels(errors.spec()) && has_an_odd_channel(errors)) && !factors_of_rows(errors) &&
+         !enlarges_every_row(errors);
 }
 
 }  // namespace attncheck

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/presentations/presentation.h"
+#include "core/stored/names.h"
 #include "properties/models/model.h"
 #include "properties/variants/suite.h"
 #include "reports/coverage.h"
@@ -105,6 +106,11 @@ CaseTopics::CaseTopics(int64_t case_number, const Problem& problem, const std::s
     return;
   }
   coverage.topics.push_back({topic::kType, name_of(problem.storage)});
+  for (const std::string& input : storable_inputs(*problem.variant)) {
+    if (const auto type = type_named_for(input, problem.given)) {
+      coverage.topics.push_back({topic::kType, input + "=" + stored_name_of(*type)});
+    }
+  }
   // A kernel may refuse an edge, which must not count against its probe.
   if (!probe.empty() && edges.empty()) {
     coverage.topics.push_back({topic::kProbe, probe});

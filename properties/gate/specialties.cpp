@@ -116,12 +116,14 @@ Names of_undrawn_specialties(const Variant& variant, const Limits& limits) {
       names.insert(names.end(), specialty.dims.begin(), specialty.dims.end());
     }
   }
-  // Scales are worth a mention only to a kernel that names them.
-  Names scales = {"descale", "descale_block"};
+  // Block scales come with a type, and descales are worth a mention only to a kernel that names
+  // them.
+  Names descales = {"descale", "descale_block"};
   for (const std::string& input : storable_inputs(variant)) {
-    scales.insert(scales.end(), {descale_of(input), block_scales_of(input)});
+    descales.push_back(descale_of(input));
+    names.push_back(block_scales_of(input));
   }
-  std::ranges::copy_if(scales, std::back_inserter(names), [&](const std::string& name) {
+  std::ranges::copy_if(descales, std::back_inserter(names), [&](const std::string& name) {
     return !limits.arguments || !limits.accepts(name);
   });
   for (const ParamSpec& spec : variant.params) {

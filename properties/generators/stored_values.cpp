@@ -77,7 +77,7 @@ class Scaler {
     double gain = 1;
     if (storing_.inputs.at(name_).has_descale) {
       add_descale();
-    } else if (format_.block == 0 && format_.grid != nullptr && may_gain) {
+    } else if (may_gain && (format_.block == 0 ? format_.grid != nullptr : has_subnormal_f16())) {
       gain = fill_range();
     }
     if (format_.block > 0) {
@@ -94,8 +94,16 @@ class Scaler {
  private:
   bool has_whole_codes() const { return format_.grid->step_at(0) == 1; }
 
-  // The code that the largest value is to get.
+  // In ggml's blocks it is the scale that can be subnormal.
+  bool has_subnormal_f16() const {
+    return range_ == CodeRange::subnormal && format_.block > 0 && !format_.scales_apart;
+  }
+
+  // What the largest value is to be, before any descale.
   double top_code() const {
+    if (has_subnormal_f16()) {
+      return format_.grid->largest * 0x1p-15;
+    }
     if (format_.type == DType::nvfp4) {
       // Its descale leaves the block scales their own range.
       const CodeGrid& scales = fp8_codes(*format_.scales_apart);

@@ -21,7 +21,8 @@ constexpr double kCheapPool = 0x1p23;
 double bytes_per_slot(const Draft& draft) {
   const Tensor& k = draft.drawn().inputs.at("k");
   const int64_t heads = draft.copied_to() ? draft.copied_to()->heads : k.dim(1);
-  const int64_t channels = std::max(k.dim(3), draft.drawn().inputs.at("v").dim(3));
+  const TensorMap& inputs = draft.drawn().inputs;
+  const int64_t channels = std::max(k.dim(3), inputs.contains("v") ? inputs.at("v").dim(3) : 0);
   return static_cast<double>(heads * channels * byte_size(k.dtype()));
 }
 

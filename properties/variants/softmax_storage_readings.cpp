@@ -7,6 +7,7 @@
 
 #include "core/implementation.h"
 #include "core/stored/codes.h"
+#include "core/stored/descales.h"
 #include "core/stored/names.h"
 #include "core/stored/stored.h"
 #include "properties/variants/softmax_storage.h"
@@ -43,6 +44,7 @@ class StorageReadings {
     add_exchanges(descale_of("q"), descale_of("k"));
     add_exchanges(block_scales_of("k"), block_scales_of("v"));
     add_shared_misreadings();
+    add_other_bias();
     add_latent_readings();
   }
 
@@ -86,25 +88,57 @@ class StorageReadings {
     }
   }
 
-  // One loader often serves the keys and the values.
+  // One loader often serves all tensors. A reading has to have the same words in cases that differ
+  // in which of them have a descale or this type.
   void add_shared_misreadings() {
-    if (has("k_descale") && has("v_descale") && input("k_descale").size() > 0) {
-      const auto keys = misread_descale(input("k_descale"));
-      const auto values = misread_descale(input("v_descale"));
-      for (size_t i = 0; i < std::min(keys.size(), values.size()); ++i) {
-        add("k_descale and v_descale each " + keys[i].first,
-            {{"k_descale", keys[i].second}, {"v_descale", values[i].second}});
+    std::map<std::string, TensorMap> by_description;
+    for (const std::string name : {"q", "k", "v"}) {
+      if (has(descale_of(name)) && input(descale_of(name)).size() > 0) {
+        for (const auto& [how, tensor] : misread_descale(input(descale_of(name)))) {
+          by_description["every descale " + how][descale_of(name)] = tensor;
+        }
+      }
+      if (const auto type = type_named_for(name, stored_.params)) {
+        for (const auto& [how, codes] : misread_codes(input(name), *type)) {
+          by_description["its quantized inputs " + how][name] = codes;
+        }
       }
     }
+    for (const auto& [description, changed] : by_description) {
+      retype(add(description, changed));
+    }
+  }
+
+  Tensor descale_or_ones(const std::string& name) const {
+    if (has(descale_of(name))) {
+      return input(descale_of(name));
+    }
+    const DescaleShape descale(stored_.params);
+    const Shape& shape = input(name).shape();
+    const Tensor ones = Tensor::zeros(
+        DType::f32, descale.shape_for(stored_.inputs, shape, descale.entries_in_row(shape[3])));
+    ones.fill(1);
+    return ones;
+  }
+
+  // Unlike reading the codes as another type, that makes no NaN of the largest ones.
+  void add_other_bias() {
+    using enum DType;
     const auto type = type_named_for("k", stored_.params);
-    if (!type || type != type_named_for("v", stored_.params)) {
+    if (type < e4m3 || type > e5m2fnuz) {
       return;
     }
-    const auto keys = misread_codes(input("k"), *type);
-    const auto values = misread_codes(input("v"), *type);
-    for (size_t i = 0; i < keys.size(); ++i) {
-      retype(add("k and v " + keys[i].first, {{"k", keys[i].second}, {"v", values[i].second}}));
+    const double factor = type >= e4m3fnuz ? 2 : 0.5;
+    TensorMap changed;
+    for (const std::string name : {"q", "k", "v"}) {
+      if (type_named_for(name, stored_.params) == type) {
+        changed[descale_of(name)] =
+            mapped_values(descale_or_ones(name), [=](double x) { return x * factor; });
+      }
     }
+    add(fmt::format("its {} codes read with the exponent bias of {}", name_of(*type),
+                    factor > 1 ? "the types without fnuz" : "the fnuz types"),
+        changed);
   }
 
   void add_exchanges(const std::string& first, const std::string& second) {

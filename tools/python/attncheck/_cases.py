@@ -10,7 +10,17 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from attncheck._arrays import FOREIGN_TO_NUMPY, SHORT_NAMES, Arrays, JaxArrays, TorchArrays, is_array, is_jax, is_torch, to_numpy
+from attncheck._arrays import (
+    FOREIGN_TO_NUMPY,
+    SHORT_NAMES,
+    Arrays,
+    JaxArrays,
+    TorchArrays,
+    is_array,
+    is_jax,
+    is_torch,
+    to_numpy,
+)
 from attncheck._gate import Selection
 from attncheck._options import CompareOptions, Impl, Params, RunOptions, to_words
 from attncheck._program import environment, find_program
