@@ -11,6 +11,7 @@
 #include "golden/verify.h"
 #include "optimized/builtins.h"
 #include "selftest/faults/catalogue.h"
+#include "selftest/faults/selection.h"
 
 namespace attncheck::golden {
 namespace {
@@ -119,7 +120,7 @@ TEST(Golden, HasAFamilyForEachOriginalVariant) {
 }
 
 bool is_paged(const Implementation& kernel) {
-  return !kernel.traits().asks_for.empty();
+  return contains(kernel.traits().asks_for, "block_table");
 }
 
 TEST(Golden, PassesCorrectKernelsUnderTheirContracts) {
@@ -177,7 +178,9 @@ TEST(Golden, CatchesMostFaults) {
     Names missed;
     size_t faults = 0;
     for (const FaultyKernel& fault : faulty_kernels()) {
-      const bool counts = shows_in_a_result(fault) && !is_paged(*fault.implementation);
+      // Pages and specialties have vectors of their own.
+      const bool counts =
+          shows_in_a_result(fault) && fault.implementation->traits().asks_for.empty();
       faults += counts ? 1 : 0;
       if (counts && !is_caught(fault, vectors)) {
         missed.push_back(fault.name);
@@ -187,6 +190,29 @@ TEST(Golden, CatchesMostFaults) {
                faults - missed.size(), faults, faulty_kernels().size(), join(missed));
     EXPECT_LE(100 * missed.size(), 15 * faults);
   }
+}
+
+TEST(Golden, SpecialtyVectorsPassTheirControlsAndCatchMostSelectionFaults) {
+  VerifyOptions options;
+  for (const ImplementationPtr& control : faults::selection_controls()) {
+    options.candidates.push_back({control, Contract::fused()});
+  }
+  std::vector<FaultyKernel> uncaught = faults::selection_faults();
+  const size_t total = uncaught.size();
+  for (const std::string& specialty : options.candidates[0].implementation->traits().asks_for) {
+    const Written written(
+        {.selection = {.variants = {"softmax"}, .dtypes = {DType::bf16}, .always = {specialty}}});
+    EXPECT_EQ(written.verify(options).verdict, Verdict::pass) << specialty;
+    const std::vector<StoredVector> vectors = written.vectors();
+    std::erase_if(uncaught, [&](FaultyKernel fault) {
+      fault.dtypes = {DType::bf16};
+      return is_caught(fault, vectors);
+    });
+  }
+  Names missed;
+  std::ranges::transform(uncaught, std::back_inserter(missed), &FaultyKernel::name);
+  fmt::print("caught {} of {}. Missed: {}\n", total - missed.size(), total, join(missed));
+  EXPECT_LE(100 * missed.size(), 15 * total);
 }
 
 TEST(Golden, PagedVectorsPassThePagedControlsAndCatchHalfOfThePagingFaults) {

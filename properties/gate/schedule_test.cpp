@@ -61,8 +61,30 @@ TEST(Generators, ReachEveryPairOfFeatures) {
     EXPECT_EQ(pairs.size(), features.size() * features.size()) << variant;
     for (const ParamSpec& spec : find_variant(variant).params) {
       EXPECT_TRUE(features.contains(spec.name) || spec.name.starts_with("mixer") ||
-                  spec.only_judges)
+                  spec.only_judges || spec.on_request)
           << variant << spec.name;
+    }
+  }
+}
+
+TEST(Generators, ReachEveryPairOfSelectionsAlsoInPacks) {
+  const Names drawn = {"indices", "block_mask", "attention_chunk", "batched_slopes", "lse_sinks"};
+  const Schedule schedule(find_variant("softmax"), {}, {}, 0);
+  std::set<std::pair<std::string, std::string>> pairs;
+  for (int64_t i = 0; i < 300; ++i) {
+    Recipe recipe = schedule.recipe(DType::bf16, i);
+    recipe.size = Size::tiny;
+    const Names features = features_of(generate(recipe, {.specialties = drawn}).problem);
+    for (const std::string& a : features) {
+      for (const std::string& b : features) {
+        pairs.emplace(split(a, '=')[0], split(b, '=')[0]);
+      }
+    }
+  }
+  for (const std::string& specialty : drawn) {
+    EXPECT_TRUE(pairs.contains({specialty, "cu_seqlens"})) << specialty;
+    for (const std::string& other : drawn) {
+      EXPECT_TRUE(pairs.contains({specialty, other})) << specialty << " " << other;
     }
   }
 }
