@@ -9,6 +9,7 @@ attncheck_library(core
     implementation.cpp
     key_selection.cpp
     layout.cpp
+    mods.cpp
     names.cpp
     npy.cpp
     npz.cpp
@@ -22,6 +23,10 @@ attncheck_library(core
     tensor_files.cpp
     variant.cpp
     weighting.cpp
+    expressions/captured.cpp
+    expressions/domain.cpp
+    expressions/expression.cpp
+    expressions/reader.cpp
     presentations/page_pools.cpp
     presentations/page_table.cpp
     presentations/paged_cache.cpp
@@ -30,6 +35,7 @@ attncheck_library(core
     presentations/presentation.cpp
     schemas/common.cpp
     schemas/key_selection.cpp
+    schemas/mods.cpp
     schemas/packing.cpp
     schemas/stored_inputs.cpp
     schemas/weighting.cpp
@@ -43,4 +49,5 @@ attncheck_library(core
 attncheck_variant_sources(core core/schemas/variants.inc schemas/NAME.cpp REQUIRED)
 
 attncheck_test(core SOURCES case_test.cpp problem_test.cpp schema_test.cpp tensor_test.cpp
+  expressions/expression_test.cpp
   LIBRARIES attncheck_core)

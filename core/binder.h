@@ -15,6 +15,7 @@ class Binder {
   const Params& params() const { return problem_.params; }
   // Replaces the parameters by a copy in which a default has been worked out.
   void resolve(Params params) { problem_.params = std::move(params); }
+  void modify(Mods mods) { problem_.mods = std::move(mods); }
 
   bool has(const std::string& name) const { return unchecked_.inputs.contains(name); }
   // A required tensor before it is checked, for a schema whose axes depend on its rank.

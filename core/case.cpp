@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/expressions/captured.h"
 
 namespace attncheck {
 namespace {
@@ -53,6 +54,7 @@ Case case_from(const TensorFile& file) {
       loaded.inputs[name] = tensor;
     }
   }
+  loaded.params = with_captured_from(loaded.params, loaded.inputs);
   return loaded;
 }
 
@@ -67,6 +69,9 @@ Case load_case(const std::filesystem::path& path) {
 
 TensorFile file_from(const Case& stored) {
   TensorFile file{stored.inputs, stored.metadata};
+  for (const auto& [name, captured] : stored.params.captured()) {
+    file.tensors[std::string(kCapturedPrefix) + name] = captured->tensor;
+  }
   for (const auto& [name, tensor] : stored.expected) {
     file.tensors[std::string(kExpected) + name] = tensor;
   }

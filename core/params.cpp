@@ -133,6 +133,8 @@ std::optional<Json> canonical(const Json& value, const ParamSpec& spec) {
       }
       return std::make_optional<Json>(list.get<std::vector<int64_t>>());
     }
+    case Kind::expression:
+      return accept_if(value.is_primitive() && !value.is_null(), typed_text(value));
     case Kind::object:
       return accept_if(value.is_object(), value);
   }
@@ -161,6 +163,8 @@ std::string expectation(const ParamSpec& spec) {
       return "a whole number from 1, or two such as [128,64]";
     case Kind::sizes:
       return "a whole number from 1, or a list of them such as [1,1,1,128]";
+    case Kind::expression:
+      return "the text of an expression";
     case Kind::object:
       return "a JSON object";
   }
@@ -311,11 +315,18 @@ Params Params::with_json(std::string_view name, const Json& value) const {
     place = &(*place)[key];
   }
   *place = value;
-  return Params(std::move(object));
+  return Params(std::move(object)).with_captured(captured_);
 }
 
 Params Params::with_value_of(std::string_view name, const Params& source) const {
-  return with_json(name, source.at(name));
+  return with_json(name, source.at(name)).with_captured(source.captured_);
+}
+
+Params Params::with_captured(CapturedTensors more) const {
+  Params result = *this;
+  more.merge(result.captured_);
+  result.captured_ = std::move(more);
+  return result;
 }
 
 Params Params::without(std::string_view name) const {
@@ -326,13 +337,13 @@ Params Params::without(std::string_view name) const {
   }
   Json object = *object_;
   object.erase(key);
-  return Params(std::move(object));
+  return Params(std::move(object)).with_captured(captured_);
 }
 
 Params Params::merged(const Params& other) const {
   Json object = *object_;
   object.update(other.json(), /*merge_objects=*/true);
-  return Params(std::move(object));
+  return Params(std::move(object)).with_captured(captured_).with_captured(other.captured_);
 }
 
 Names Params::conflicts(const Params& other) const {
@@ -384,7 +395,7 @@ Params resolve_params(const Params& given, const std::vector<ParamSpec>& specs) 
              nullable ? ", or null for none" : "", given.text(spec.name));
     }
   }
-  return Params(std::move(resolved));
+  return Params(std::move(resolved)).with_captured(given.captured());
 }
 
 }  // namespace attncheck

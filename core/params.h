@@ -4,6 +4,7 @@
 #include <nlohmann/json_fwd.hpp>
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,6 +17,9 @@ namespace attncheck {
 
 // nlohmann::json::parse, refusing nesting deep enough to exhaust the stack later.
 nlohmann::json parse_json(std::string_view text);
+
+struct CapturedTensor;
+using CapturedTensors = std::map<std::string, std::shared_ptr<const CapturedTensor>, std::less<>>;
 
 // A name with a dot, such as "mixer_params.heads", reaches into a nested object.
 class Params {
@@ -70,11 +74,18 @@ class Params {
 
   const nlohmann::json& json() const { return *object_; }
 
+  // The tensors that expressions among the values read. Parameters that are made from these, or
+  // take a value from them, have them too.
+  const CapturedTensors& captured() const { return captured_; }
+  // Those of `more` win.
+  Params with_captured(CapturedTensors more) const;
+
  private:
   const nlohmann::json* find(std::string_view name) const;
   const nlohmann::json& at(std::string_view name) const;
 
   std::shared_ptr<const nlohmann::json> object_;
+  CapturedTensors captured_;
 };
 
 // One parameter of a variant.
@@ -90,6 +101,7 @@ struct ParamSpec {
     counts,
     tile,
     sizes,  // a list of counts from 1 on, or a single one
+    expression,
     object
   };
 
@@ -98,8 +110,8 @@ struct ParamSpec {
   // JSON text. "null" also makes null a valid value, and "" makes the parameter required.
   std::string default_value;
   Names words = {};
-  // It says what passes or how a tensor is stored, and not what is computed. No kernel has to take
-  // it, and it stands among the resolved parameters only where it was given.
+  // It says what passes, how a tensor is stored or what a kernel has built in. No kernel has to
+  // take it, and it stands among the resolved parameters only where it was given.
   bool only_judges = false;
   Names other_names = {};   // that users' files have for it
   bool on_request = false;  // as TensorTrait::on_request

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/case.h"
+#include "core/mods.h"
 #include "core/variant.h"
 
 namespace attncheck {
@@ -61,6 +62,7 @@ struct Problem {
   std::vector<TensorSpec> output_specs;  // `out` is first, if any, and gradients are last
   Names absent;                          // the optional tensors that the case lacks
   std::map<std::string, int64_t, std::less<>> dims;
+  Mods mods = {};
   // Set only for the oracle, when it judges part of a case. Kernels always get whole cases.
   std::map<std::string, Origin, std::less<>> origins;
   // See core/presentations/presentation.h.

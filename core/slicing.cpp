@@ -26,6 +26,7 @@ void slice_inputs(const Problem& problem, std::string_view dim, Range range, Ten
 Problem slice_problem(Problem problem, const std::string& dim, Range range) {
   slice_inputs(problem, dim, range, problem.inputs);
   problem.dims[dim] = range.size();
+  problem.mods.first_item += dim == "B" ? range.begin : 0;
   for (TensorSpec& spec : problem.input_specs) {
     spec.shape = problem.input(spec.name).shape();
   }

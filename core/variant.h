@@ -31,6 +31,7 @@ struct Specialty {
   // It says how inputs are stored. Those have a batch to themselves and no gradients, and a
   // built-in kernel that takes no stored types gets their values.
   bool is_of_storage = false;
+  bool is_users_own = false;  // only --param can state it, and the gate draws none
 };
 
 struct Variant {

@@ -14,6 +14,10 @@ namespace {
 // A vector spells out every parameter, but a kernel need not take one that has its default value.
 Problem with_defaults_unstated(Problem problem) {
   for (const std::string& name : problem.given.names()) {
+    // These have no default to conflict with.
+    if (name == kScoreMod || name == kMaskMod) {
+      continue;
+    }
     Case shorter = problem.to_case();
     shorter.params = shorter.params.without(name);
     try {

@@ -8,6 +8,7 @@ attncheck_library(optimized
     builtins.cpp
     eigen/matrix.cpp
     loop/dropout.cpp
+    loop/mods.cpp
   PUBLIC attncheck_core
   PRIVATE attncheck_cuda attncheck_cuda_host attncheck_simd Eigen3::Eigen OpenMP::OpenMP_CXX)
 attncheck_variant_sources(optimized optimized/loop/variants.inc loop/NAME.cpp REQUIRED)

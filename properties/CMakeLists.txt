@@ -71,6 +71,7 @@ attncheck_library(properties
     variants/packing.cpp
     variants/parts.cpp
     variants/softmax_diagnosis.cpp
+    variants/softmax_mods.cpp
     variants/softmax_probes.cpp
     variants/softmax_shapes.cpp
     variants/softmax_sizes.cpp

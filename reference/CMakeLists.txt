@@ -25,6 +25,10 @@ attncheck_library(reference
     fast/panel.cpp
     fast/softmax_sweep.cpp
     gradients/differentiate.cpp
+    mods/exact_steps.cpp
+    mods/hidden_keys.cpp
+    mods/running_error.cpp
+    mods/slope.cpp
   PUBLIC attncheck_core
   PRIVATE Boost::headers Eigen3::Eigen hwy::hwy)
 attncheck_variant_sources(reference reference/budgets/variants.inc budgets/NAME.cpp)

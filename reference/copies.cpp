@@ -152,6 +152,12 @@ bool Copies::answers_are_copies() const {
   const auto copies_along = [&](const std::string& dim) {
     return std::ssize(sources_.at(dim)) > originals_.dim(dim);
   };
+  const auto tells_copies_apart = [&](const std::string& dim) {
+    return copies_along(dim) && originals_.mods.vary_along(dim);
+  };
+  if (tells_copies_apart("B") || tells_copies_apart(key_heads_)) {
+    return false;
+  }
   return std::ranges::all_of(originals_.output_specs, [&](const TensorSpec& spec) {
     bool by_item = false;
     bool by_head = false;

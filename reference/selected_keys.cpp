@@ -1,6 +1,7 @@
 #include "reference/selected_keys.h"
 
 #include "core/key_selection.h"
+#include "reference/mods/hidden_keys.h"
 
 namespace attncheck::reference {
 namespace {
@@ -34,12 +35,26 @@ void keep_blocks(const Problem& problem, int64_t b, int64_t h, Range queries,
   }
 }
 
+void keep_unhidden(const Problem& problem, HiddenByMods& hidden, int64_t b, int64_t h,
+                   Range queries, std::vector<uint8_t>& selected) {
+  const int64_t width = problem.dim("Lk");
+  const Tensor* kv_len = problem.find("kv_len");
+  const int64_t keys = kv_len != nullptr ? static_cast<int64_t>(kv_len->at({b})) : width;
+  for (int64_t i = 0; i < queries.size(); ++i) {
+    hidden.evaluate(position_in_case(problem, b, h, queries.begin + i), keys);
+    for (int64_t j = 0; j < keys; ++j) {
+      selected[i * width + j] &= hidden.hider_of(j) == nullptr ? 1 : 0;
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<uint8_t> selected_keys(const Problem& problem, int64_t b, int64_t h, Range queries) {
   const bool has_lists = problem.find("indices") != nullptr;
   const bool has_blocks = problem.find("block_mask") != nullptr;
-  if (!has_lists && !has_blocks) {
+  HiddenByMods hidden(problem.mods);
+  if (!has_lists && !has_blocks && !hidden.may_hide()) {
     return {};
   }
   std::vector<uint8_t> selected(queries.size() * problem.dim("Lk"), 1);
@@ -48,6 +63,9 @@ std::vector<uint8_t> selected_keys(const Problem& problem, int64_t b, int64_t h,
   }
   if (has_blocks) {
     keep_blocks(problem, b, h, queries, selected);
+  }
+  if (hidden.may_hide()) {
+    keep_unhidden(problem, hidden, b, h, queries, selected);
   }
   return selected;
 }

@@ -1,4 +1,5 @@
-// Which keys `indices` and `block_mask` leave to a few queries. Memory grows with the keys alone.
+// Which keys `indices`, `block_mask` and the mods leave to a few queries. Memory grows with the
+// keys alone.
 #pragma once
 
 #include <cstdint>

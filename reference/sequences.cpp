@@ -35,6 +35,7 @@ Sequence cut_sequence(const Problem& packed, int64_t index, Range queries, Range
   };
   Sequence sequence{index, {judged(queries.begin), judged(queries.end)}, keys, packed};
   Problem& problem = sequence.problem;
+  problem.mods.first_item = index;
   if (packed.origins.contains(rows)) {
     problem.origins[rows] = {std::clamp<int64_t>(first_judged - queries.begin, 0, queries.size()),
                              queries.size()};

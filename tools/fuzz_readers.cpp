@@ -8,6 +8,8 @@
 #include <string>
 
 #include "core/error.h"
+#include "core/expressions/domain.h"
+#include "core/expressions/reader.h"
 #include "core/npy.h"
 #include "core/npz.h"
 #include "core/problem.h"
@@ -51,6 +53,19 @@ void fuzz_safetensors(const Bytes& bytes) {
   validate(case_from(load_all(parse_safetensors(bytes))));
 }
 
+void fuzz_expression(const Bytes& bytes) {
+  static const Params params = with_captured_tensors(
+      {}, {{"slopes", Tensor::from_values(DType::f32, {2}, {{0.5, -INFINITY}})},
+           {"ids", Tensor::from_values(DType::i64, {5}, {{0, 1, -2, 4, 9}})},
+           {"seen", Tensor::zeros(DType::boolean, {2, 3})},
+           {"none", Tensor::zeros(DType::f64, {0})},
+           {"one", Tensor::zeros(DType::bf16, {})}});
+  using expressions::Purpose;
+  const bool has_score = bytes.text().find("score") != std::string_view::npos;
+  const Purpose purpose = has_score ? Purpose::score_mod : Purpose::mask_mod;
+  survey(read_expression(bytes.text(), purpose, params.captured()), {{}, {1, 1, 4, 4}});
+}
+
 void fuzz_manifest(const Bytes& bytes) {
   golden::to_manifest_text(golden::parse_manifest(bytes.text()));
 }
@@ -67,6 +82,7 @@ void fuzz_report(const Bytes& bytes) {
 const std::map<std::string, void (*)(const Bytes&)> kReaders = {{"npy", fuzz_npy},
                                                                 {"npz", fuzz_npz},
                                                                 {"safetensors", fuzz_safetensors},
+                                                                {"expression", fuzz_expression},
                                                                 {"manifest", fuzz_manifest},
                                                                 {"report", fuzz_report}};
 

@@ -114,11 +114,16 @@ std::vector<Specialty> softmax_specialties() {
   const auto leaves_sink_out = [](const Problem& one) {
     return one.find("sinks") != nullptr && !one.params.flag("lse_sinks");
   };
-  return {{"indices", {"indices"}, has_indices, {"K"}},
-          {"block_mask", {"block_mask", "block_size"}, has_blocks},
-          {"attention_chunk", {"attention_chunk"}, has_chunks},
-          {"batched_slopes", {"alibi_slopes"}, has_rows_of_slopes},
-          {"lse_sinks", {"lse_sinks", "sinks"}, leaves_sink_out}};
+  const auto has_score_mod = [](const Problem& one) { return one.mods.score != nullptr; };
+  const auto has_mask_mod = [](const Problem& one) { return one.mods.mask != nullptr; };
+  return {
+      {"indices", {"indices"}, has_indices, {"K"}},
+      {"block_mask", {"block_mask", "block_size"}, has_blocks},
+      {"attention_chunk", {"attention_chunk"}, has_chunks},
+      {.name = kScoreMod, .arguments = {kScoreMod}, .is_in = has_score_mod, .is_users_own = true},
+      {.name = kMaskMod, .arguments = {kMaskMod}, .is_in = has_mask_mod, .is_users_own = true},
+      {"batched_slopes", {"alibi_slopes"}, has_rows_of_slopes},
+      {"lse_sinks", {"lse_sinks", "sinks"}, leaves_sink_out}};
 }
 
 }  // namespace attncheck::schemas

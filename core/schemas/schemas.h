@@ -51,6 +51,9 @@ using Extents = std::vector<std::pair<double, double>>;
 void declare_key_selection(Binder& binder, const Extents& extents);
 // Returns whether the case has `alibi_slopes`.
 bool declare_slopes(Binder& binder);
+// Softmax's `score_mod` and `mask_mod`.
+ParamSpec mod_param(const char* name);
+void declare_mods(Binder& binder, const Extents& extents);
 std::vector<Specialty> softmax_specialties();
 
 // Adds sigmoid weights and dropout to softmax's schema.

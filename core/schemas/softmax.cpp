@@ -103,6 +103,7 @@ void declare_softmax(Binder& binder) {
   const Extents extents = packed ? *packed : declare_key_counts(binder);
   declare_key_selection(binder, extents);
   declare_weighting(binder);
+  declare_mods(binder, extents);
   resolve_align(binder, extents, has_alibi);
   if (!binder.params().is_set("scale")) {
     binder.resolve(binder.params().with_real("scale", 1 / std::sqrt(binder.dim("D"))));
@@ -142,6 +143,8 @@ Variant softmax() {
             .other_names = {"attention_chunk_size"},
             .on_request = true},
            block_size_param(),
+           mod_param(kScoreMod),
+           mod_param(kMaskMod),
            {.name = "lse_sinks", .kind = Kind::flag, .default_value = "true", .on_request = true},
            {"empty_rows", Kind::word, R"("zero")", {"zero", "any"}, /*only_judges=*/true}},
       .dims = {{"B", Counts::batch_items, {independent}},

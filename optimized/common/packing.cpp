@@ -57,6 +57,7 @@ void run_packed(const Kernel& kernel, const Problem& packed, const TensorMap& ou
   }
   for (int64_t index = 0; index < packed.dim("N"); ++index) {
     Problem alone = one_sequence(packed, starts, index);
+    alone.mods.first_item = index;
     for (TensorSpec& spec : alone.output_specs) {
       spec.dtype = outputs.at(spec.name).dtype();
     }

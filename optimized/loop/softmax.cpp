@@ -83,8 +83,15 @@ int64_t SoftmaxHead<T>::position(int64_t query) const {
 }
 
 template <class T>
+Sloped SoftmaxHead<T>::modified(int64_t query, int64_t key, T product) const {
+  const T scaled = static_cast<T>(options.scale) * product;
+  const DType type = std::is_same_v<T, float> ? DType::f32 : DType::f64;
+  return mods.changes_scores() ? mods.modify(query, key, scaled, type) : Sloped{scaled, 1};
+}
+
+template <class T>
 T SoftmaxHead<T>::score(int64_t query, int64_t key, T product) const {
-  T result = static_cast<T>(options.scale) * product;
+  auto result = static_cast<T>(modified(query, key, product).value);
   if (options.softcap > 0) {
     const auto cap = static_cast<T>(options.softcap);
     result = cap * std::tanh(result / cap);
@@ -96,11 +103,12 @@ T SoftmaxHead<T>::score(int64_t query, int64_t key, T product) const {
 }
 
 template <class T>
-T SoftmaxHead<T>::score_slope(T product) const {
-  const auto scale = static_cast<T>(options.scale);
-  const T squashed =
-      options.softcap > 0 ? std::tanh(scale * product / static_cast<T>(options.softcap)) : 0;
-  return scale * (1 - squashed * squashed);
+T SoftmaxHead<T>::score_slope(int64_t query, int64_t key, T product) const {
+  const Sloped raw = modified(query, key, product);
+  const T squashed = options.softcap > 0
+                         ? std::tanh(static_cast<T>(raw.value) / static_cast<T>(options.softcap))
+                         : 0;
+  return static_cast<T>(options.scale) * static_cast<T>(raw.slope) * (1 - squashed * squashed);
 }
 
 template <class T>
@@ -116,7 +124,7 @@ std::vector<int64_t> SoftmaxHead<T>::visible_keys(int64_t query) const {
     const bool hidden =
         (options.causal && ahead > 0) || (options.window_right && ahead > *options.window_right) ||
         (options.window_left && -ahead > *options.window_left) || (mask && mask(query, key) == 0) ||
-        (bias && bias(query, key) == kMinusInfinity<T>);
+        (bias && bias(query, key) == kMinusInfinity<T>) || mods.hides(query, key);
     if (!hidden) {
       keys.push_back(key);
     }
@@ -128,7 +136,7 @@ template <class T>
 template <class Rows>
 T SoftmaxHead<T>::attend(int64_t query, const T* q, const Rows& k, const Rows& v, T* out) const {
   const T lse_unit = options.lse_base_2 ? std::numbers::ln2_v<T> : 1;
-  const std::vector<int64_t> keys = visible_keys(query);
+  const std::vector<int64_t> keys = scored_keys(query, q, k);
   if (keys.empty()) {
     return sink == kMinusInfinity<T> || !lse_has_sink ? static_cast<T>(options.lse_empty)
                                                       : sink / lse_unit;

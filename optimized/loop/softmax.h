@@ -6,6 +6,7 @@
 #include "optimized/common/options.h"
 #include "optimized/common/sequences.h"
 #include "optimized/loop/grid.h"
+#include "optimized/loop/mods.h"
 #include "optimized/loop/selection.h"
 
 namespace attncheck::loop {
@@ -21,15 +22,31 @@ struct SoftmaxHead {
   T slope = 0;
   T sink = -std::numeric_limits<T>::infinity();
   HeadSelection selection = {};
+  HeadMods mods = {};
   bool lse_has_sink = true;
   Plane<uint8_t> keep = {};
 
   int64_t position(int64_t query) const;
   std::vector<int64_t> visible_keys(int64_t query) const;
 
+  // Without those whose scores score_mod takes to −∞.
+  template <class Rows>
+  std::vector<int64_t> scored_keys(int64_t query, const T* q, const Rows& k) const {
+    std::vector<int64_t> keys = visible_keys(query);
+    if (mods.changes_scores()) {
+      std::erase_if(keys, [&](int64_t key) {
+        return modified(query, key, dot(q, k[key], k.columns)).value == -INFINITY;
+      });
+    }
+    return keys;
+  }
+
+  // scale·product after score_mod.
+  Sloped modified(int64_t query, int64_t key, T product) const;
+
   // From q·k to the score, and the derivative of that.
   T score(int64_t query, int64_t key, T product) const;
-  T score_slope(T product) const;
+  T score_slope(int64_t query, int64_t key, T product) const;
 
   // What dropout multiplies a weight by.
   T dropout_factor(int64_t query, int64_t key) const;
@@ -53,6 +70,7 @@ class SoftmaxHeads {
         slopes_(values_or<T>(problem.find("alibi_slopes"), problem.dim("Hq"), 0)),
         sinks_(values_or<T>(problem.find("sinks"), problem.dim("Hq"), -INFINITY)),
         selection_(problem),
+        mods_(problem.mods),
         lse_has_sink_(problem.params.flag("lse_sinks")) {}
 
   const std::vector<SoftmaxSequence>& sequences() const { return sequences_; }
@@ -67,6 +85,7 @@ class SoftmaxHeads {
             .slope = slopes_[slopes_.size() > sinks_.size() ? n * std::ssize(sinks_) + h : h],
             .sink = sinks_[h],
             .selection = selection_.at(sequence, n, h),
+            .mods = {&mods_, mods_.first_item + n, h},
             .lse_has_sink = lse_has_sink_,
             .keep = keep_of(n, h)};
   }
@@ -94,6 +113,7 @@ class SoftmaxHeads {
   std::vector<T> slopes_;
   std::vector<T> sinks_;
   Selection selection_;
+  Mods mods_;
   bool lse_has_sink_;
 };
 

@@ -74,7 +74,7 @@ class KeyHeadBackward {
   void add_row(const SoftmaxHead<T>& head, int64_t h, int64_t query, const T* q, const T* grad_out,
                T* grad_q) {
     std::vector<Term> terms;
-    for (const int64_t key : head.visible_keys(query)) {
+    for (const int64_t key : head.scored_keys(query, q, k_)) {
       const T product = dot(q, k_[key], k_.columns);
       terms.push_back({key, product, head.score(query, key, product),
                        head.dropout_factor(query, key) * dot(grad_out, v_[key], v_.columns)});
@@ -91,7 +91,7 @@ class KeyHeadBackward {
     for (const Term& term : terms) {
       const T grad_score = term.grad_score;
       options_.add(b_, h, query, term.key, std::abs(head.position(query) - term.key), grad_score);
-      const T grad_product = grad_score * head.score_slope(term.product);
+      const T grad_product = grad_score * head.score_slope(query, term.key, term.product);
       add_scaled(grad_q, grad_product, k_[term.key], k_.columns);
       add_scaled(grad_k_[term.key], grad_product, q, k_.columns);
       add_scaled(grad_v_[term.key], term.weight * head.dropout_factor(query, term.key), grad_out,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/expressions/expression.h"
 #include "core/presentations/presentation.h"
 #include "core/stored/names.h"
 #include "core/stored/stored.h"
@@ -128,6 +129,10 @@ class PatternReader {
     if (calls() > kMostReadoutCalls || bytes * static_cast<double>(calls()) > kMostReadoutBytes ||
         weights > kMostPatternWeights) {
       decline_readout("its dropout pattern is too large to read out");
+    }
+    const auto& score_mod = flat_.mods.score;
+    if (score_mod && (score_mod->reads(expressions::kKey) || has_sigmoid_weights(flat_.params))) {
+      decline_readout("a weight that score_mod makes underflow would look dropped");
     }
     const Format operand = contract.for_storage(flat_.storage)[Role::operand];
     if (!has_sigmoid_weights(flat_.params) && static_cast<double>(longest_) * operand.tiny >= 1) {

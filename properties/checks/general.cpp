@@ -151,7 +151,8 @@ Check batch_invariance(Subject& subject) {
   if (!problem.dims.contains("B") || problem.dim("B") < 2) {
     return {};
   }
-  const int64_t item = subject.draw("item", problem.dim("B"));
+  // By itself, an item has b = 0.
+  const int64_t item = problem.mods.vary_along("B") ? 0 : subject.draw("item", problem.dim("B"));
   Case alone = problem.to_case();
   slice_inputs(problem, "B", {item, item + 1}, alone.inputs);
   return [item, single = Subject::derive(alone)](Trial& trial) {

@@ -130,7 +130,10 @@ class GridPlanner {
     const auto repeats =
         each == 0 ? std::nullopt
                   : allowed_repeats(block, dims, (kLargestGrid + 1) * tile / each + kSpare);
-    if (!repeats) {
+    const auto tells_repeats_apart = [&](const std::string& dim) {
+      return block.mods.vary_along(dim);
+    };
+    if (!repeats || std::ranges::any_of(dims, tells_repeats_apart)) {
       return {};
     }
     const Repetition repetition(block, dims, *repeats, limits_);

@@ -66,7 +66,10 @@ Check packing(Subject& subject) {
   std::vector<SeparateCall> calls;
   Names lengths;
   for (const reference::Sequence& sequence : reference::sequences_of(packed)) {
-    calls.push_back(separate_call(packed, sequence));
+    // By itself, a sequence has b = 0.
+    if (sequence.index == 0 || !packed.mods.vary_along("N")) {
+      calls.push_back(separate_call(packed, sequence));
+    }
     lengths.push_back(std::to_string(sequence.queries.size()));
   }
   const std::string when = "with the sequences of " + join(lengths, "+") + " tokens called apart";

@@ -43,7 +43,8 @@ void cut_query(const Problem& whole, int64_t query, Case& part) {
 
 // Whether nothing depends on how far a key is from the first.
 bool keys_may_move(const Problem& whole) {
-  return whole.find("alibi_slopes") == nullptr && whole.find("block_mask") == nullptr;
+  return whole.find("alibi_slopes") == nullptr && whole.find("block_mask") == nullptr &&
+         !whole.mods.vary_along("Lk");
 }
 
 // One query as a decoder would send it: as the last token, or with just the keys that it sees.
@@ -57,6 +58,10 @@ std::vector<Problem> decode_steps(const Problem& whole, int64_t query) {
   };
   const int64_t position = query_position(whole, 0, query);
   std::vector<Problem> steps;
+  // By itself, a query has q_idx 0.
+  if (query > 0 && whole.mods.vary_along("Lq")) {
+    return steps;
+  }
   if (whole.params.flag("causal") && position >= 0 && position < whole.dim("Lk")) {
     steps.push_back(step({0, position + 1}, whole.given.with_word("align", "bottom_right")));
   }

@@ -6,6 +6,7 @@
 
 #include "core/weighting.h"
 #include "properties/diagnosis/hypotheses.h"
+#include "properties/variants/softmax_mods.h"
 #include "properties/variants/softmax_specialties.h"
 #include "properties/variants/suite.h"
 
@@ -41,7 +42,8 @@ std::vector<VisibleKey> visible_keys(const Problem& problem, const Shape& row) {
   std::vector<VisibleKey> visible;
   for (int64_t key = 0; key < scores[3]; ++key) {
     if (!hidden_by(problem, row, key)) {
-      const double dot = scale * std::inner_product(q.begin(), q.end(), &k[key * q.size()], 0.0);
+      const double raw = scale * std::inner_product(q.begin(), q.end(), &k[key * q.size()], 0.0);
+      const double dot = suites::after_score_mod(problem, row, key, raw);
       const auto distance = static_cast<double>(std::abs(position - key));
       visible.push_back(
           {key, (cap > 0 ? cap * std::tanh(dot / cap) : dot) + bias[key] - slope * distance});

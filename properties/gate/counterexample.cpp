@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/expressions/captured.h"
 #include "core/presentations/presentation.h"
 #include "core/stored/stored.h"
 #include "core/weighting.h"
@@ -16,7 +17,11 @@ constexpr double kMostWorkForAnswers = 2e9;
 
 uint64_t fingerprint(const Case& stored) {
   uint64_t hash = mix(mix(0, stored.params.describe()), stored.annotations.describe());
-  for (const auto& [name, tensor] : stored.inputs) {
+  TensorMap tensors = stored.inputs;
+  for (const auto& [name, captured] : stored.params.captured()) {
+    tensors[std::string(kCapturedPrefix) + name] = captured->tensor;
+  }
+  for (const auto& [name, tensor] : tensors) {
     const Tensor packed = tensor.contiguous();
     hash = mix(hash, name + to_string(tensor.shape()));
     hash = mix(hash,

@@ -94,6 +94,8 @@ class SizeFinder {
     const auto earlier = std::ranges::find_if(found_, same);
     if (earlier == found_.end()) {
       found_.push_back(named);
+      found_.back().under_mods =
+          limits_.params.is_set(kScoreMod) || limits_.params.is_set(kMaskMod);
     } else {
       earlier->required = earlier->required || named.required;
     }
@@ -138,8 +140,12 @@ std::vector<Recipe> recipes_for(const NamedSize& named, const Variant& variant, 
   const auto own = suite.probes_by_dim.find(named.dim);
   const Size longest = std::min(Size::large, suite.probes[0].largest);
   const std::vector<Probe> usual = {kRandom.up_to(longest), kRandom.up_to(Size::small)};
+  std::vector<Probe> probes = own == suite.probes_by_dim.end() ? usual : own->second;
+  if (named.under_mods && own != suite.probes_by_dim.end()) {
+    probes.insert(probes.begin(), kRandom.up_to(probes[0].largest).preferring(probes[0].preferred));
+  }
   std::vector<Recipe> recipes;
-  for (const Probe& probe : own == suite.probes_by_dim.end() ? usual : own->second) {
+  for (const Probe& probe : probes) {
     recipes.push_back(
         {.variant = variant.name,
          .property = gradients ? kGradients : kAgreement,

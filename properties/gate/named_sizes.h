@@ -12,6 +12,8 @@ struct NamedSize {
   int64_t size = 0;
   bool required = true;       // a run that does not judge it has no verdict
   std::string obstacle = {};  // why no case can have it, if so
+  // A mod may leave no weight to the keys that a probe is about, so random inputs come first.
+  bool under_mods = false;
 };
 
 // Each listed size, and for each end of a range the nearest size that the other limits allow.

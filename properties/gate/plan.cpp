@@ -11,6 +11,7 @@
 #include "properties/gate/coverage.h"
 #include "properties/gate/specialties.h"
 #include "properties/presentations/presentation_suite.h"
+#include "properties/variants/softmax_mods.h"
 #include "reports/coverage.h"
 
 namespace attncheck {
@@ -284,6 +285,7 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
       }
     }
     limits = options.model ? narrowed_to(*options.model, *variant, limits) : limits;
+    limits.dims = suites::within_mods(limits.dims, limits.params);
     limits = with_specialties(*variant, candidates, options.always, limits);
     const Limits forward = with_needs(*variant, candidates, options.always, limits);
     const auto is_needed = [&](const std::string& name) { return contains(options.always, name); };

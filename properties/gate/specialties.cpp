@@ -20,6 +20,9 @@ Limits asked_for_by(const Candidate& candidate, Limits limits) {
 Limits with_specialties(const Variant& variant, const std::vector<Candidate>& candidates,
                         const Names& always, Limits limits) {
   for (const Specialty& specialty : variant.specialties) {
+    if (specialty.is_users_own) {
+      continue;
+    }
     const std::string& name = specialty.name;
     const auto is_available = [&](const std::string& argument) {
       return limits.accepts(argument) || limits.params.is_set(argument);

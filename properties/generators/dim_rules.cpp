@@ -81,7 +81,7 @@ bool DimRules::own_rule_allows(const std::string& dim, int64_t size, const Dims&
 
 bool DimRules::allows(const std::string& dim, int64_t size, const Dims& settled) const {
   if (rules_.empty()) {
-    return true;
+    return size <= ceiling(dim);
   }
   Dims dims = settled;
   dims[dim] = size;
@@ -89,9 +89,14 @@ bool DimRules::allows(const std::string& dim, int64_t size, const Dims& settled)
 }
 
 bool DimRules::allows_all(const Dims& dims) const {
-  return std::ranges::all_of(rules_, [&](const auto& rule) {
-    return !dims.contains(rule.first) || own_rule_allows(rule.first, dims.at(rule.first), dims);
-  });
+  const auto is_passed = [&](const auto& limit) {
+    return dims.contains(limit.first) && dims.at(limit.first) > limit.second;
+  };
+  return std::ranges::none_of(ceilings_, is_passed) &&
+         std::ranges::all_of(rules_, [&](const auto& rule) {
+           return !dims.contains(rule.first) ||
+                  own_rule_allows(rule.first, dims.at(rule.first), dims);
+         });
 }
 
 bool DimRules::allows_case(const Problem& problem) const {
@@ -146,6 +151,14 @@ bool DimRules::ties(std::string_view dim, std::string_view other) const {
 int64_t DimRules::least(std::string_view dim) const {
   const auto rule = rules_.find(dim);
   return rule == rules_.end() ? 0 : std::ranges::min(rule->second, {}, &Term::least).least;
+}
+
+int64_t DimRules::ceiling(std::string_view dim) const {
+  int64_t most = INT64_MAX;
+  for (const auto& [other, size] : ceilings_) {
+    most = other == dim || ties(dim, other) ? std::min(most, size) : most;
+  }
+  return most;
 }
 
 DimRules DimRules::with_only(const std::string& dim, int64_t size) const {

@@ -52,6 +52,11 @@ class DimRules {
   // These rules, with `dim` at just that size.
   DimRules with_only(const std::string& dim, int64_t size) const;
 
+  // Beside its rule, a dimension may have a size that it never passes. That is no Bound.
+  void set_ceiling(const std::string& dim, int64_t size) { ceilings_[dim] = size; }
+  int64_t ceiling(std::string_view dim) const;
+  const Dims& ceilings() const { return ceilings_; }
+
  private:
   struct Term {
     int64_t least = 0;
@@ -67,6 +72,7 @@ class DimRules {
 
   Names items_;
   std::map<std::string, std::vector<Term>, std::less<>> rules_;
+  Dims ceilings_;
 };
 
 }  // namespace attncheck

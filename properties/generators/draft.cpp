@@ -217,6 +217,7 @@ bool Draft::allows(const std::string& dim, int64_t size) const {
 }
 
 int64_t Draft::settle(const std::string& name, int64_t wanted, int64_t least, const Fits& fits) {
+  wanted = std::min(wanted, limits_.dims.ceiling(name));
   const auto possible = [&](int64_t size) {
     return size >= least && (!fits || fits(size)) && allows(name, size);
   };
@@ -300,7 +301,8 @@ int64_t Draft::into_rule(const std::string& name, int64_t wanted) const {
     return wanted;
   }
   const int64_t least = limits_.dims.least(name);
-  int64_t moved = wanted;
+  const int64_t ceiling = limits_.dims.ceiling(name);
+  int64_t moved = wanted > ceiling ? ceiling - wanted % (ceiling / 2 + 1) : wanted;
   for (const DimRules::Bound& end : limits_.dims.bounds()) {
     if (end.dim != name || std::abs(end.inward) != 1) {
       continue;

@@ -79,7 +79,9 @@ std::optional<std::string> Limits::objection(const Problem& problem) const {
 Names features_of(const Problem& problem) {
   Names features;
   for (const std::string& name : changed_params(problem)) {
-    features.push_back(name + "=" + problem.given.text(name));
+    // An expression is long, and the same in all cases.
+    const bool is_mod = name == kScoreMod || name == kMaskMod;
+    features.push_back(is_mod ? name : name + "=" + problem.given.text(name));
   }
   for (const TensorSpec& spec : problem.input_specs) {
     if (spec.optional) {

@@ -8,6 +8,7 @@
 
 #include "core/presentations/page_pools.h"
 #include "properties/variants/packing.h"
+#include "properties/variants/softmax_mods.h"
 #include "properties/variants/softmax_specialties.h"
 #include "properties/variants/softmax_storage.h"
 #include "properties/variants/softmax_weighting.h"
@@ -153,6 +154,7 @@ Conventions softmax_conventions(const Problem& problem) {
   Conventions found;
   suites::add_storage_readings(problem, found);
   suites::add_weighting_readings(problem, found);
+  suites::add_mod_readings(problem, found);
   add_geometry(problem, found);
   add_head_mapping(problem, found);
   add_scores(problem, found);
@@ -190,6 +192,9 @@ std::optional<std::string> softmax_hidden_by(const Problem& problem, const Shape
   if (key >= reach.end) {
     return problem.params.flag("causal") ? "causal=true"
                                          : "window_right=" + problem.params.text("window_right");
+  }
+  if (auto mod = suites::hidden_by_mods(problem, row, key)) {
+    return mod;
   }
   if (holds("mask", 0)) {
     return "the mask";

@@ -100,7 +100,8 @@ void draw_lengths(Draft& draft, SoftmaxSizes& n) {
                         : draft.size() >= Size::very_large ? 1
                                                            : 0.55;
   if (draft.dim_rules().ties("Lq", "Lk") || !draft.chance("lengths differ", differ)) {
-    const double most = std::min({std::sqrt(room.pairs), room.queries, room.keys});
+    const auto most_queries = static_cast<double>(draft.dim_rules().ceiling("Lq"));
+    const double most = std::min({std::sqrt(room.pairs), room.queries, room.keys, most_queries});
     n.lk = draft.length("Lk", draft.size(), most);
     n.lq = draft.same_length("Lq", n.lk);
     return;

@@ -26,8 +26,11 @@ Extras shapes_across_chunks(const Limits& limits);
 // For a size of K that --dim names.
 std::vector<Probe> list_probes();
 
-// What leaves a key out of a query's selection, if anything does. `row` is a batch item, a head and
-// a query.
+// The packed sequence that a row belongs to, or else its batch item. `row` is a batch item, a head
+// and a query.
+int64_t sequence_of_row(const Problem& problem, const Shape& row);
+
+// What leaves a key out of a query's selection, if anything does.
 std::optional<std::string> unselected_by(const Problem& problem, const Shape& row, int64_t key);
 
 // The slope of that row, or 0.

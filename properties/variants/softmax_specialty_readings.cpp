@@ -12,15 +12,6 @@
 namespace attncheck::suites {
 namespace {
 
-int64_t sequence_of_row(const Problem& problem, const Shape& row) {
-  const Tensor* offsets = problem.find("cu_seqlens");
-  if (offsets == nullptr) {
-    return row[0];
-  }
-  const std::vector<double> starts = offsets->values();
-  return std::ranges::upper_bound(starts, static_cast<double>(row[2])) - starts.begin() - 1;
-}
-
 bool is_listed(const Tensor& indices, const Shape& row, int64_t key) {
   const Shape& strides = indices.strides();
   const int32_t* list =
@@ -160,6 +151,15 @@ void add_chunk_readings(const Problem& problem, int64_t chunk, Conventions& foun
 }
 
 }  // namespace
+
+int64_t sequence_of_row(const Problem& problem, const Shape& row) {
+  const Tensor* offsets = problem.find("cu_seqlens");
+  if (offsets == nullptr) {
+    return row[0];
+  }
+  const std::vector<double> starts = offsets->values();
+  return std::ranges::upper_bound(starts, static_cast<double>(row[2])) - starts.begin() - 1;
+}
 
 std::optional<std::string> unselected_by(const Problem& problem, const Shape& row, int64_t key) {
   const Tensor* indices = problem.find("indices");

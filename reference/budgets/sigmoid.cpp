@@ -77,7 +77,8 @@ class SigmoidPanel {
       variances_[at] =
           square(factor) * (variance + square(pair.weight) * relative + square(underflow));
       // Eager code stores q·k before it is scaled.
-      range.note(Role::score, std::max(std::abs(pair.raw) * g_.unscaled, pair.score));
+      range.note(Role::score,
+                 std::max(std::abs(products_.raw.values[at]) * g_.unscaled, pair.score));
     }
   }
 
@@ -122,7 +123,8 @@ class SigmoidPanel {
           std::ranges::any_of(head_.wild_k, seen) ||
           std::ranges::count(wild_q_, i, &WildValue::key) > 0) {
         is_tame = false;
-        std::fill_n(row, head_.v.columns, kAnyNumber);
+        // A step of score_mod may give NaN.
+        std::fill_n(row, head_.v.columns, g_.score_mod ? kUnjudged : kAnyNumber);
       }
       for (const WildValue& wild : head_.wild_v) {
         if (seen(wild)) {

@@ -56,7 +56,15 @@ class QueryPanel {
       input.first_visible[i] = static_cast<double>(rows_.first_visible(i));
       input.end_visible[i] = static_cast<double>(rows_.end_visible(i));
     }
-    if (rows_.has_offsets()) {
+    if (const auto& score_mod = problem_.mods.score) {
+      score_mod_.emplace(*score_mod, std::vector{score_mod->result}, StepRounding(model_));
+      input.modify = [this](int64_t first, int64_t count, const fast::ScoreTile& tile) {
+        for (int64_t i = 0; i < count_; ++i) {
+          modify_row(*score_mod_, i, {first, first + count}, tile);
+        }
+      };
+    }
+    if (rows_.has_offsets() || input.modify) {
       input.offsets = [this](int64_t first, int64_t count, double* panel) {
         fill_offsets(first, count, panel);
       };
@@ -79,8 +87,7 @@ class QueryPanel {
       write_out(sums, i);
       write_lse(sums, i);
       mark_wild(i);
-      // Eager code stores q·k before it is scaled.
-      range_.note(Role::score, sums.largest_score[i] * std::max(1.0, 1 / std::abs(scale_)));
+      note_raw_score(sums.largest_score[i]);
       range_.note(Role::score, sums.keys[i] > 0 ? std::abs(sums.top[i]) : 0);
     }
     const std::lock_guard lock(shared_.mutex);
@@ -117,6 +124,38 @@ class QueryPanel {
   void fill_factors(int64_t first, int64_t count, double* panel) const {
     for (int64_t at = 0; at < count * width_; ++at) {
       panel[at] = at % width_ < count_ ? dropout_.factor(at % width_, first + at / width_) : 0;
+    }
+  }
+
+  // Eager code stores q·k before it is scaled.
+  void note_raw_score(double size) {
+    range_.note(Role::score, size * std::max(1.0, 1 / std::abs(scale_)));
+  }
+
+  void modify_row(RunningError& score_mod, int64_t i, Range keys, const fast::ScoreTile& tile) {
+    const auto place = [&, first = keys.begin](int64_t j) { return (j - first) * width_ + i; };
+    while (keys.size() > 0 && !rows_.sees(i, keys.begin)) {
+      ++keys.begin;
+    }
+    raw_scores_.clear();
+    for (int64_t j = keys.begin; j < keys.end; ++j) {
+      const int64_t at = place(j);
+      raw_scores_.push_back({tile.scores[at], tile.errors[at], std::sqrt(tile.variances[at])});
+    }
+    score_mod.evaluate(rows_.position(i, keys.begin), raw_scores_);
+    for (int64_t j = keys.begin; j < keys.end; ++j) {
+      if (!rows_.sees(i, j)) {
+        continue;
+      }
+      const int64_t at = place(j);
+      note_raw_score(std::abs(tile.scores[at]));
+      const Rounded& result = score_mod.at(problem_.mods.score->result, j - keys.begin);
+      unbounded_rows_[i] = unbounded_rows_[i] || !result.is_bounded();
+      const bool counts = result.is_bounded() && result.value != -INFINITY;
+      tile.scores[at] = counts ? std::max(result.value, kLowestScore) : 0;
+      tile.errors[at] = counts ? result.error : 0;
+      tile.variances[at] = counts ? square(result.sigma) : 0;
+      tile.offsets[at] = counts ? tile.offsets[at] : -INFINITY;
     }
   }
 
@@ -304,6 +343,12 @@ class QueryPanel {
         out.budget[first + wild.channel] = kAnyNumber;
       }
     }
+    // A step of score_mod may overflow or leave its domain, and so give NaN.
+    if (unbounded_rows_[i]) {
+      shared_.read_wild = true;
+      std::fill_n(out.budget.begin() + first, head_.v.columns, kUnjudged);
+      shared_.form.allowances.outputs.at("lse").budget[first_row_ + i] = kUnjudged;
+    }
   }
 
   Shared& shared_;
@@ -322,6 +367,9 @@ class QueryPanel {
   std::vector<double> queries_;
   std::vector<double> largest_seen_ = rows_.largest_seen(head_.v);
   std::array<bool, kPanelWidth> wild_rows_ = {};
+  std::optional<RunningError> score_mod_;
+  std::vector<Rounded> raw_scores_;
+  std::array<bool, kPanelWidth> unbounded_rows_ = {};
   RangeWatch range_;
 };
 
@@ -356,7 +404,9 @@ void take_lse_without_sinks(Problem problem, const Precision& precision, ClosedF
 
 double softmax_work(const Problem& problem) {
   const double queries = count_of(problem, "q") / size_of(problem, "D");
-  const double per_key = size_of(problem, "D") + size_of(problem, "Dv") + kFunctionWork;
+  // About one step in four is a function, or as slow as one.
+  const double mod_work = problem.mods.score ? problem.mods.score->size() * kFunctionWork / 4 : 0;
+  const double per_key = size_of(problem, "D") + size_of(problem, "Dv") + kFunctionWork + mod_work;
   return queries * size_of(problem, "Lk") * per_key;
 }
 

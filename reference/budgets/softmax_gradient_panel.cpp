@@ -133,7 +133,9 @@ class GradientPanel {
       const double p = pair.weight;
       const double gap = products_.dp.values[at] - delta;
       const double ds = pair.slope * gap;
-      const double cap_slope = g_.softcap > 0 ? 1 - square(pair.capped / g_.softcap) : 1;
+      const double cap_slope = row.cap_slope(pair);
+      // Only a score_mod can be steeper than 1.
+      const double gain = std::max(std::abs(cap_slope), 1.0);
       const double relative = pair.score_variance + lse.variance + rounding_variance(g_.operand);
       const double factor = dropout_.factor(i, pair.key);
       p_.errors[at] = factor * pair.weight_error;
@@ -147,28 +149,30 @@ class GradientPanel {
           pair.slope * pair.dp_error + g_.operand * std::abs(ds);
       const double reach = rounding_error + p * of_delta.error + slope_error * std::abs(ds);
       const double own_error =
-          rounding_error + g_.underflow_gain * underflow_error(operand,
-                                                               std::abs(dt) / g_.underflow_gain,
-                                                               reach / g_.underflow_gain);
+          rounding_error +
+          g_.underflow_gain * underflow_error(operand, std::abs(dt) / gain / g_.underflow_gain,
+                                              reach / g_.underflow_gain);
       const double ds_error = own_error + p * of_delta.error;
       const double variance =
           dt * dt * (relative + rounding_variance(g_.operand)) +
           square(cap_slope * pair.slope) * pair.dp_variance +
           square(cap_slope * gap) * pair.slope_noise + rounding_variance(slope_error * ds) +
-          square(g_.underflow_gain * usual_underflow(operand, std::abs(dt) / g_.underflow_gain)) +
-          (g_.model.format(Role::intermediate).flushes ? square(usual_underflow(operand, p) * gap)
-                                                       : 0);
+          square(gain * g_.underflow_gain *
+                 usual_underflow(operand, std::abs(dt) / gain / g_.underflow_gain)) +
+          (g_.model.format(Role::intermediate).flushes
+               ? square(gain * usual_underflow(operand, p) * gap)
+               : 0);
       dt_.values[at] = dt;
       dt_.sizes[at] = std::abs(dt);
       by_delta_[at] = cap_slope * p;
-      errors_beside_delta_[at] = own_error + slope_error * (std::abs(ds) + ds_error);
+      errors_beside_delta_[at] = gain * own_error + slope_error * (std::abs(ds) + ds_error);
       variances_beside_delta_[at] = variance + dt * dt * over_keys;
-      dt_.errors[at] = errors_beside_delta_[at] + by_delta_[at] * of_delta.error;
+      dt_.errors[at] = errors_beside_delta_[at] + std::abs(by_delta_[at]) * of_delta.error;
       dt_.variances[at] =
           variance + dt * dt * over_queries + square(by_delta_[at]) * of_delta.variance;
       bias.add(rows_.place_in_bias(i, pair.key), ds, ds_error);
       slopes.add(0, -ds * rows_.distance(i, pair.key), ds_error * rows_.distance(i, pair.key));
-      range.note(Role::operand, std::abs(ds) * std::max(1.0, std::abs(g_.scale)));
+      range.note(Role::operand, gain * std::abs(ds) * std::max(1.0, std::abs(g_.scale)));
       range.note(Role::intermediate, std::max(std::abs(products_.dp.values[at]), std::abs(gap)));
     }
     if (rows_.sink != -INFINITY) {

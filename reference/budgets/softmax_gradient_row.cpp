@@ -33,11 +33,17 @@ GradientRow::GradientRow(const GradientModel& shared, const KeyHead& head, const
     : g_(shared), head_(head), rows_(rows), panel_(panel), i_(i) {
   for (int64_t j = rows_.first_visible(i); j < rows_.end_visible(i); ++j) {
     if (rows_.sees(i, j)) {
-      const double raw = panel_.raw.values[panel_.place(j, i)];
-      const double capped = g_.softcap > 0 ? g_.softcap * std::tanh(raw / g_.softcap) : raw;
-      pairs_.push_back({j, raw, capped, capped + rows_.offset(i, j)});
-      top_ = std::max(top_, pairs_.back().score);
+      pairs_.push_back({j, raw_score(j)});
     }
+  }
+  if (g_.score_mod && !pairs_.empty()) {
+    modify_pairs(*g_.score_mod);
+  }
+  for (Pair& pair : pairs_) {
+    const double raw = pair.raw.value;
+    pair.capped = g_.softcap > 0 ? g_.softcap * std::tanh(raw / g_.softcap) : raw;
+    pair.score = pair.capped + rows_.offset(i, pair.key);
+    top_ = std::max(top_, pair.score);
   }
   if (pairs_.empty()) {
     return;
@@ -61,19 +67,51 @@ GradientRow::GradientRow(const GradientModel& shared, const KeyHead& head, const
   log_total_ = std::log(total);
 }
 
-// The model is the one that ScoreErrors states.
+// The model here and below is the one that ScoreErrors states.
+Rounded GradientRow::raw_score(int64_t key) const {
+  const fast::ScoreErrors& e = g_.scores;
+  const int64_t at = panel_.place(key, i_);
+  const double r = std::abs(panel_.raw.values[at]);
+  const double squares = panel_.raw.squares[at];
+  const double error =
+      e.per_size * panel_.raw.sizes[at] + e.per_key_size * head_.key_sizes[key] + 3 * e.stored * r;
+  const double variance = e.per_square * squares + e.per_peak * std::max(squares, r * r) +
+                          2 * e.stored_variance * r * r;
+  return {panel_.raw.values[at], error, std::sqrt(variance)};
+}
+
+void GradientRow::modify_pairs(const Differentiated& score_mod) {
+  const int64_t first = pairs_.front().key;
+  std::vector<Rounded> raw(pairs_.back().key - first + 1);
+  for (const Pair& pair : pairs_) {
+    raw[pair.key - first] = pair.raw;
+  }
+  const int result = score_mod.expression.result;
+  RunningError steps(score_mod.expression, {result, score_mod.slope}, StepRounding(g_.model));
+  steps.evaluate(rows_.position(i_, first), raw);
+  for (Pair& pair : pairs_) {
+    pair.raw = steps.at(result, pair.key - first);
+    pair.mod_slope = steps.at(score_mod.slope, pair.key - first);
+  }
+  std::erase_if(pairs_, [](const Pair& pair) {
+    return pair.raw.is_bounded() && pair.raw.value == -INFINITY;
+  });
+  for (Pair& pair : pairs_) {
+    const bool has_slope = !is_wild(pair.mod_slope.value) && !is_wild(pair.mod_slope.error);
+    const bool is_bounded = pair.raw.is_bounded() && (has_slope || !g_.problem.has_gradients());
+    pair.raw.value = is_bounded ? std::max(pair.raw.value, kLowestScore) : NAN;
+  }
+}
+
 void GradientRow::set_score_error(Pair& pair) const {
   const fast::ScoreErrors& e = g_.scores;
-  const double r = std::abs(pair.raw);
+  const double r = std::abs(pair.raw.value);
   const double s = std::abs(pair.score);
   const double gap = std::abs(pair.score - top_);
-  const double squares = panel_.raw.squares[panel_.place(pair.key, i_)];
-  const double raw_error = e.per_size * panel_.raw.sizes[panel_.place(pair.key, i_)] +
-                           e.per_key_size * head_.key_sizes[pair.key] + 3 * e.stored * r;
+  const double raw_error = pair.raw.error;
   const double nearest = std::max(r - raw_error, 0.0);
   const double slope = g_.softcap > 0 ? std::min(4 * std::exp(-2 * nearest / g_.softcap), 1.0) : 1;
-  const double raw_variance = e.per_square * squares + e.per_peak * std::max(squares, r * r) +
-                              2 * e.stored_variance * r * r;
+  const double raw_variance = square(pair.raw.sigma);
   pair.score_error = slope * raw_error + e.exp + e.plain * (r + s + std::abs(top_) + rows_.base) +
                      e.stored * (s + std::abs(pair.score - pair.capped) + gap) +
                      e.tanh * std::abs(pair.capped);
@@ -181,9 +219,14 @@ Spread GradientRow::delta_spread(double delta, const Spread& lse) {
   return {spread.error + merges.error, spread.variance + merges.variance};
 }
 
+double GradientRow::cap_slope(const Pair& pair) const {
+  return (g_.softcap > 0 ? 1 - square(pair.capped / g_.softcap) : 1) * pair.mod_slope.value;
+}
+
 double GradientRow::cap_slope_error(const Pair& pair) const {
   const double own = g_.model.unit(Role::tanh) + g_.step + kFew * g_.model.a;
-  return g_.softcap > 0 ? 2 * own + pair.score_error / g_.softcap : 0;
+  const double of_cap = g_.softcap > 0 ? 2 * own + pair.score_error / g_.softcap : 0;
+  return of_cap * (std::abs(pair.mod_slope.value) + pair.mod_slope.error) + pair.mod_slope.error;
 }
 
 }  // namespace attncheck::reference

@@ -8,6 +8,7 @@
 
 #include "reference/budgets/dropout_model.h"
 #include "reference/budgets/softmax_model.h"
+#include "reference/mods/slope.h"
 
 namespace attncheck::reference {
 
@@ -22,6 +23,8 @@ struct GradientModel {
   const Problem& problem;
   ErrorModel model;
   fast::ScoreErrors scores;
+  std::optional<Differentiated> score_mod =
+      problem.mods.score ? std::optional(Differentiated(*problem.mods.score)) : std::nullopt;
   Format output = model.output();
   double scale = problem.params.real("scale");
   double softcap = problem.params.real("softcap");
@@ -40,9 +43,10 @@ struct GradientModel {
 // One query against one key that it sees.
 struct Pair {
   int64_t key;
-  double raw;
-  double capped;
-  double score;
+  Rounded raw;  // scale·q·k, after score_mod
+  Rounded mod_slope = {1};
+  double capped = 0;
+  double score = 0;  // NaN where score_mod has no bound
   double weight = 0;
   double score_error = 0;
   double score_variance = 0;
@@ -97,12 +101,16 @@ class GradientRow {
 
   // p·(exp(error) − 1), also where p underflows and the error is large.
   double weight_growth(double weight, double score, double error) const;
-  // Of 1 − tanh², which cancels where tanh saturates.
+  // Of the score by scale·q·k: through the softcap and score_mod.
+  double cap_slope(const Pair& pair) const;
+  // 1 − tanh² cancels where tanh saturates.
   double cap_slope_error(const Pair& pair) const;
   double sink_weight() const { return std::exp(rows_.sink - top_ - log_total_); }
   double sink_error() const { return rows_.sink_error(g_.model, top_); }
 
  private:
+  Rounded raw_score(int64_t key) const;
+  void modify_pairs(const Differentiated& score_mod);
   void set_score_error(Pair& pair) const;
   double dp_variance_per_square() const;
   double flushed_in_forward(const Pair& pair) const;

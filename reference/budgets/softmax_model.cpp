@@ -119,6 +119,9 @@ double weight_sum_error(const ErrorModel& model, double keys, double lse) {
 }
 
 bool weights_may_lean(const Problem& problem, const ErrorModel& model) {
+  if (problem.mods.score && rounds_coarsely(*problem.mods.score, model)) {
+    return true;
+  }
   const bool has_tanh = problem.params.real("softcap") > 0 || has_sigmoid_weights(problem.params);
   // A few codes stand for all values, so their roundings are the same few over and over.
   const auto repeats_roundings = [&](const char* input) {
@@ -139,7 +142,8 @@ QueryRows::QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h,
       b_(b),
       h_(h),
       first_(first),
-      keys_in_case_(problem.dim("Lk")) {
+      keys_in_case_(problem.dim("Lk")),
+      first_pair_(position_in_case(problem, b, h, first)) {
   const Params& params = problem.params;
   const Origin queries = problem.origin("Lq");
   const bool from_end = params.word("align") == "bottom_right";

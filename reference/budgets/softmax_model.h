@@ -6,6 +6,7 @@
 
 #include "reference/budgets/error_model.h"
 #include "reference/fast/softmax_sweep.h"
+#include "reference/mods/running_error.h"
 
 namespace attncheck::reference {
 
@@ -14,6 +15,9 @@ namespace attncheck::reference {
 inline bool is_wild(double value) {
   return !(std::abs(value) < 1e70);
 }
+
+// f64's most negative number, a usual mask, must not overflow in the sums of sizes.
+inline constexpr double kLowestScore = -1e300;
 
 struct WildValue {
   int64_t key;
@@ -76,6 +80,14 @@ class QueryRows {
     return static_cast<double>(std::abs(first_position_ + i - j));
   }
 
+  // As score_mod has it.
+  expressions::Position position(int64_t i, int64_t j) const {
+    expressions::Position pair = first_pair_;
+    pair[expressions::kQuery] += i;
+    pair[expressions::kKey] = j;
+    return pair;
+  }
+
   bool sees(int64_t i, int64_t j) const {
     const int64_t at = i * keys_in_case_ + j;
     return j >= first_visible_[i] && j < end_visible_[i] && (mask_.empty() || mask_[at] != 0) &&
@@ -89,8 +101,7 @@ class QueryRows {
 
   // bias − slope·distance
   double offset(int64_t i, int64_t j) const {
-    // f64's most negative number, a usual mask, must not overflow in the sums of sizes.
-    const double bias = bias_.empty() ? 0 : std::max(bias_[i * keys_in_case_ + j], -1e300);
+    const double bias = bias_.empty() ? 0 : std::max(bias_[i * keys_in_case_ + j], kLowestScore);
     return bias - slope_ * distance(i, j);
   }
 
@@ -112,6 +123,7 @@ class QueryRows {
   int64_t h_;
   int64_t first_;
   int64_t keys_in_case_;
+  expressions::Position first_pair_;
   int64_t first_position_ = 0;
   double slope_ = 0;
   std::vector<double> mask_;

@@ -115,6 +115,11 @@ class Sweep {
     q_sizes_ = squares_ + tile;
     q_squares_ = q_sizes_ + query_size;
     tile_sums_ = q_squares_ + query_size;
+    if (in_.modify) {
+      modified_ = scratch<double, ScoreTile>(3 * keys_ * width_);
+      raw_errors_ = modified_ + keys_ * width_;
+      raw_variances_ = raw_errors_ + keys_ * width_;
+    }
     for (int64_t i = 0; i < query_size; ++i) {
       q_[i] = in_.queries[i];
       // Raising a size keeps it a bound.
@@ -179,11 +184,43 @@ class Sweep {
         place);
   }
 
+  void size_tile(int64_t first, int64_t count) {
+    against_keys(either(in_.k.sizes, in_.k.narrow_sizes), first, count, q_sizes_, sizes_);
+    against_keys(either(in_.k.squares, in_.k.narrow_squares), first, count, q_squares_, squares_);
+  }
+
+  HWY_INLINE Vec error_of(const ScoreErrors& c, Vec r, int64_t at, int64_t key) const {
+    return all(c.per_size) * get(sizes_ + at) + all(c.per_key_size * in_.key_sizes[key]) +
+           all(3 * c.stored) * hn::Abs(r);
+  }
+
+  HWY_INLINE Vec variance_of(const ScoreErrors& c, Vec r, int64_t at) const {
+    const Vec q2 = get(squares_ + at);
+    return all(c.per_square) * q2 + all(c.per_peak) * hn::Max(q2, r * r) +
+           all(2 * c.stored_variance) * r * r;
+  }
+
+  void modify_tile(int64_t first, int64_t count) {
+    const int64_t start = first * width_;
+    const ScoreTile tile{scores_ + start, raw_errors_ + start, raw_variances_ + start, offsets_};
+    size_tile(first, count);
+    for (int64_t at = 0; at < count * width_; at += kLanes) {
+      const Vec r = get(tile.scores + at);
+      put(error_of(in_.errors, r, at, in_.first_key + first + at / width_), tile.errors + at);
+      put(variance_of(in_.errors, r, at), tile.variances + at);
+    }
+    in_.modify(in_.first_key + first, count, tile);
+    std::copy_n(tile.scores, count * width_, modified_ + start);
+  }
+
   void score_tile(int64_t first, int64_t count) {
     double* scores = scores_ + first * width_;
     against_keys(in_.k.values, first, count, q_, scores);
     if (in_.offsets) {
       in_.offsets(in_.first_key + first, count, offsets_);
+    }
+    if (in_.modify) {
+      modify_tile(first, count);
     }
     for (int64_t lane = 0; lane < width_; lane += kLanes) {
       const Vec first_visible = get(&in_.first_visible[lane]);
@@ -228,11 +265,14 @@ class Sweep {
   }
 
   void weigh_tile(int64_t first, int64_t count) {
-    if (!plain()) {
-      against_keys(in_.k.values, first, count, q_, raw_);
+    if (in_.modify) {
+      std::copy_n(modified_ + first * width_, count * width_, raw_);
+    } else {
+      if (!plain()) {
+        against_keys(in_.k.values, first, count, q_, raw_);
+      }
+      size_tile(first, count);
     }
-    against_keys(either(in_.k.sizes, in_.k.narrow_sizes), first, count, q_sizes_, sizes_);
-    against_keys(either(in_.k.squares, in_.k.narrow_squares), first, count, q_squares_, squares_);
     for (int64_t lane = 0; lane < width_; lane += kLanes) {
       weigh_lanes(first, count, lane);
     }
@@ -262,6 +302,7 @@ class Sweep {
   // Replaces the tiles raw_, sizes_ and squares_ by each key's weight, its error and its variance.
   void weigh_lanes(int64_t first, int64_t count, int64_t lane) {
     const ScoreErrors c = in_.errors;
+    const bool is_modified = modified_ != nullptr;
     const Vec top = hn::IfThenElseZero(get(&result_.keys[lane]) > all(0), get(&result_.top[lane]));
     const Vec row_size = hn::Abs(top) + all(in_.base);
     const Vec row_square = top * top + all(in_.base * in_.base);
@@ -284,9 +325,8 @@ class Sweep {
       const Vec t = capped(r, in_.softcap);
       const Vec p = get(terms_ + first * width_ + at) * inverse_total;
       const Vec gap = top - s;
-      const Vec raw_error = all(c.per_size) * get(sizes_ + at) +
-                            all(c.per_key_size * in_.key_sizes[key]) +
-                            all(3 * c.stored) * hn::Abs(r);
+      const Vec raw_error =
+          is_modified ? get(raw_errors_ + first * width_ + at) : error_of(c, r, at, key);
       const Vec slope = steepest_cap(r, raw_error, in_.softcap);
       const Vec delta = slope * raw_error + all(c.plain) * (hn::Abs(r) + hn::Abs(s) + row_size) +
                         all(c.tanh) * hn::Abs(t) + all(c.exp) +
@@ -299,9 +339,8 @@ class Sweep {
       }
       e = hn::IfThenElseZero(visible, hn::Min(e, all(1)));
 
-      const Vec q2 = get(squares_ + at);
-      const Vec raw_variance = all(c.per_square) * q2 + all(c.per_peak) * hn::Max(q2, r * r) +
-                               all(2 * c.stored_variance) * r * r;
+      const Vec raw_variance =
+          is_modified ? get(raw_variances_ + first * width_ + at) : variance_of(c, r, at);
       const Vec variance = hn::IfThenElseZero(
           p > all(1e-100),  // keeps p² and all that follows clear of subnormals and overflow
           slope * slope * raw_variance + all(c.exp_variance) +
@@ -336,7 +375,7 @@ class Sweep {
     put(flushed, &result_.flushed[lane]);
     put(mean_delta, &result_.mean_delta[lane]);
     put(mean_sigma, &result_.mean_sigma[lane]);
-    put(largest, &result_.largest_score[lane]);
+    put(is_modified ? all(0) : largest, &result_.largest_score[lane]);
   }
 
   const SweepInput& in_;
@@ -344,6 +383,9 @@ class Sweep {
   int64_t keys_;
   double* scores_;  // panels over all keys
   double* terms_;
+  double* modified_ = nullptr;  // the raw scores, if they are
+  double* raw_errors_ = nullptr;
+  double* raw_variances_ = nullptr;
   double* raw_;  // panels over one tile of keys
   Bound* weights_;
   Bound* sizes_;

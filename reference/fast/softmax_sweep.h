@@ -62,6 +62,14 @@ struct ScoreErrors {
   double exp_variance;
 };
 
+// Panels [count, width] over a tile of keys.
+struct ScoreTile {
+  double* scores;  // r
+  double* errors;  // E
+  double* variances;
+  double* offsets;
+};
+
 struct SweepInput {
   const Moments& k;
   const Moments& v;
@@ -74,6 +82,9 @@ struct SweepInput {
   PerQuery end_visible;
   // Fills a panel [count, width] with what is added to the scores: -inf hides. May be empty.
   std::function<void(int64_t first, int64_t count, double* panel)> offsets;
+  // Changes the raw scores with their errors, and may hide more keys. It needs `offsets`, and may
+  // be empty.
+  std::function<void(int64_t first, int64_t count, const ScoreTile& tile)> modify;
   double softcap;
   double sink;
   double base;
@@ -101,7 +112,7 @@ struct SweepResult {
   PerQuery flushed;        // Σ p over the weights that may become 0
   PerQuery mean_delta;     // Σ p·δ
   PerQuery mean_sigma;     // Σ p·(a score's standard deviation)
-  PerQuery largest_score;  // of |r|
+  PerQuery largest_score;  // of |r|, unless the scores are modified
   // Panels [Dv, width].
   hwy::AlignedFreeUniquePtr<double[]> out;    // Σ p·v
   hwy::AlignedFreeUniquePtr<double[]> sizes;  // Σ p·|v|

@@ -6,6 +6,7 @@
 
 #include "core/weighting.h"
 #include "reference/formulas/common.h"
+#include "reference/formulas/score_mod.h"
 #include "reference/formulas/weighting.h"
 #include "reference/selected_keys.h"
 
@@ -56,17 +57,27 @@ inline void hide_unselected(const Problem& problem, int64_t b, int64_t h, Range 
   }
 }
 
-// t = scale·q·k, then softcap·tanh(t/softcap)
+// scale·q·k
 template <class T>
-Matrix<T> capped_scores(const Arithmetic<T>& m, const Matrix<T>& q, const Matrix<T>& k,
-                        const T& scale, const T& softcap) {
-  Matrix<T> t = m.round(Role::score, project<T>(m, m.round(Role::query, q * scale), k));
+Matrix<T> raw_scores(const Arithmetic<T>& m, const Matrix<T>& q, const Matrix<T>& k,
+                     const T& scale) {
+  return m.round(Role::score, project<T>(m, m.round(Role::query, q * scale), k));
+}
+
+// softcap·tanh(t/softcap)
+template <class T>
+Matrix<T> with_softcap(const Arithmetic<T>& m, Matrix<T> t, const T& softcap) {
   if (softcap == 0) {
     return t;
   }
-  // Past 100, tanh is 1 to 86 digits, and Boost's would overflow.
-  const auto squash = [](const T& x) { return abs(x) > 100 ? T(x > 0 ? 1 : -1) : T(tanh(x)); };
+  const auto squash = [](const T& x) { return bounded_tanh(x); };
   return m.round(Role::score, m.round(Role::tanh, each(m.step(t / softcap), squash)) * softcap);
+}
+
+template <class T>
+Matrix<T> capped_scores(const Arithmetic<T>& m, const Matrix<T>& q, const Matrix<T>& k,
+                        const T& scale, const T& softcap) {
+  return with_softcap<T>(m, raw_scores(m, q, k, scale), softcap);
 }
 
 template <class T>
@@ -168,8 +179,11 @@ void softmax_head(const Arithmetic<T>& m, const Problem& problem, int64_t b, int
     const int64_t last = std::min(first + kQueryBlock, q.rows());
     Mask visible = visible_keys(rule, mask ? &*mask : nullptr, first, last);
     hide_unselected(problem, b, h, {first, last}, visible);
-    Matrix<T> s =
-        capped_scores<T>(m, q.middleRows(first, last - first), k, scale, params.real("softcap"));
+    Matrix<T> s = raw_scores<T>(m, q.middleRows(first, last - first), k, scale);
+    if (problem.mods.score) {
+      modify_scores(*problem.mods.score, position_in_case(problem, b, h, first), s, visible);
+    }
+    s = with_softcap<T>(m, std::move(s), params.real("softcap"));
     const Matrix<T> added =
         bias ? load<T>(bias->slice(0, first, last)) : Matrix<T>::Zero(s.rows(), s.cols());
     for (Index i = 0; i < s.rows(); ++i) {

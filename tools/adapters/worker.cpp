@@ -141,7 +141,7 @@ Json params_for_worker(const Problem& problem, const Declaration& declaration) {
     if (is_real && params.contains(spec.name) && params.at(spec.name).is_number()) {
       params[spec.name] = params.at(spec.name).get<double>();
     }
-    if (spec.only_judges && !params.contains(spec.name)) {
+    if (spec.only_judges && spec.kind != Kind::expression && !params.contains(spec.name)) {
       params[spec.name] = Json::parse(spec.default_value);
     }
   }

@@ -9,12 +9,14 @@
 #include "properties/diagnosis/diagnosis.h"
 #include "properties/diagnosis/pictures.h"
 #include "properties/gate/counterexample.h"
+#include "properties/variants/softmax_mods.h"
 #include "reports/tell.h"
 #include "selftest/selftest.h"
 #include "tools/adapters/user_kernel.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/implementations.h"
 #include "tools/cli/layout_advice.h"
+#include "tools/cli/loose_files.h"
 #include "tools/cli/session.h"
 
 namespace attncheck::cli {
@@ -24,7 +26,7 @@ GateOptions gate_options(const Options& options, Session& session) {
   GateOptions gate{.variants = options.variants,
                    .properties = options.properties,
                    .dims = DimRules::parse(options.dims),
-                   .params = Params::from_assignments(options.params),
+                   .params = fixed_params(options),
                    .layout = Layout::parse(options.layout).items(),
                    .seed = options.seed,
                    .cases = options.cases,
@@ -60,6 +62,17 @@ GateOptions gate_options(const Options& options, Session& session) {
   };
   gate.interrupted = Session::watch_interrupts();
   return gate;
+}
+
+void tell_ceilings(const GateOptions& gate) {
+  Names items;
+  const DimRules rules = suites::within_mods(gate.dims, gate.params);
+  for (const auto& [dim, size] : rules.ceilings()) {
+    items.push_back(fmt::format("{}={}", dim, size));
+  }
+  if (!items.empty()) {
+    tell("score_mod and mask_mod have values up to " + join(items, " ") + ", so no case is larger");
+  }
 }
 
 // Equivalence takes two. One implementation alone is compared with the plain loops.
@@ -114,6 +127,7 @@ int check_command(const Options& options) {
   if (gate.large) {
     tell(describe_large_memory());
   }
+  tell_ceilings(gate);
   Options selection = with_partner(options, contains(options.properties, kEquivalence));
   selection.cancelled = gate.interrupted;
   const std::vector<Candidate> candidates = select_candidates(selection, report);

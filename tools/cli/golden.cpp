@@ -5,6 +5,7 @@
 #include "golden/verify.h"
 #include "judge/judge.h"
 #include "properties/checks/properties.h"
+#include "properties/variants/softmax_mods.h"
 #include "reports/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/implementations.h"
@@ -19,11 +20,14 @@ namespace {
 golden::Selection golden_selection(const Options& options) {
   golden::Selection selection{.variants = options.variants,
                               .dims = DimRules::parse(options.dims),
-                              .params = Params::from_assignments(options.params),
+                              .params = fixed_params(options),
                               .always = listed_in(options.always)};
   const TypeRequests types = TypeRequests::parse(options.dtypes);
   selection.dtypes = types.storages;
   selection.types = types.by_name;
+  if (options.command == "golden generate") {
+    selection.dims = suites::within_mods(selection.dims, selection.params);
+  }
   return selection;
 }
 

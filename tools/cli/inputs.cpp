@@ -1,6 +1,7 @@
 #include "tools/cli/inputs.h"
 
 #include "core/error.h"
+#include "core/expressions/captured.h"
 #include "core/layout.h"
 #include "core/stored/requests.h"
 #include "properties/gate/schedule.h"
@@ -37,6 +38,7 @@ Case gather_case(const Options& options) {
   }
   add_loose_inputs(options, gathered);
   add_params(Params::from_assignments(options.params), "--param", gathered);
+  gathered.params = with_captured_files(gathered.params, options);
   return gathered;
 }
 
@@ -125,6 +127,7 @@ std::vector<Problem> load_problems(const Options& options) {
 }
 
 std::vector<Problem> problems_of(const Options& options, Case gathered) {
+  gathered.params = with_captured_from(gathered.params, gathered.inputs);
   gathered.inputs = under_own_names(gathered);
   const Layout layout = Layout::parse(options.layout);
   Names tensors;

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "core/error.h"
+#include "core/expressions/captured.h"
 #include "core/tensor_files.h"
 #include "reports/tell.h"
 #include "tools/cli/loose_names.h"
@@ -136,6 +137,13 @@ class LooseFile {
     }
   }
 
+  Tensor as_stored(const std::string& stored_name) const {
+    if (is_text(stored_name)) {
+      refuse("{}: '{}' is a string, not a tensor", path_, stored_name);
+    }
+    return stored_.loaders.at(stored_name)(Opaque::refuse);
+  }
+
   void load(const std::string& stored_name, const std::string& name, bool bf16,
             TensorMap& into) const {
     if (is_text(stored_name)) {
@@ -196,6 +204,10 @@ void add_whole_file(const Options& options, const std::string& path, const Loose
     return stored.starts_with(prefix) || stored.find_first_of("./") != std::string::npos;
   });
   for (const std::string& stored : file.names()) {
+    if (stored.starts_with(kCapturedPrefix)) {
+      gathered.inputs[stored] = file.as_stored(stored);
+      continue;
+    }
     const bool has_prefix = stored.starts_with(prefix);
     const std::string name = schema_name(stored.substr(has_prefix ? prefix.size() : 0));
     const bool wanted =
@@ -235,6 +247,34 @@ void add_loose_inputs(const Options& options, Case& gathered) {
     refuse("--prefix: no tensor of an --input file starts with '{}'. Found: {}", prefix,
            first_names(all_names));
   }
+}
+
+// These names are the user's own, so they stay as they are spelled.
+Params with_captured_files(const Params& params, const Options& options) {
+  Params result = params;
+  for (const std::string& text : options.captured) {
+    const std::string path = parse_file_argument(text).path;
+    const LooseFile file(path);
+    TensorMap tensors;
+    if (path != text || file.is_nameless()) {
+      const std::string name =
+          path != text ? text.substr(0, text.find('=')) : fs::path(path).stem().string();
+      tensors[name] = file.as_stored(contains(file.names(), name) ? name : file.pick(name));
+    } else {
+      for (const std::string& name : file.names()) {
+        tensors[name] = file.as_stored(name);
+      }
+    }
+    result = with_captured_tensors(result, tensors);
+  }
+  if (!options.captured.empty() && !params.is_set(kScoreMod) && !params.is_set(kMaskMod)) {
+    refuse("--captured needs --param score_mod=EXPRESSION or --param mask_mod=EXPRESSION");
+  }
+  return result;
+}
+
+Params fixed_params(const Options& options) {
+  return with_captured_files(Params::from_assignments(options.params), options);
 }
 
 LooseResult read_loose_result(const Options& options, const Problem& problem,

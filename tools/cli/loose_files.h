@@ -11,6 +11,12 @@ namespace attncheck::cli {
 // Adds the files' tensors and parameters. Refuses a tensor that the case has already.
 void add_loose_inputs(const Options& options, Case& gathered);
 
+// `params` with the tensors of --captured.
+Params with_captured_files(const Params& params, const Options& options);
+
+// Those of --param, with the same.
+Params fixed_params(const Options& options);
+
 struct LooseResult {
   std::string path;
   TensorMap outputs;

@@ -73,6 +73,8 @@ void add_option(CLI::App& app, Options& o, const std::string& name) {
               "strict, fused, eager or tf32, then ,RELAXATION or ,ROLE=TYPE");
        }},
       {"--param", [&] { list(o.params, "NAME=VALUE", "Fix a parameter: JSON or a bare word"); }},
+      {"--captured",
+       [&] { list(o.captured, "[NAME=]FILE", "Tensors that a score_mod or a mask_mod reads"); }},
       {"--dim", [&] { list(o.dims, "RULE", "Supported shapes: D=64,128  Lq=128n  Dv=D  B=1..4"); }},
       {"--without",
        [&] {
@@ -211,10 +213,11 @@ class Grammar {
 
   void add_gate_commands() {
     add("check", "The gate: generated cases and properties. Writes attncheck-report.json",
-        check_command, {"--impl",    "--variant", "--property", "--dtype",  "--precision",
-                        "--param",   "--dim",     "--without",  "--always", "--model",
-                        "--require", "--layout",  "--seed",     "--cases",  "--shard",
-                        "--threads", "--report",  "--failures", "--large",  "--untrusted"},
+        check_command,
+        {"--impl",  "--variant",   "--property", "--dtype",   "--precision", "--param",
+         "--dim",   "--without",   "--always",   "--model",   "--require",   "--layout",
+         "--seed",  "--cases",     "--shard",    "--threads", "--report",    "--failures",
+         "--large", "--untrusted", "--captured"},
         "attncheck check\n"
         "attncheck check --impl eigen --variant softmax --dtype bf16 --dim D=64,128\n"
         "attncheck check --variant hybrid --param linear_scope=all --property causality\n"
@@ -239,7 +242,8 @@ class Grammar {
     add("compare", "Judge implementations and saved results on one case, side by side",
         compare_command,
         {"--impl", "--output", "--variant", "--input", "--param", "--dtype", "--precision",
-         "--always", "--dim", "--layout", "--rows", "--heads", "--threads", "--report"},
+         "--always", "--dim", "--layout", "--rows", "--heads", "--threads", "--report",
+         "--captured"},
         "attncheck compare case.safetensors --impl loop --impl eigen --dtype bf16\n"
         "attncheck compare case.safetensors --output result.safetensors\n"
         "attncheck compare --variant softmax --param causal=true --input qkv.safetensors \\\n"
@@ -247,7 +251,7 @@ class Grammar {
         .add_option("case", options_.case_file, "The case file");
     CLI::App& run = add("run", "Compute a case's outputs", run_command,
                         {"--impl", "--variant", "--input", "--param", "--dtype", "--always",
-                         "--dim", "--layout", "--threads"},
+                         "--dim", "--layout", "--threads", "--captured"},
                         "attncheck run case.safetensors --impl reference -o expected.safetensors");
     run.add_option("case", options_.case_file, "The case file");
     run.add_option("-o,--output", options_.result_file, "The result: .safetensors, .npz or .npy")
@@ -261,7 +265,7 @@ class Grammar {
     add("golden generate", "Write small cases with their answers and budgets",
         golden_generate_command,
         {"--variant", "--dtype", "--precision", "--param", "--dim", "--always", "--require",
-         "--seed", "--threads"},
+         "--seed", "--threads", "--captured"},
         "attncheck golden generate vectors\n"
         "attncheck golden generate vectors --variant softmax --dtype bf16 --dim D=64 --dim Dv=D")
         .add_option("folder", options_.golden_folder, "Where the vectors and their manifest go")

@@ -23,6 +23,7 @@ struct Options {
   Names dtypes;
   std::string precision;
   Names params;
+  Names captured;
   Names dims;
   Names without;
   Names always;

@@ -73,7 +73,8 @@ void refuse_overwriting_inputs(const Options& options, const std::string& target
   if (!options.golden_folder.empty()) {
     sources.push_back(options.golden_folder + "/" + golden::kManifestName);
   }
-  for (const Names& more : {options.inputs, options.outputs, options.saved_reports}) {
+  for (const Names& more :
+       {options.inputs, options.captured, options.outputs, options.saved_reports}) {
     sources.insert(sources.end(), more.begin(), more.end());
   }
   for (const std::string& source : sources) {

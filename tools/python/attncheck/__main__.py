@@ -25,6 +25,7 @@ COMMANDS: dict[str, Command] = {
     "flashinfer-bench": Command(
         "attncheck._benchmarks.flashinfer", "Judge a FlashInfer-Bench solution"
     ),
+    "trace": Command("attncheck._trace_command", "Print a score_mod and a mask_mod as options"),
 }
 
 

@@ -22,6 +22,7 @@ from attncheck._arrays import (
     to_numpy,
 )
 from attncheck._gate import Selection
+from attncheck._mods import Functions, take_functions, trace
 from attncheck._options import CompareOptions, Impl, Params, RunOptions, to_words
 from attncheck._program import environment, find_program
 from attncheck._report import Report, make_report
@@ -46,11 +47,10 @@ def compare(
 
     The keywords are the options of `attncheck compare`. Bad input raises ValueError.
     """
-    words = to_words(options, CompareOptions.__annotations__)
-    given = _lend_inputs(inputs)
+    words, given, mods = _request(inputs, options, CompareOptions.__annotations__)
     results = None if outputs is None else _lend({"out": outputs} if is_array(outputs) else outputs)
     text, json_text = _in_background(
-        variant, params, impl, words, lambda job: job.compare(given, results)
+        variant, params, impl, words, mods, lambda job: job.compare(given, results)
     )
     return make_report(text, json_text)
 
@@ -66,11 +66,23 @@ def run(
 
     Bad input raises ValueError, and an implementation that fails raises RuntimeError.
     """
-    words = to_words(options, RunOptions.__annotations__)
-    given = _lend_inputs(inputs)
-    outputs = _in_background(variant, params, impl, words, lambda job: job.run(given))
+    words, given, mods = _request(inputs, options, RunOptions.__annotations__)
+    outputs = _in_background(variant, params, impl, words, mods, lambda job: job.run(given))
     model = next(inputs[name] for name in ("q", "x", "k") if name in inputs)
     return {name: _array_like(model, *output) for name, output in outputs.items()}
+
+
+def _request(
+    inputs: Mapping[str, Any], options: Mapping[str, Any], known: Iterable[str]
+) -> tuple[dict[str, list[str]], dict[str, tuple[Any, bool]], Functions]:
+    """The options' words and the tensors, with those of score_mod and mask_mod, and these two."""
+    options = dict(options)
+    mods = take_functions(options)
+    words = to_words(options, known)
+    given = _lend_inputs(inputs)
+    traced = trace(mods)
+    given |= _lend({f"captured.{name}": tensor for name, tensor in traced.captured.items()})
+    return words | {"param": traced.assignments()}, given, mods
 
 
 def _in_background(
@@ -78,13 +90,14 @@ def _in_background(
     params: Params | None,
     impl: Impl | Iterable[Impl],
     words: dict[str, list[str]],
+    mods: Functions,
     work: Callable[[Any], Result],
 ) -> Result:
     """Leaves this thread free for Ctrl-C, and for calls to a function."""
     program = find_program()
     native = importlib.import_module("attncheck._native")
-    selection = Selection(impl)
-    words |= to_words({"param": params}, ["param"])
+    selection = Selection(impl, mods)
+    words["param"] += to_words({"param": params}, ["param"]).get("param", [])
     words |= {"variant": [variant], "impl": selection.names}
     ours, theirs = socket.socketpair()
     ours.setblocking(True)

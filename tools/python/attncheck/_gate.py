@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 import socket
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attncheck._channel import Channel
+from attncheck._mods import Functions, bind, take_functions, trace
 from attncheck._options import CheckOptions, File, Impl, ReplayOptions, to_words
 from attncheck._own.header import read_record
 from attncheck._program import environment, find_program
@@ -58,7 +60,7 @@ def replay(
 class Selection:
     """Implementations by name. The first may be a function, which this process then serves."""
 
-    def __init__(self, impl: Impl | Iterable[Impl]) -> None:
+    def __init__(self, impl: Impl | Iterable[Impl], mods: Functions | None = None) -> None:
         chosen = [impl] if isinstance(impl, str) or callable(impl) else list(impl)
         self.names = [item for item in chosen if isinstance(item, str)]
         functions = [item for item in chosen if not isinstance(item, str)]
@@ -68,10 +70,12 @@ class Selection:
         self._replay_function = ""
         if self.function is not None:
             own_name = getattr(self.function, "__name__", type(self.function).__name__)
+            self.function, keywords = bind(self.function, mods or {})
             file = _defining_file(self.function, own_name)
             self.names.insert(0, f"py:{file}:{own_name}" if file else f"py:{own_name}")
             if not file:
                 self._replay_function = own_name if own_name.isidentifier() else "function"
+                self._replay_function += keywords
 
     def move_to_own_process(self) -> None:
         if self._replay_function:
@@ -107,9 +111,15 @@ def _run_command(
     options: Mapping[str, Any],
     known: Collection[str],
 ) -> Report:
+    options = dict(options)
+    mods = take_functions(options)
     words = to_words(options, known)
+    # A counterexample holds its expressions.
+    traced = trace(mods if command == ["check"] else {})
+    if traced.expressions:
+        words["param"] = words.get("param", []) + traced.assignments()
     flags = [f"--{flag}" for flag in FLAGS if words.pop(flag, None) and options[flag]]
-    selection = Selection(impl)
+    selection = Selection(impl, mods)
     variables = environment()
     if "--untrusted" in flags and selection.function is not None:
         selection.move_to_own_process()
@@ -124,10 +134,18 @@ def _run_command(
     pipe_name = f"/dev/fd/{write_end}"
     words = {"impl": selection.names, "report": [pipe_name]} | words
     with ThreadPoolExecutor(2) as readers, ours, os.fdopen(read_end, "rb") as pipe:
-        with theirs, os.fdopen(write_end, "wb"), os.fdopen(os.dup(2), "wb") as last_resort:
+        with (
+            theirs,
+            os.fdopen(write_end, "wb"),
+            os.fdopen(os.dup(2), "wb") as last_resort,
+            traced.captured_in_memory() if traced.captured else contextlib.nullcontext() as file,
+        ):
             passed = [theirs.fileno(), last_resort.fileno()]
             if selection.function is not None:
                 words["caller"] = [str(descriptor) for descriptor in passed]
+            if file is not None:
+                passed.append(file.fileno())
+                words.setdefault("captured", []).append(f"/dev/fd/{file.fileno()}")
             arguments = [
                 word for name in words for value in words[name] for word in (f"--{name}", value)
             ]

@@ -13,6 +13,7 @@ from attncheck._autograd import Detached, Tensors
 from attncheck._channel import Header, Parcel
 from attncheck._garbage import Garbage
 from attncheck._memory import CallMemory
+from attncheck._mods import NAMES as MODS
 from attncheck._stragglers import Stragglers
 
 
@@ -163,7 +164,13 @@ def _keyword_parameters(function: Callable[..., Any]) -> dict[str, inspect.Param
     for p in parameters:
         if p.kind is p.POSITIONAL_ONLY and p.default is p.empty:
             raise ValueError(f"its argument '{p.name}' cannot be passed by keyword")
-    return {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        if p.name in MODS and p.default is p.empty:
+            raise ValueError(
+                f"it needs '{p.name}', and only a call in Python can hand it a function. Pass the "
+                f"kernel itself and {p.name}=FUNCTION, or give the argument a default"
+            )
+    by_keyword = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    return {p.name: p for p in by_keyword if p.name not in MODS}
 
 
 def _updated_in_place(request: Header) -> list[str]:

@@ -17,6 +17,8 @@ class KernelOptions(TypedDict, total=False):
     timeout: float | None
     device: object
     arrays: str | None
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
 
 
 class ViewOptions(TypedDict, total=False):
@@ -54,6 +56,7 @@ class CheckOptions(RunOptions, ReplayOptions, total=False):
     require: OneOrMore | None
     param: Params | None
     params: Params | None
+    captured: File | Iterable[File] | None
     without: OneOrMore | None
     model: File | None
     gradients: bool

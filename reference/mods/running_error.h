@@ -1,0 +1,58 @@
+// A score_mod in f64, with how far a kernel's own result can be from it after each step.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "reference/budgets/error_model.h"
+#include "reference/mods/exact_steps.h"
+
+namespace attncheck::reference {
+
+struct Rounded {
+  double value = 0;
+  double error = 0;  // the largest. For a truth value, 1 if rounding may flip it
+  double sigma = 0;  // the error to expect
+
+  // Whether a score can be judged. One that is sure to be −∞ hides its key.
+  bool is_bounded() const { return error < INFINITY && value < kLargestScore; }
+
+  // Its products can be squared in f64.
+  static constexpr double kLargestScore = 1e70;
+};
+
+// What a contract allows the steps of an expression. By default, nothing.
+struct StepRounding {
+  double plain = 0;   // the relative error of plain arithmetic
+  double stored = 0;  // and of storing a score
+  double tanh = 0;
+  double tiny = 0;
+  double largest = INFINITY;
+
+  StepRounding() = default;
+  explicit StepRounding(const ErrorModel& model);
+};
+
+class RunningError {
+ public:
+  // Of the steps that `roots` need.
+  RunningError(const expressions::Expression& expression, const std::vector<int>& roots,
+               const StepRounding& rounding);
+
+  // One query against the keys from the position's own on.
+  void evaluate(const expressions::Position& first, std::span<const Rounded> scores);
+
+  const Rounded& at(int step, int64_t key) const { return values_.at(step, key); }
+
+ private:
+  const expressions::Expression& expression_;
+  std::vector<int> order_;
+  StepRounding rounding_;
+  ExactSteps exact_;
+  StepValues<Rounded> values_;
+};
+
+// Whether it has a step that is coarser than plain arithmetic, and may err to one side throughout.
+bool rounds_coarsely(const expressions::Expression& expression, const ErrorModel& model);
+
+}  // namespace attncheck::reference
