@@ -27,7 +27,6 @@ def check(dtype: str = "bf16", cases: int = 200) -> attncheck.Report:
         variant="softmax",
         dtype=dtype,
         params={"align": "top_left"},
-        always=["dropout_seed"],
         gradients=True,
         cases=cases,
     )

@@ -215,4 +215,4 @@ def test_golden_vectors(attncheck_cli, asked, fault):
 def test_pytorchs_sdpa_passes_forward_and_backward():
     report = runpy.run_path(str(EXAMPLE))["check"](cases=12)
     assert report.passed, report
-    assert "dropout_seed" in str(report)
+    assert len(re.findall("with: .*dropout_seed", str(report))) == 2, report
