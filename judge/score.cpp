@@ -13,9 +13,6 @@ namespace {
 
 using reference::Allowance;
 
-// A budget above this share of the row's size would let a result of the wrong size through.
-constexpr double kInformativeShare = 0.25;
-
 // With few independent rows the grade is noisy, and the limit rises to 9 for a single one.
 double grade_limit(double rows) {
   return std::max(kGradeLimit, 1 + 8 / std::sqrt(rows));

@@ -12,6 +12,9 @@
 
 namespace attncheck {
 
+// A budget above this share of the row's size would let a result of the wrong size through.
+inline constexpr double kInformativeShare = 0.25;
+
 // Both NaN, or equal. Zeros of either sign are equal.
 inline bool same_value(double a, double b) {
   return a == b || (std::isnan(a) && std::isnan(b));

@@ -1,6 +1,7 @@
 attncheck_library(properties
   SOURCES
     comparison.cpp
+    watcher.cpp
     checks/concealment.cpp
     checks/derived_cases.cpp
     checks/dropout.cpp

@@ -16,6 +16,7 @@ attncheck_library(reports
     table.cpp
     terminal.cpp
     text.cpp
+    watch.cpp
   PUBLIC attncheck_core)
 target_compile_definitions(attncheck_reports PRIVATE ATTNCHECK_VERSION="${PROJECT_VERSION}")
 # Nothing here is hot.

@@ -6,6 +6,7 @@
 #include <cctype>
 
 #include "reports/text.h"
+#include "reports/watch.h"
 
 namespace attncheck {
 namespace {
@@ -78,6 +79,9 @@ std::vector<Cell> cells_of(const Report& report) {
   }
   if (report.selftest) {
     add_selftest_cells(*report.selftest, cells);
+  }
+  if (report.watch) {
+    std::ranges::transform(report.watch->layers, std::back_inserter(cells), cell_of_layer);
   }
   return totals_by(cells, {&Cell::variant, &Cell::implementation, &Cell::dtype, &Cell::property});
 }
@@ -154,6 +158,14 @@ Provenance provenance_of(const Report& report) {
     }
     for (const ControlResult& control : report.selftest->controls) {
       add_once(provenance.contracts, control.contract);
+    }
+  }
+  if (report.watch) {
+    provenance.oracles = report.watch->oracles;
+    for (const WatchedLayer& layer : report.watch->layers) {
+      if (!layer.contract.empty()) {
+        add_once(provenance.contracts, layer.contract);
+      }
     }
   }
   if (report.golden) {

@@ -27,6 +27,7 @@ struct Section {
   std::vector<Names> table;  // the first row is the heading
   Names notes;
   std::vector<Incident> incidents;
+  std::vector<Picture> pictures;  // for the page alone
 };
 
 std::vector<Section> sections_of(const Report& report);

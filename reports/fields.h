@@ -280,6 +280,45 @@ void fields(auto& key, BenchSummary& bench) {
   key("results", bench.results);
 }
 
+void fields(auto& key, WatchedHead& head) {
+  key("worst_share", head.worst_share);
+  key("outcome", head.outcome);
+}
+
+void fields(auto& key, WatchedLayer& layer) {
+  key("module", layer.module);
+  key("implementation", layer.implementation);
+  key("dtype", layer.dtype);
+  key("contract", layer.contract);
+  key("counts", layer.counts);
+  key("most_queries", layer.most_queries);
+  key("most_keys", layer.most_keys);
+  key("worst_grade", layer.worst_grade);
+  key("heads", layer.heads);
+  key("doubt", layer.doubt);
+}
+
+void fields(auto& key, WrongCall& wrong) {
+  key("call", wrong.call);
+  key("module", wrong.module);
+  key("implementation", wrong.implementation);
+  key("dtype", wrong.dtype);
+  key("description", wrong.description);
+  key("heads", wrong.heads);
+  key("message", wrong.message);
+  key("diagnosis", wrong.diagnosis);
+  key("file", wrong.file);
+  key("replay", wrong.replay);
+  key("pictures", wrong.pictures);
+}
+
+void fields(auto& key, WatchSummary& watch) {
+  key("model", watch.model);
+  key("oracles", watch.oracles);
+  key("failures", watch.failures);
+  key("layers", watch.layers);
+}
+
 void fields(auto& key, Change& change) {
   key("worse", change.worse);
   key("subject", change.subject);
@@ -299,6 +338,7 @@ void sections(auto& key, Report& report) {
   key("selftest", report.selftest);
   key("golden", report.golden);
   key("bench", report.bench);
+  key("watch", report.watch);
   key("baseline", report.baseline);
 }
 

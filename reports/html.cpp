@@ -75,7 +75,8 @@ class Page {
  private:
   static std::string section_html(const Section& section) {
     return "<section>" + element("h2", section.title) + paragraphs(section.intro) +
-           table_html(section.table) + paragraphs(section.notes) + "</section>\n";
+           table_html(section.table) + paragraphs(section.notes) + pictures(section.pictures) +
+           "</section>\n";
   }
 
   std::string verdict() const {
@@ -142,7 +143,7 @@ class Page {
   }
 
   std::string grid() const {
-    if (cells_.empty() || report_.selftest) {
+    if (cells_.empty() || report_.selftest || report_.watch) {
       return "";
     }
     // With one property, the columns are free to show the types.
@@ -197,10 +198,10 @@ class Page {
         html, report_.gate ? "Cases, each by its worst element" : "Elements of out");
   }
 
-  static std::string pictures(const Incident& incident) {
+  static std::string pictures(const std::vector<Picture>& all) {
     std::string html;
     Names kinds;
-    for (const Picture& picture : incident.pictures) {
+    for (const Picture& picture : all) {
       html +=
           "<figure>" + element("figcaption", picture.title) + picture_svg(picture) + "</figure>\n";
       if (!contains(kinds, picture.kind)) {
@@ -223,7 +224,7 @@ class Page {
               element("b", label(name_of(incident.outcome)), " class=\"" + kind + "\"") +
               element("span", incident.title) + "</h3>\n" + paragraphs(incident.lines);
       html += incident.replay.empty() ? "" : element("pre", incident.replay, R"( class="replay")");
-      html += pictures(incident) + "</article>\n";
+      html += pictures(incident.pictures) + "</article>\n";
     }
     return html.empty()
                ? ""

@@ -346,6 +346,48 @@ struct BenchSummary {
   std::vector<BenchResult> results;
 };
 
+// What the calls showed of one head.
+struct WatchedHead {
+  double worst_share = 0;
+  Outcome outcome = Outcome::pass;  // fail or uninformative if it was so in any call
+};
+
+// `watch`: the calls that one module made to one back end, in one type and under one contract.
+struct WatchedLayer {
+  std::string module;  // empty for the model itself
+  std::string implementation;
+  std::string dtype;  // empty, as the contract is, if the calls were not interpreted
+  std::string contract;
+  std::map<Outcome, int64_t> counts;  // a call that was not interpreted is `skipped`
+  int64_t most_queries = 0;
+  int64_t most_keys = 0;
+  double worst_grade = 0;
+  std::vector<WatchedHead> heads;
+  std::optional<std::string> doubt;  // why the first call without a verdict has none
+};
+
+// The first call that a layer got wrong.
+struct WrongCall {
+  int64_t call = 0;
+  std::string module;
+  std::string implementation;
+  std::string dtype;
+  std::string description;     // its dimensions, parameters and optional tensors
+  std::vector<int64_t> heads;  // that fail by themselves
+  std::string message;
+  Names diagnosis;
+  std::optional<std::string> file;
+  std::optional<std::string> replay;
+  std::vector<Picture> pictures;
+};
+
+struct WatchSummary {
+  std::string model;
+  Names oracles;
+  std::vector<WatchedLayer> layers;  // in the order of their first calls
+  std::vector<WrongCall> failures;
+};
+
 // `report --baseline`
 struct Change {
   bool worse = true;
@@ -378,6 +420,7 @@ struct Report {
   std::string cpu;
   // The options that decide what is judged, by name. The shards of one run agree on them.
   std::map<std::string, Names> selection;
+  std::optional<WatchSummary> watch;
 };
 
 }  // namespace attncheck

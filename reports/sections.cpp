@@ -8,6 +8,7 @@
 #include "reports/digest.h"
 #include "reports/output_use.h"
 #include "reports/text.h"
+#include "reports/watch.h"
 
 namespace attncheck {
 namespace {
@@ -349,6 +350,9 @@ std::vector<Section> sections_of(const Report& report) {
   }
   if (report.selftest) {
     add_selftest_sections(*report.selftest, sections);
+  }
+  if (report.watch) {
+    sections.push_back(watch_section(*report.watch));
   }
   if (report.baseline) {
     sections.push_back(baseline_section(*report.baseline));

@@ -1,4 +1,4 @@
-// attncheck._native: compare and run on arrays that DLPack lends.
+// attncheck._native: compare, run and watch, on arrays that DLPack lends.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -16,6 +16,7 @@
 #include "tools/cli/inputs.h"
 #include "tools/cli/session.h"
 #include "tools/python/native_own.h"
+#include "tools/python/watch_job.h"
 
 namespace attncheck::cli {
 namespace {
@@ -193,6 +194,45 @@ class Job {
   std::atomic<bool> cancelled_ = false;
 };
 
+void start_watch(WatchJob* job, const Words& words, const std::string& model,
+                 const std::string& failures, const Names& arguments) {
+  Options options = options_in(words);
+  options.command = "watch";
+  options.arguments = arguments;
+  options.failures = failures;
+  new (job) WatchJob(options, model);
+}
+
+WatchSummary judge_watched(WatchJob& job, const CallSite& site, const Loans& inputs,
+                           const Loans& outputs, const std::string& params,
+                           const std::string& contract) {
+  const Case given{"softmax", Params::parse(params), borrow(inputs)};
+  const Tensor out = borrow(outputs).at("out");
+  const nb::gil_scoped_release unlocked;
+  return job.watcher().judge_call(site, validate(given), out, Contract::parse(contract));
+}
+
+std::string verdict_on(const WatchSummary& calls) {
+  Report report{.watch = calls};
+  decide_watch(report);
+  return name_of(report.verdict);
+}
+
+void define_watching(nb::module_& module) {
+  nb::class_<CallSite>(module, "CallSite").def(nb::init<std::string, std::string, Names>());
+  nb::class_<WatchSummary>(module, "WatchSummary").def("verdict", verdict_on);
+  nb::class_<WatchJob>(module, "WatchJob")
+      .def("__init__", start_watch)
+      .def("judge_call", judge_watched)
+      .def("list_call",
+           [](WatchJob& job, const CallSite& site, const std::string& reason) {
+             return job.watcher().list_call(site, reason);
+           })
+      .def("report_on", &WatchJob::report_on)
+      .def("report", &WatchJob::report)
+      .def("finish", &WatchJob::finish);
+}
+
 }  // namespace
 }  // namespace attncheck::cli
 
@@ -219,5 +259,6 @@ NB_MODULE(_native, module) {
   module.def("save_tensors", &attncheck::cli::save_tensors);
   module.def("load_tensor", &attncheck::cli::load_tensor);
   attncheck::cli::bind_own_variants(module);
+  attncheck::cli::define_watching(module);
 }
 // NOLINTEND(performance-unnecessary-value-param)

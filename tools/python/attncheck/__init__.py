@@ -8,5 +8,6 @@ from attncheck._cases import compare, run
 from attncheck._gate import check, replay
 from attncheck._kernel import Unsupported
 from attncheck._report import Report
+from attncheck._watch import watch
 
-__all__ = ["Report", "Unsupported", "check", "compare", "replay", "run"]
+__all__ = ["Report", "Unsupported", "check", "compare", "replay", "run", "watch"]

@@ -26,6 +26,7 @@ COMMANDS: dict[str, Command] = {
         "attncheck._benchmarks.flashinfer", "Judge a FlashInfer-Bench solution"
     ),
     "trace": Command("attncheck._trace_command", "Print a score_mod and a mask_mod as options"),
+    "watch": Command("attncheck._watch_command", "Judge every attention call of a model"),
 }
 
 

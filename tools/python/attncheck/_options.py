@@ -32,6 +32,11 @@ class JudgeOptions(KernelOptions, ViewOptions, total=False):
     precision: str | None
 
 
+class WatchOptions(ViewOptions, total=False):
+    precision: str | None
+    failures: File | None
+
+
 class ReplayOptions(JudgeOptions, total=False):
     untrusted: bool
     reference: Callable[..., Any] | None
