@@ -40,9 +40,11 @@ Variant with_stored_inputs(Variant variant) {
       variant.inputs.push_back(
           {name, axes, TensorRole::scale, {follows_layout, TensorTrait::on_request}});
     }
-    // vLLM's name.
-    std::ranges::find(variant.inputs, descale_of(input), &TensorSchema::name)->other_names = {
-        input + "_scale"};
+  }
+  // vLLM's names. Its q_scale is left out, since it passes that beside a 16-bit q and ignores it.
+  for (const std::string input : {"k", "v"}) {
+    const auto descale = std::ranges::find(variant.inputs, descale_of(input), &TensorSchema::name);
+    descale->other_names = {input + "_scale"};
   }
   const std::vector<ParamSpec> params = {
       {"descale", Kind::word, R"("tensor")", {"tensor", "head", "token", "block"}},

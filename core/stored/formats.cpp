@@ -102,7 +102,8 @@ double StoredFormat::fitted_block_scale(std::span<const double> values) const {
     return nearest_block_scale(extreme / grid->lowest);
   }
   // MXFP4 rounds its scale down, and puts the extreme in the binade of 4 and 6.
-  return nearest_block_scale(std::abs(extreme) / (type == DType::mxfp4 ? 4 : grid->largest));
+  const double top = type == DType::mxfp4 ? 4 : grid->largest;
+  return nearest_block_scale(static_cast<float>(std::abs(extreme) / top));
 }
 
 StoredRows StoredFormat::pack(const Codes& rows) const {

@@ -35,6 +35,19 @@ void require_codes(const Case& given, const std::string& name, const StoredForma
   }
 }
 
+// To the bit as ggml does it: in f32, with the reciprocal of a scale that is not yet rounded.
+void round_ggml_block(const StoredFormat& format, std::span<double> block) {
+  const auto extreme =
+      static_cast<float>(std::ranges::max(block, {}, [](double x) { return std::abs(x); }));
+  const float scale = format.type == DType::q8_0 ? std::abs(extreme) / 127 : extreme / -8;
+  const float reciprocal = scale == 0 ? 0 : 1 / scale;
+  for (double& value : block) {
+    const float scaled = static_cast<float>(value) * reciprocal;
+    value = format.nearest_code(format.type == DType::q8_0 ? std::round(scaled)
+                                                           : std::trunc(scaled + 8.5F) - 8);
+  }
+}
+
 // As a quantizer without a descale would.
 void quantize(Case& given, const std::string& name, const StoredFormat& format) {
   const Tensor tensor = given.inputs.at(name);
@@ -49,8 +62,12 @@ void quantize(Case& given, const std::string& name, const StoredFormat& format) 
   for (int64_t first = 0; first < std::ssize(values);) {
     const std::span block(&values[first], format.block > 0 ? format.block : channels);
     const double scale = format.block > 0 ? format.fitted_block_scale(block) : 1;
-    for (double& value : block) {
-      value = scale == 0 ? 0 : format.nearest_code(value / scale);
+    if (format.block > 0 && !format.scales_apart) {
+      round_ggml_block(format, block);
+    } else {
+      for (double& value : block) {
+        value = scale == 0 ? 0 : format.nearest_code(value / scale);
+      }
     }
     scales.push_back(scale);
     first += std::ssize(block);

@@ -246,11 +246,12 @@ void encode_input(const Problem& plain, const std::string& name, TensorMap& stor
 }
 
 // Only the axes that still have their dimension's size keep its name.
-void restate(TensorSpec& spec, const Tensor& tensor) {
+void restate(TensorSpec& spec, const Tensor& tensor, Problem& stored) {
   spec.axes.resize(tensor.rank());
   for (int axis = 0; axis < tensor.rank(); ++axis) {
     if (tensor.rank() != std::ssize(spec.shape) || tensor.dim(axis) != spec.shape[axis]) {
       spec.axes[axis] = fmt::format("axis {} of {}", axis, spec.name);
+      stored.dims[spec.axes[axis]] = tensor.dim(axis);
     }
   }
   spec.shape = tensor.shape();
@@ -348,7 +349,7 @@ Problem with_stored_inputs(Problem plain, const TensorMap& stored) {
         continue;
       }
       if (stored.contains(name)) {
-        restate(*spec, plain.inputs[name] = stored.at(name));
+        restate(*spec, plain.inputs[name] = stored.at(name), plain);
       } else {
         plain.input_specs.erase(spec);
         plain.inputs.erase(name);

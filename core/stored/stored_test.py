@@ -71,6 +71,14 @@ def test_ggml_blocks_are_read_as_gguf_reads_them(name, size, impl):
     np.testing.assert_array_equal(values_of(rows, impl, f"v={name}"), expected)
 
 
+@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+def test_floats_are_rounded_to_blocks_as_gguf_rounds_them(name):
+    rows = np.random.default_rng(0).normal(size=(500, 64)).astype(np.float32)
+    kind = gguf.GGMLQuantizationType[name.upper()]
+    expected = gguf.dequantize(gguf.quantize(rows, kind), kind)
+    np.testing.assert_array_equal(values_of(rows, "reference", f"v={name}"), expected)
+
+
 @pytest.fixture
 def dump():
     """A call on an e4m3 cache with a descale for each head, and its right output."""
@@ -114,6 +122,16 @@ def test_a_dump_passes_in_each_form_and_the_cost_of_quantizing_is_apart(dump, co
     assert compare(sequence_first, "--param descale=head --layout bshd")[0] == 0
     out = dump.pop("out")
     assert attncheck.compare("softmax", dump, out, {"descale": "head"}).passed
+
+
+def test_a_descale_may_be_a_python_number_or_stand_in_the_metadata(attncheck_cli):
+    ones = torch.ones(1, 1, 2, 4)
+    tensors = {"q": ones.bfloat16(), "k": ones, "v": ones.to(torch.float8_e4m3fn)}
+    out = (ones * 0.25).bfloat16()
+    assert attncheck.compare("softmax", tensors | {"v_scale": 0.25}, out).passed
+    save_file(tensors | {"out": out}, "dump.safetensors", {"v_scale": "0.25"})
+    files = ["--input", "dump.safetensors", "--output", "dump.safetensors"]
+    assert attncheck_cli("compare", "--variant", "softmax", *files).returncode == 0
 
 
 def test_a_dump_with_one_head_s_descale_2_percent_off_fails(dump, compare):

@@ -110,7 +110,14 @@ Counterexample load_counterexample(const std::filesystem::path& file) {
 }
 
 std::string describe_case(const Problem& problem) {
-  const Names features = features_of(as_read(problem));
+  Names features = features_of(as_read(problem));
+  for (const TensorSpec& spec : problem.input_specs) {
+    const DType type =
+        spec.role == TensorRole::activation ? problem.stored_type(spec.name) : problem.storage;
+    if (is_float(type) && type != problem.storage) {
+      features.push_back(fmt::format("({} in {})", spec.name, name_of(type)));
+    }
+  }
   return as_read(problem).describe_dims() + (features.empty() ? "" : " " + join(features, " "));
 }
 

@@ -271,8 +271,11 @@ class Explainer {
     }
     const Traits& traits = suspect_.implementation->traits();
     if (!traits.replay_function.empty()) {
+      const auto arrays = std::ranges::find(traits.replay_options, "--arrays");
+      const bool has_arrays = arrays != traits.replay_options.end();
       failure.replay =
-          fmt::format("attncheck.replay({:?}, {})", failure.file, traits.replay_function);
+          fmt::format("attncheck.replay({:?}, {}{})", failure.file, traits.replay_function,
+                      has_arrays ? fmt::format(", arrays={:?}", arrays[1]) : "");
       return;
     }
     failure.replay = "attncheck replay " + shell_word(failure.file);

@@ -72,6 +72,15 @@ class Scaler {
     }
   }
 
+  // A kernel may fold the keys' descale into its queries, where subnormal codes would overflow
+  // them.
+  void leave_room_for(const Tensor& queries) {
+    if (storing_.stays_in_f16 && range_ == CodeRange::subnormal && format_.grid != nullptr &&
+        largest_finite(queries.values()) * largest_finite(values_) > kLargestForF16 * top_code()) {
+      range_ = CodeRange::loose;
+    }
+  }
+
   // Returns the factor that its values have gained.
   double run(bool may_gain) {
     double gain = 1;
@@ -295,7 +304,11 @@ void add_scales(Case& drawn, const Storing& storing) {
       continue;
     }
     const bool may_gain = name == "v" || (name == "k" && queries_can_make_up);
-    const double gain = Scaler(drawn, name, storing).run(may_gain);
+    Scaler scaler(drawn, name, storing);
+    if (name == "k" && storing.inputs.at(name).has_descale) {
+      scaler.leave_room_for(drawn.inputs.at("q"));
+    }
+    const double gain = scaler.run(may_gain);
     if (name == "k" && gain != 1) {
       multiply(drawn.inputs.at("q"), 1 / gain);
     }

@@ -67,6 +67,9 @@ class StorageReadings {
         {"divided by, in place of multiplied by",
          mapped_values(descale, [](double x) { return 1 / x; })},
         {"applied twice", mapped_values(descale, [](double x) { return x * x; })}};
+    for (const DType narrow : {DType::bf16, DType::f16}) {
+      all.emplace_back("rounded to " + name_of(narrow), descale.cast(narrow).cast(descale.dtype()));
+    }
     const Names axes = descale.rank() == 2 ? Names{"sequence", "head"}
                                            : Names{"batch item", "head", "token", "block"};
     for (int axis = 0; axis < descale.rank() && descale.rank() > 1; ++axis) {

@@ -40,6 +40,8 @@ def test_a_kernel_that_names_the_types_gets_them_all(check):
         ("any_type", "--dtype f16 --dtype k=q8_0 --dtype v=q4_0 --dim Dv=32"),
         ("any_type", "--dtype f32 --dtype k=f16 --dtype v=bf16 --always v_descale"),
         ("all_fp8", "--dtype e5m2 --param descale=head"),
+        ("packed", "--dtype f32 --dtype k=int8 --param descale=head --always cu_seqlens"),
+        ("packed", "--dtype f16 --dtype k=q8_0 --param descale=head --always cu_seqlens"),
         ("latent", "--dtype f16"),
         ("latent", "--dtype bf16 --dtype k=e4m3 --param value_dim=8"),
     ],
@@ -70,6 +72,7 @@ def test_a_fault_is_named_and_replays(check, attncheck_cli, kernel, options, fau
         ("fp8-subnormals-flushed", "k=e4m3 v=e4m3", "with subnormal codes taken as 0"),
         ("fp4-halves-exchanged", "k=mxfp4 v=mxfp4", "with the two halves of each byte exchanged"),
         ("descale-of-first-sequence", "k=int8 v=int8", "taken from the first sequence for all"),
+        ("descale-in-bf16", "k=e4m3 v=e4m3", "rounded to bf16"),
         ("descale-divides", "v=e5m2", "divided by, in place of multiplied by"),
     ],
 )

@@ -70,6 +70,17 @@ Problem validate_loose(const Case& gathered) try {
       }
     }
   }
+  for (const TensorSchema& input : find_variant(gathered.variant).inputs) {
+    const auto is_given = [&](const std::string& name) {
+      return name == input.name || gathered.inputs.contains(name);
+    };
+    if (!input.replaced_by.empty() && !gathered.inputs.contains(input.name) &&
+        !gathered.params.is_set(input.replaced_by) && std::ranges::all_of(needed, is_given)) {
+      refuse("{}. A case of {} has {}, or --param {}=N in place of {}. Pass --input {}=FILE",
+             error.what(), gathered.variant, join(needed), input.replaced_by, input.name,
+             input.name);
+    }
+  }
   refuse("{}. A case of {} has {}. Name the tensors when saving them, or pass --input NAME=FILE",
          error.what(), gathered.variant, join(needed));
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdlib>
 #include <filesystem>
 
 #include "core/error.h"
@@ -104,6 +105,24 @@ class LooseFile {
     refuse("{}: {}", path_, error.what());
   }
 
+  // safetensors has no scalars, so users put a descale there too.
+  void add_descales_in_metadata(TensorMap& into) const {
+    for (const auto& [key, text] : stored_.metadata) {
+      const std::string name = schema_name(key);
+      if (!name.ends_with("_descale")) {
+        continue;
+      }
+      char* end = nullptr;
+      const double value = std::strtod(text.c_str(), &end);
+      if (text.empty() || *end != '\0') {
+        refuse("{}: expected a number for '{}' in its metadata, found '{}'", path_, key, text);
+      }
+      if (!into.emplace(name, Tensor::from_values(DType::f32, {1}, {{value}})).second) {
+        refuse("{}: tensor '{}' is given twice", path_, name);
+      }
+    }
+  }
+
   // NAME=FILE takes one tensor and nothing else.
   void warn_of_unread(const Variant& variant, const std::string& taken, const Names& given) const {
     const TensorFile header{.metadata = stored_.metadata};
@@ -198,6 +217,7 @@ void add_whole_file(const Options& options, const std::string& path, const Loose
   const Variant& variant = find_variant(gathered.variant);
   const std::string prefix = with_separator(options.prefix);
   add_params(file.params_in_metadata(variant), path + ":", gathered);
+  file.add_descales_in_metadata(gathered.inputs);
   // One dump may hold a call's inputs and its outputs.
   const bool holds_result = options.command == "run" || is_among(path, options.outputs);
   const bool is_checkpoint = std::ranges::any_of(file.names(), [&](const std::string& stored) {

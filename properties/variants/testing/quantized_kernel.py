@@ -3,6 +3,7 @@
 FAULT in the environment plants one. As a script it is a program for exec:.
 """
 
+import itertools
 import os
 import sys
 from typing import Any
@@ -74,6 +75,18 @@ def all_fp8(
     pairs = ((q, q_descale), (k, k_descale), (v, v_descale))
     queries, keys, values = (descaled(decode(x, None), entries, "head") for x, entries in pairs)
     return attend(queries, keys, values, scale, ml_dtypes.bfloat16)
+
+
+def packed(
+    q: Array, k: Array, v: Array, k_type: str, k_descale: Array, cu_seqlens: Array, scale: float
+) -> Array:
+    keys = decode(k, k_type)
+    out = np.zeros((*q.shape[:3], v.shape[3]), q.dtype)
+    for n, (first, end) in enumerate(itertools.pairwise(cu_seqlens)):
+        own = np.s_[:, :, first:end]
+        own_keys = descaled(keys[own], k_descale[n : n + 1], "head")
+        out[own] = attend(q[own], own_keys, v[own].astype(np.float32), scale, q.dtype)
+    return out
 
 
 def latent(q: Array, k: Array, value_dim: int, scale: float) -> Array:

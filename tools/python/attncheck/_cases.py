@@ -135,6 +135,8 @@ def _lend(arrays: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
 
 def _on_host(name: str, array: Any) -> tuple[Any, str]:
     """Something that DLPack can lend, and the type that its bits stand for, if another one."""
+    if isinstance(array, float) and name.endswith("scale"):
+        array = importlib.import_module("numpy").array(array)
     if not is_array(array):
         raise TypeError(f"'{name}' is a {type(array).__name__}, not an array")
     if is_torch(array):
