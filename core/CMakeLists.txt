@@ -37,6 +37,7 @@ attncheck_library(core
     schemas/key_selection.cpp
     schemas/mods.cpp
     schemas/packing.cpp
+    schemas/rope_scaling.cpp
     schemas/stored_inputs.cpp
     schemas/weighting.cpp
     stored/codes.cpp

@@ -264,8 +264,9 @@ void Binder::declare_gradients() {
   if (problem_.variant->is_exact || !offered(kGradOut)) {
     return;
   }
+  const Names constants = problem_.variant->inputs_that_are(TensorTrait::constant);
   for (const TensorSpec& spec : problem_.input_specs) {
-    if (is_float(spec.dtype) && !spec.constant) {
+    if (is_float(spec.dtype) && !spec.constant && !contains(constants, spec.name)) {
       TensorSpec& gradient = problem_.output_specs.emplace_back(spec);
       gradient.name = gradient_of(spec.name);
       gradient.optional = false;

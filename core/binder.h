@@ -13,6 +13,8 @@ class Binder {
   Binder(const Variant& variant, const Case& unchecked);
 
   const Params& params() const { return problem_.params; }
+  // As the case states them.
+  const Params& given() const { return problem_.given; }
   // Replaces the parameters by a copy in which a default has been worked out.
   void resolve(Params params) { problem_.params = std::move(params); }
   void modify(Mods mods) { problem_.mods = std::move(mods); }

@@ -42,7 +42,8 @@ class TableImplementation final : public Implementation {
 
 void require_asked_for(const Traits& traits, const Problem& problem) {
   for (const Specialty& specialty : problem.variant->specialties) {
-    const bool concerns_it = !specialty.is_of_storage || traits.takes_stored_types;
+    const bool concerns_it =
+        specialty.widens.empty() && (!specialty.is_of_storage || traits.takes_stored_types);
     if (concerns_it && specialty.is_in(problem) && !contains(traits.asks_for, specialty.name)) {
       throw Unsupported("it does not implement " + specialty.name);
     }

@@ -63,6 +63,7 @@ enum class TensorTrait {
   follows_layout,   // --layout bshd exchanges its heads and its sequence
   values,           // no attention weight depends on it
   bounded,          // the answer diverges if it grows or changes sign
+  constant,         // it has no gradient, though it is floating
   may_be_negative,  // of indices
   lists_keys,       // each row holds distinct keys. Kernels get it as int32
   // The output of the same name is what it holds after the call. A user's kernel may write that to

@@ -27,11 +27,15 @@ struct Specialty {
   std::string name;  // as --always and Traits::asks_for have it
   Names arguments;   // that a kernel has to take for it
   bool (*is_in)(const Problem&);
-  Names dims = {};  // that only such a case has
+  Names dims = {};  // that only such a case has, and tensors that only come along with it
   // It says how inputs are stored. Those have a batch to themselves and no gradients, and a
   // built-in kernel that takes no stored types gets their values.
   bool is_of_storage = false;
   bool is_users_own = false;  // only --param can state it, and the gate draws none
+  // A kernel that takes it, and none of these arguments, has nothing to go by in a case without it.
+  Names stands_in_for = {};
+  // It is only this tensor in f32 beside 16-bit ones, which every built-in kernel reads.
+  std::string widens = {};
 };
 
 struct Variant {

@@ -44,6 +44,7 @@ attncheck_library(properties
     gate/explain.cpp
     gate/gate.cpp
     gate/generate.cpp
+    gate/model_fit.cpp
     gate/named_sizes.cpp
     gate/optional_outputs.cpp
     gate/plan.cpp
@@ -63,14 +64,18 @@ attncheck_library(properties
     models/config.cpp
     models/known_models.cpp
     models/model.cpp
+    models/rope_layer.cpp
     presentations/paging.cpp
     presentations/paging_diagnosis.cpp
     presentations/paging_stray_reads.cpp
     presentations/presentation_suite.cpp
     variants/cache_append_diagnosis.cpp
+    variants/gated_delta_specialties.cpp
     variants/magnitudes.cpp
     variants/packing.cpp
     variants/parts.cpp
+    variants/rope_diagnosis.cpp
+    variants/rope_forms.cpp
     variants/softmax_diagnosis.cpp
     variants/softmax_mods.cpp
     variants/softmax_probes.cpp

@@ -11,6 +11,7 @@ attncheck_library(reference
     lattice.cpp
     perturber.cpp
     possible.cpp
+    rope_plan.cpp
     selected_keys.cpp
     sequences.cpp
     table.cpp

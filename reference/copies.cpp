@@ -42,17 +42,17 @@ bool has_free_channels(const Problem& problem) {
 }  // namespace
 
 Copies::Copies(Problem originals, int64_t batch, int64_t key_heads, uint64_t seed)
-    : originals_(std::move(originals)),
-      key_heads_(originals_.input_spec("k").axes[1]),
-      group_(originals_.input("q").dim(1) / originals_.dim(key_heads_)) {
+    : originals_(std::move(originals)), key_heads_(originals_.input_spec("k").axes[1]) {
   sources_["B"] = draw_sources(originals_.dim("B"), batch, mix(seed, "B"));
   const Shape heads = draw_sources(originals_.dim(key_heads_), key_heads, mix(seed, "heads"));
-  Shape readers;
-  for (int64_t head = 0; head < key_heads * group_; ++head) {
-    readers.push_back(heads[head / group_] * group_ + head % group_);
+  for (const Dimension& dim : originals_.variant->dims) {
+    if (dim.counts_heads() && originals_.dims.contains(dim.name)) {
+      const int64_t group = group_along(dim.name);
+      for (int64_t head = 0; head < key_heads * group; ++head) {
+        sources_[dim.name].push_back(heads[head / group] * group + head % group);
+      }
+    }
   }
-  sources_[key_heads_] = heads;
-  sources_[originals_.input_spec("q").axes[1]] = readers;
   const bool can_rotate = has_free_channels(originals_);
   std::map<std::pair<int64_t, int64_t>, int64_t> copies_so_far;
   for (const int64_t item : sources_.at("B")) {
@@ -60,6 +60,10 @@ Copies::Copies(Problem originals, int64_t batch, int64_t key_heads, uint64_t see
       turns_.push_back(can_rotate ? copies_so_far[{item, head}]++ : 0);
     }
   }
+}
+
+int64_t Copies::group_along(const std::string& heads) const {
+  return originals_.dims.at(heads) / originals_.dims.at(key_heads_);
 }
 
 const Shape* Copies::sources_along(const TensorSpec& spec, size_t axis) const {
@@ -81,7 +85,7 @@ Shape Copies::whole_shape(const TensorSpec& spec) const {
 // A tensor with channels starts with the axes of the batch, or of packed sequences, and the heads.
 int64_t Copies::turn_of(const TensorSpec& spec, const Shape& index) const {
   const int64_t item = spec.axes[0] == "B" ? index[0] : 0;
-  const int64_t head = spec.axes[1] == key_heads_ ? index[1] : index[1] / group_;
+  const int64_t head = index[1] / group_along(spec.axes[1]);
   return turns_[item * std::ssize(sources_.at(key_heads_)) + head];
 }
 

@@ -38,6 +38,8 @@ class Copies {
     bool negated;
   };
 
+  // How many of these heads each key head has.
+  int64_t group_along(const std::string& heads) const;
   const Shape* sources_along(const TensorSpec& spec, size_t axis) const;
   int64_t turn_of(const TensorSpec& spec, const Shape& index) const;
   void for_each_run(const TensorSpec& spec, const std::function<void(const Run&)>& visit) const;
@@ -46,7 +48,6 @@ class Copies {
 
   Problem originals_;
   std::string key_heads_;  // the dimension's name
-  int64_t group_;
   // By batch item and key head, how far its channels are rotated: one more for each further copy.
   Shape turns_;
   // By dimension, the original of each index.

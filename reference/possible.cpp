@@ -267,13 +267,14 @@ class MeanLimits : public RowLimits {
   }
 };
 
-// A rotation keeps a pair's length, however wrong its angle is.
+// A rotation keeps a pair's length, up to its attention factor, however wrong its angle is.
 class RotationLimits : public RowLimits {
  public:
   using RowLimits::RowLimits;
 
   std::optional<Impossible> check(const OutRow& row) override {
-    const double gain = 1 + 3 * model_.unit(Role::intermediate) + kFew * model_.a;
+    const double roundings = problem_.params.real("attention_factor") == 1 ? kFew : kFew + 1;
+    const double gain = 1 + 3 * model_.unit(Role::intermediate) + roundings * model_.a;
     const double underflow = model_.format(Role::intermediate).tiny;
     const auto size = [&](int64_t c) { return (gain + underflow) * row.magnitude[c] + underflow; };
     return larger_than(row, size, "the length of its pair");

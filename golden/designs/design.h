@@ -73,6 +73,9 @@ void store_inputs(Case& drawn, const Names& always, CodeRange range, Storing sto
 void draw_dropout_pattern(Sketch& sketch);
 Family with_weighting_designs(Family softmax);
 
+// Adds designs that a suite has only on request. The first also comes with gradients.
+void add_specialty(Family& family, const std::string& specialty, std::vector<Design> designs);
+
 // Repeats some of the family's designs with gradients.
 Family with_gradient_designs(Family family);
 

@@ -15,19 +15,25 @@ Pattern signs_of_length(double length) {
 void draw_gated_delta(Sketch& sketch) {
   sketch.settle("B", 1);
   const int64_t key_heads = sketch.settle("H", 1);
-  sketch.settle("Hq", key_heads, [&](int64_t heads) { return heads % key_heads == 0; });
+  const int64_t readers =
+      sketch.settle("Hq", key_heads, [&](int64_t heads) { return heads % key_heads == 0; });
+  sketch.settle("Hv", key_heads, [&](int64_t heads) {
+    return heads == key_heads || (heads > 0 && heads % readers == 0);
+  });
   sketch.settle("L", 6);
   sketch.settle("Dv", sketch.settle("D", 4));
   sketch.add("q", {"B", "Hq", "L", "D"});
   sketch.add("k", {"B", "H", "L", "D"}, signs_of_length(1));
-  sketch.add("v", {"B", "H", "L", "Dv"});
-  sketch.add_optional("log_decay", {"B", "H", "L"}, TensorRole::wide);
-  sketch.add_optional("beta", {"B", "H", "L"});
-  sketch.add_optional("state_s", {draw_sequences(sketch), "H", "D", "Dv"}, TensorRole::wide);
+  sketch.add("v", {"B", "Hv", "L", "Dv"});
+  sketch.add_optional("log_decay", {"B", "Hv", "L"}, TensorRole::wide);
+  sketch.add_optional(
+      "beta", {"B", "Hv", "L"},
+      sketch.specialty() == "wide_beta" ? TensorRole::wide : TensorRole::activation);
+  sketch.add_optional("state_s", {draw_sequences(sketch), "Hv", "D", "Dv"}, TensorRole::wide);
 }
 
 std::vector<Design> decay_designs(const Choice& beta, const Choice& state) {
-  const Names per_channel = {"B", "H", "L", "D"};
+  const Names per_channel = {"B", "Hv", "L", "D"};
   const Pattern loud_and_quiet = [](const Place& at) {
     return at.normal() * (at[-2] % 2 == 0 ? 32 : 0x1p-5);
   };
@@ -55,6 +61,47 @@ std::vector<Design> decay_designs(const Choice& beta, const Choice& state) {
        "decay factors or a state held in too few bits",
        "L=300",
        {{"log_decay", all(-0.0012)}, {"v", normal(1, 4)}}}};
+}
+
+void add_delta_specialties(Family& family, const Choice& decay, const Choice& beta,
+                           const Choice& state) {
+  const Choice keys = {"k", normal(3)};
+  const auto every_other = [](double factor) -> Pattern {
+    return [=](const Place& at) { return at.normal() * (at[-2] % 2 == 1 ? factor : 1); };
+  };
+  const auto on_both = [&](const Pattern& rows) {
+    return std::vector<Choice>{{"q", rows}, {"k", rows}, beta};
+  };
+  add_specialty(family, "qk_norm",
+                {{"qk-norm",
+                  "q or k left as it is, or q scaled first",
+                  "qk_norm=true H=2",
+                  {keys, decay, beta}},
+                 {"qk-norm-wide",
+                  "a length from the first channels only",
+                  "qk_norm=true D=128 Dv=4",
+                  {keys, beta}},
+                 {"qk-norm-zero-rows", "a division by a length of 0", "qk_norm=true",
+                  on_both(every_other(0))},
+                 {"qk-norm-quiet-rows", "another epsilon, or one outside the root", "qk_norm=true",
+                  on_both(every_other(0x1p-11))},
+                 {"qk-norm-loud-rows", "squares that overflow f16", "qk_norm=true",
+                  on_both(every_other(512))}});
+  add_specialty(family, "value_heads",
+                {{"value-heads",
+                  "the wrong key head for a value head, or gates by key head",
+                  "B=2 H=2 Hv=6",
+                  {decay, beta, state}},
+                 {"value-heads-packed",
+                  "the wrong state for a value head of a sequence",
+                  "L=8 N=3 H=2 Hv=4",
+                  {decay, beta, state, {"cu_seqlens", cycle({0, 3, 3, 8})}}}});
+  add_specialty(family, "wide_beta",
+                {{"wide-beta",
+                  "an f32 beta read in the type of q",
+                  "H=2",
+                  {decay, beta},
+                  {DType::f64, DType::f32}}});
 }
 
 }  // namespace
@@ -113,6 +160,7 @@ Family gated_delta_family() {
                            {"past-32", "a gradient that stops at the edge of a chunk"},
                            {"decay-per-channel", "grad.log_decay summed over channels"},
                            {"packed-states", "gradients that cross between sequences"}};
+  add_delta_specialties(family, decay, beta, state);
   family.values = "v";
   return family;
 }

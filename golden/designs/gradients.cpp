@@ -5,6 +5,15 @@
 
 namespace attncheck::golden {
 
+void add_specialty(Family& family, const std::string& specialty, std::vector<Design> designs) {
+  family.with_gradients.push_back(
+      {designs.front().name, "a backward pass that ignores " + specialty});
+  for (Design& design : designs) {
+    design.specialty = specialty;
+    family.designs.push_back(std::move(design));
+  }
+}
+
 Family with_gradient_designs(Family family) {
   for (const Repeat& repeat : family.with_gradients) {
     const auto forward = std::ranges::find(family.designs, repeat.design, &Design::name);

@@ -17,6 +17,8 @@ class Sketch {
   // With the variant's defaults filled in.
   const Params& params() const { return params_; }
 
+  const std::string& specialty() const { return design_.specialty; }
+
   // A parameter that follows from a size.
   void set(const std::string& param, int64_t value);
 

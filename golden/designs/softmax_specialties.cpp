@@ -139,12 +139,7 @@ Family with_specialty_designs(Family softmax) {
       {"batched_slopes", slope_designs()},
       {"lse_sinks", sink_designs()}};
   for (const auto& [specialty, designs] : groups) {
-    for (Design design : designs) {
-      design.specialty = specialty;
-      softmax.designs.push_back(design);
-    }
-    softmax.with_gradients.push_back(
-        {designs.front().name, std::string("a backward pass that ignores ") + specialty});
+    add_specialty(softmax, specialty, designs);
   }
   return softmax;
 }

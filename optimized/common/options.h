@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "core/params.h"
@@ -15,6 +16,7 @@ inline constexpr double kGuardThreshold = 1e-10;
 inline constexpr double kGuardEpsilon = 1e-20;
 inline constexpr double kHybridEpsilon = 1e-6;
 inline constexpr double kRmsEpsilon = 1e-6;
+inline constexpr double kL2NormEpsilon = 1e-6;
 inline constexpr double kLayerNormEpsilon = 1e-5;
 inline constexpr double kCancellationThreshold = 1e-3;
 inline constexpr double kLeakySlope = 0.01;
@@ -54,6 +56,10 @@ struct RopeOptions {
   bool interleaved = false;
 
   static RopeOptions from(const Params& params);
+
+  std::pair<int64_t, int64_t> channels_of(int64_t pair) const {
+    return interleaved ? std::pair(2 * pair, 2 * pair + 1) : std::pair(pair, pair + rotary_dim / 2);
+  }
 };
 
 struct HybridOptions {

@@ -1,4 +1,5 @@
 // The recurrence as it is defined, a token at a time.
+#include "optimized/common/delta_heads.h"
 #include "optimized/common/operands.h"
 #include "optimized/common/parallel.h"
 #include "optimized/loop/grid.h"
@@ -86,7 +87,7 @@ void run_gated_delta(const Problem& problem, const TensorMap& outputs) {
 }  // namespace
 
 Kernel gated_delta_kernel() {
-  return by_storage(run_gated_delta<float>, run_gated_delta<double>);
+  return on_plain_delta_heads(by_storage(run_gated_delta<float>, run_gated_delta<double>));
 }
 
 }  // namespace attncheck::loop

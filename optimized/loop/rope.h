@@ -15,8 +15,7 @@ void rotate(const RopeOptions& options, double position, T* x) {
     const double angle = (position + options.position_offset) * frequency;
     const auto cosine = static_cast<T>(std::cos(angle));
     const auto sine = static_cast<T>(std::sin(angle));
-    const int64_t first = options.interleaved ? 2 * pair : pair;
-    const int64_t second = first + (options.interleaved ? 1 : pairs);
+    const auto [first, second] = options.channels_of(pair);
     const T a = x[first];
     const T b = x[second];
     x[first] = a * cosine - b * sine;

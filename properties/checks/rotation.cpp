@@ -2,6 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
+#include "reference/rope_plan.h"
+
 namespace attncheck {
 namespace {
 
@@ -49,19 +53,43 @@ Case shifted_by(const Problem& problem, int64_t shift) {
   return shifted;
 }
 
+// x, with its rotated channels times the attention factor.
+Tensor lengthened(const Problem& problem) {
+  const Tensor x = problem.input("x").cast(DType::f64).clone();
+  const Tensor rotated = x.slice(-1, 0, problem.params.integer("rotary_dim"));
+  const double gain = problem.params.real("attention_factor");
+  std::vector<double> values = rotated.values();
+  std::ranges::transform(values, values.begin(), [&](double value) { return gain * value; });
+  rotated.assign(values);
+  return x;
+}
+
+// Those of longrope depend on the positions.
+bool have_same_frequencies(const Problem& a, const Problem& b) {
+  return std::ranges::equal(reference::frequencies_of(a), reference::frequencies_of(b), {},
+                            &reference::Frequency::value, &reference::Frequency::value);
+}
+
 }  // namespace
 
 Check rotation(Subject& subject) {
+  // Rounded tables are no exact rotation, and may have no rows for later positions.
+  if (subject.problem().find("cos") != nullptr) {
+    return {};
+  }
   const int64_t shift = 1 + subject.draw("shift", 1000);
   const auto shifted = Subject::derive(shifted_by(subject.problem(), shift));
   return [=](Trial& trial) {
     const Tensor& out = trial.outputs().at("out");
     const Products norms = row_products(out, trial.allowance(), 0);
-    const Products before = row_products(trial.problem().input("x"), trial.allowance(), 0);
+    const Products before = row_products(lengthened(trial.problem()), trial.allowance(), 0);
     trial.expect_near(
         "the squared norm of row ", norms.values, before.values,
         [&](int64_t i) { return norms.tolerances[i]; }, "after rotating");
 
+    if (!have_same_frequencies(trial.problem(), shifted->problem())) {
+      return;
+    }
     const std::string when = fmt::format("with every position {} later", shift);
     if (const auto got = trial.run(shifted->problem(), when)) {
       const Products first = row_products(out, trial.allowance(), 1);

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "properties/diagnosis/hypotheses.h"
+#include "properties/variants/suite.h"
 
 namespace attncheck {
 namespace {
@@ -88,9 +89,12 @@ class Fitter {
   void add_rope_base(const std::string& param, std::vector<Hypothesis>& all) const {
     const double base = roundest(param, refine(param, scan_bases(param)));
     if (explains(answer_with(param, base))) {
+      const std::string given = problem_.find("inv_freq") != nullptr
+                                    ? "the frequencies in inv_freq"
+                                    : fmt::format("{:.10g}", problem_.params.real(param));
       all.push_back({param,
-                     fmt::format("the output matches another RoPE base: {}={:.10g}, not {:.10g}",
-                                 param, base, problem_.params.real(param)),
+                     fmt::format("the output matches another RoPE base: {}={:.10g}, not {}", param,
+                                 base, given),
                      reading_with(param, base), focus_.outputs});
     }
   }
@@ -106,7 +110,8 @@ class Fitter {
   }
 
   Case reading_with(const std::string& param, double value) const {
-    Case reading = problem_.to_case();
+    const auto for_fits = suite_for(problem_.variant->name).for_fits;
+    Case reading = for_fits != nullptr ? for_fits(problem_) : problem_.to_case();
     reading.params = reading.params.with_real(param, value);
     return reading;
   }

@@ -182,6 +182,9 @@ Limits with_needs(const Variant& variant, const std::vector<Candidate>& candidat
     const Traits& traits = candidate.implementation->traits();
     for (const std::string& name : always) {
       const Specialty* specialty = variant.find_specialty(name);
+      if (specialty != nullptr && specialty->arguments.empty()) {
+        continue;
+      }
       const std::string& argument = specialty != nullptr ? specialty->arguments[0] : name;
       if (traits.arguments && !contains(*traits.arguments, argument) &&
           !limits.params.has(argument)) {

@@ -44,6 +44,11 @@ Limits with_specialties(const Variant& variant, const std::vector<Candidate>& ca
     if (lacking == specialty.arguments.end() &&
         (contains(always, name) || (!is_settled && std::ranges::any_of(candidates, asks)))) {
       limits.specialties.push_back(name);
+      if (!specialty.stands_in_for.empty() && !contains(always, name) &&
+          std::ranges::none_of(specialty.stands_in_for, is_available)) {
+        limits.always.push_back(name);
+        limits.needed.push_back(name);
+      }
     }
   }
   return limits;

@@ -81,6 +81,7 @@ class Draft {
   void choose(const std::string& param, const Names& usual, double probability);
   bool flag(const std::string& param, double probability);
   void set(const std::string& param, int64_t value);
+  void set(const Params& more) { case_.params = case_.params.merged(more); }
   bool accepts(std::string_view argument) const { return limits_.accepts(argument); }
   const Params& fixed() const { return fixed_; }
   bool is_fixed(std::string_view param) const { return fixed_.has(param); }

@@ -27,7 +27,8 @@ Names changed_params(const Problem& problem) {
 // A derived problem gets its subject's presentation when it is run, and with it those tensors.
 bool has_argument(const Problem& problem, const std::string& name, const Limits& limits) {
   if (const Specialty* specialty = problem.variant->find_specialty(name)) {
-    return specialty->is_in(problem);
+    const bool is_wide_anyway = problem.find(specialty->widens) && byte_size(problem.storage) > 2;
+    return specialty->is_in(problem) || is_wide_anyway;
   }
   const auto states_it = [&](const std::string& marker) {
     return contains(limits.needed, marker) &&

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "properties/generators/edges.h"
+#include "properties/models/rope_layer.h"
 
 namespace attncheck {
 namespace {
@@ -23,6 +24,7 @@ class Config {
     keys_ = merged(defaults_of(keys_.value("model_type", "")), keys_);
   }
 
+  const nlohmann::json& keys() const { return keys_; }
   std::string family() const { return keys_.value("model_type", ""); }
   bool has(const std::string& key) const { return keys_.contains(key) && !keys_.at(key).is_null(); }
 
@@ -42,9 +44,6 @@ class Config {
 
   bool flag(const std::string& key, bool fallback = false) const {
     return has(key) ? keys_.at(key).get<bool>() : fallback;
-  }
-  bool is(const std::string& key, const std::string& word) const {
-    return has(key) && keys_.at(key) == word;
   }
 
   double number(const std::string& key, double fallback) const {
@@ -271,11 +270,9 @@ std::vector<ModelLayer> latent_layers(const Config& config) {
           attention_layer(config, 1, {{"D", latent + rotated}, {"Dv", latent}}, scale)};
 }
 
-// Kernels get q and k repeated for each head of v.
-ModelLayer delta_layer(const Config& config) {
-  const int64_t heads = config.size({"linear_num_value_heads"});
+ModelLayer delta_layer(const Config& config, int64_t key_heads) {
   ModelLayer layer{"gated_delta",
-                   {{"Hq", {heads}}, {"H", {heads}}},
+                   {{"Hq", {key_heads}}, {"H", {key_heads}}},
                    {{"D", config.size({"linear_key_head_dim"})},
                     {"Dv", config.size({"linear_value_head_dim"})}}};
   set_tensor(layer, "beta", true);
@@ -284,26 +281,30 @@ ModelLayer delta_layer(const Config& config) {
   return layer;
 }
 
-// Nothing for scaled frequencies, which `rope` cannot state.
-std::optional<ModelLayer> rope_layer(const Config& config) {
-  const Config rope = rope_settings(config);
-  const double base = config.number("rope_theta", rope.number("rope_theta", 0));
-  const bool is_scaled = (rope.has("rope_type") && !rope.is("rope_type", "default")) ||
-                         (rope.has("type") && !rope.is("type", "default"));
-  if (base == 0 || is_scaled || config.has("kv_lora_rank")) {
-    return std::nullopt;
+// With q and k repeated for each head of v, and as the model has them.
+void add_delta_layers(const Config& config, Model& model) {
+  const int64_t value_heads = config.size({"linear_num_value_heads"});
+  const int64_t key_heads = config.find_size({"linear_num_key_heads"}).value_or(value_heads);
+  model.layers.emplace_back(delta_layer(config, value_heads)).without.emplace_back("value_heads");
+  if (key_heads < value_heads) {
+    ModelLayer& grouped = model.layers.emplace_back(delta_layer(config, key_heads));
+    grouped.heads["Hv"] = {value_heads};
+    grouped.specialty = "value_heads";
   }
-  const int64_t d = head_size(config);
-  const double share =
-      config.number("partial_rotary_factor", rope.number("partial_rotary_factor", 1));
-  ModelLayer layer{"rope", {{"H", {query_heads(config)}}}, {{"D", d}}};
-  if (key_heads(config) != query_heads(config)) {
-    layer.heads["H"].push_back(key_heads(config));
+}
+
+void add_rope_layer(const Config& config, Model& model) try {
+  // Latent attention rotates a part of each query, and one key that all heads share.
+  const bool is_latent = config.has("kv_lora_rank");
+  const int64_t d = is_latent ? config.size({"qk_rope_head_dim"}) : head_size(config);
+  Shape heads = {query_heads(config), is_latent ? 1 : key_heads(config)};
+  heads.resize(heads[0] == heads[1] ? 1 : 2);
+  if (auto layer = rope_layer(Params(config.keys()), heads, d)) {
+    layer->is_dispensable = layer->is_dispensable || is_latent;
+    model.layers.push_back(*layer);
   }
-  set_option(layer, "base", base == 10000 ? std::nullopt : std::optional(base), "10000");
-  const double rotated = std::floor(share * static_cast<double>(d));
-  set_option(layer, "rotary_dim", share < 1 ? std::optional(rotated) : std::nullopt, "null");
-  return layer;
+} catch (const InputError& error) {
+  model.unstated["rope"] = error.what();
 }
 
 ModelLayer norm_layer(const Config& config) {
@@ -327,11 +328,9 @@ Model read_model(const std::string& name, const Config& config) {
     model.layers = {attention_layer(config, key_heads(config), widths, own_scale(config))};
   }
   if (config.has("linear_num_value_heads")) {
-    model.layers.push_back(delta_layer(config));
+    add_delta_layers(config, model);
   }
-  if (const auto rope = rope_layer(config)) {
-    model.layers.push_back(*rope);
-  }
+  add_rope_layer(config, model);
   if (config.has("rms_norm_eps")) {
     model.layers.push_back(norm_layer(config));
   }

@@ -21,27 +21,39 @@ struct KnownModel {
 
 constexpr const char* kDeepSeekV3 =
     R"({"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "kv_lora_rank": 512,
-        "rope_scaling": {"type": "yarn", "factor": 40, "mscale_all_dim": 1}})";
+        "rope_theta": 10000,
+        "rope_scaling": {"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1,
+                         "original_max_position_embeddings": 4096}})";
+
+constexpr const char* kLlama31 =
+    R"({"rope_theta": 500000,
+        "rope_scaling": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1,
+                         "high_freq_factor": 4, "original_max_position_embeddings": 8192}})";
+
+constexpr const char* kGptOss =
+    R"({"model_type": "gpt_oss", "sliding_window": 128, "rope_theta": 150000,
+        "rope_scaling": {"rope_type": "yarn", "factor": 32, "truncate": false,
+                         "original_max_position_embeddings": 4096}})";
 
 constexpr KnownModel kKnownModels[] = {
     {"llama-3-8b", 32, 8, 128, 8192,
      R"({"rope_theta": 500000, "hidden_size": 4096, "rms_norm_eps": 1e-5})"},
     {"llama-3-70b", 64, 8, 128, 8192,
      R"({"rope_theta": 500000, "hidden_size": 8192, "rms_norm_eps": 1e-5})"},
-    {"llama-3.1-8b", 32, 8, 128, 131072},
-    {"llama-3.1-70b", 64, 8, 128, 131072},
+    {"llama-3.1-8b", 32, 8, 128, 131072, kLlama31},
+    {"llama-3.1-70b", 64, 8, 128, 131072, kLlama31},
     {"qwen2.5-7b", 28, 4, 128, 131072},
     {"qwen3-8b", 32, 8, 128, 131072},
     {"qwen3-32b", 64, 8, 128, 131072},
     {"qwen3-235b", 64, 4, 128, 131072},
     {"qwen3-next", 16, 2, 256, 262144,
      R"({"linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
-         "rope_theta": 10000000, "partial_rotary_factor": 0.25})"},
+         "linear_num_key_heads": 16, "rope_theta": 10000000, "partial_rotary_factor": 0.25})"},
     {"gemma-2-9b", 16, 8, 256, 8192, R"({"model_type": "gemma2"})"},
     {"gemma-2-27b", 32, 16, 128, 8192, R"({"model_type": "gemma2", "query_pre_attn_scalar": 144})"},
     {"gemma-3-27b", 32, 16, 128, 131072,
      R"({"sliding_window": 1024, "query_pre_attn_scalar": 168})"},
-    {"gpt-oss", 64, 8, 64, 131072, R"({"model_type": "gpt_oss", "sliding_window": 128})"},
+    {"gpt-oss", 64, 8, 64, 131072, kGptOss},
     {"deepseek-v3", 128, 128, 192, 131072, kDeepSeekV3},
     {"mistral-7b", 32, 8, 128, 32768, R"({"sliding_window": 4096})"},
     {"phi-3-mini", 32, 32, 96, 4096, R"({"sliding_window": 2047})"},

@@ -58,7 +58,7 @@ DimRules rules_with(const ModelLayer& layer, const DimRules& rules) {
 
 bool ModelLayer::has_shape(const Dims& dims) const {
   const auto has_count = [&](const auto& entry) {
-    return std::ranges::count(entry.second, dims.at(entry.first)) > 0;
+    return dims.contains(entry.first) && std::ranges::count(entry.second, dims.at(entry.first)) > 0;
   };
   const auto has_width = [&](const auto& entry) { return dims.at(entry.first) == entry.second; };
   return std::ranges::all_of(heads, has_count) && std::ranges::all_of(widths, has_width);
@@ -76,15 +76,22 @@ Names Model::variants() const {
 
 Limits narrowed_to(const Model& model, const Variant& variant, Limits limits) {
   const ModelLayer& layer = layer_within(model, variant, limits.dims);
+  const auto is_named = [&](const std::string& name) {
+    return limits.arguments && limits.accepts(name);
+  };
+  const auto reaches_kernel = [&](const std::string& name) {
+    const bool is_held = contains(layer.held, name) && std::ranges::any_of(layer.holders, is_named);
+    return limits.accepts(name) || (is_held && !contains(limits.without, name));
+  };
   for (const std::string& name : layer.needs) {
-    if (!limits.accepts(name) && !limits.params.has(name) && !contains(limits.without, name)) {
+    if (!reaches_kernel(name) && !limits.params.has(name) && !contains(limits.without, name)) {
       refuse("--model {0} uses {1}, which the kernel does not take. --without {1} checks the rest",
              model.name, name);
     }
   }
   limits.dims = rules_with(layer, limits.dims);
   for (const auto& [param, values] : layer.menus) {
-    if (limits.accepts(param) && !limits.params.has(param)) {
+    if (reaches_kernel(param) && !limits.params.has(param)) {
       limits.menus[param] = values;
     }
   }

@@ -20,6 +20,13 @@ struct ModelLayer {
   Names without = {};
   Names needs = {};   // a kernel that lacks one of these cannot run the model
   Names unread = {};  // keys of its config that may bear on it, and are not known
+  // A kernel that takes one of the tensors `holders` gets the parameters `held` within it.
+  Names holders = {};
+  Names held = {};
+  Names wishes = {};  // a kernel that lacks one of these is checked without it, after a warning
+  // Unless --variant names it, it is left out for kernels that cannot run it and can run another.
+  bool is_dispensable = false;
+  std::string specialty = {};  // it is the variant's form for a kernel that always has this
 
   bool has_shape(const Dims& dims) const;
 };
@@ -29,6 +36,8 @@ struct Model {
   int64_t context = 0;  // in tokens, or 0 if it has no limit
   // A variant may come in several forms. The first that fits --dim is taken.
   std::vector<ModelLayer> layers;
+
+  std::map<std::string, std::string> unstated = {};  // by variant, why it has no such layer
 
   Names variants() const;
 };

@@ -3,6 +3,8 @@
 #include <numbers>
 #include <numeric>
 
+#include "properties/gate/specialties.h"
+#include "properties/variants/gated_delta_specialties.h"
 #include "properties/variants/magnitudes.h"
 #include "properties/variants/packing.h"
 #include "properties/variants/parts.h"
@@ -21,6 +23,7 @@ struct DeltaSizes {
   int64_t b = 0;
   int64_t hq = 0;
   int64_t h = 0;
+  int64_t hv = 0;
   int64_t length = 0;
   int64_t d = 0;
   int64_t dv = 0;
@@ -150,7 +153,10 @@ Shape delta_head_sizes(const Draft& draft) {
 
 DeltaSizes draw_delta_sizes(Draft& draft, bool packed) {
   DeltaSizes n;
-  const Shape sizes = draft.channels_or(delta_head_sizes(draft));
+  // The tape takes seconds over a wide head, and the usual batch has those.
+  const bool stays_narrow = draft.has_gradients() && is_side_batch(draft.limits());
+  const Shape sizes =
+      stays_narrow ? Shape{1, 2, 3, 4, 7, 8} : draft.channels_or(delta_head_sizes(draft));
   n.d = draft.dim("D", sizes);
   n.dv = draw_value_size(draft, n.d, sizes, 0.4);
   const bool wide = std::max(n.d, n.dv) >= 32;
@@ -158,18 +164,23 @@ DeltaSizes draw_delta_sizes(Draft& draft, bool packed) {
   const bool needs_batch = packed || draft.recipe().property == "batch-invariance";
   n.b = wide && !needs_batch ? draft.dim("B", {1}) : draw_batch(draft, packed);
   const bool grouped = draft.fills<DeltaFills>().grouped;
-  n.h = draw_key_heads(draft, "H", grouped ? Shape{2, 3} : costly ? Shape{1} : Shape{1, 2});
+  const bool more_values = has_more_value_heads(draft);
+  const Shape few_heads = costly ? Shape{1} : more_values ? Shape{2} : Shape{1, 2};
+  n.h = draw_key_heads(draft, "H", grouped ? Shape{2, 3} : few_heads);
   const Shape readers = grouped ? Shape{2 * n.h, 3 * n.h} : Shape{n.h, n.h, n.h, 2 * n.h};
-  n.hq = draft.dim("Hq", readers, [&](int64_t heads) { return heads % n.h == 0; });
+  const bool is_named = draft.dim_rules().limits("Hv") && !draft.allows("Hv", n.h);
+  n.hq = draft.dim("Hq", more_values || is_named ? Shape{n.h} : readers,
+                   [&](int64_t heads) { return heads % n.h == 0; });
+  n.hv = draw_value_heads(draft, n.h, n.hq, more_values);
   const auto readers_in = [](const DeltaSizes& of) {
-    return static_cast<double>(std::max<int64_t>(of.b, 1) * of.hq);
+    return static_cast<double>(std::max<int64_t>(of.b, 1) * std::max(of.hq, of.hv));
   };
   const auto state = static_cast<double>(n.d * (n.d + n.dv));
   const double usual = 2 * kDeltaUpdates * draft.effort() / state / readers_in(n);
   const double tokens =
       most_tokens(draft, readers_in(n) * static_cast<double>(std::max(n.d, n.dv)));
   const Draft::Originals few = draft.originals(n.b, n.h);
-  n = {few.batch, n.hq / n.h * few.heads, few.heads, 0, n.d, n.dv};
+  n = {few.batch, n.hq / n.h * few.heads, few.heads, n.hv / n.h * few.heads, 0, n.d, n.dv};
   const double most = std::min(kMostDeltaUpdates / state / readers_in(n), tokens);
   const double room = draft.room(usual, most, draft.enlargement("D"));
   n.length = draft.length("L", draft.size(), std::max(room, kLeastDeltaRoom));
@@ -252,24 +263,30 @@ void draw_gated_delta(Draft& draft) {
   const DeltaSizes n = draw_delta_sizes(draft, packed);
   draft.add("q", {n.b, n.hq, n.length, n.d}, draft.fills<DeltaFills>().queries);
   add_delta_keys(draft, n);
+  const bool normalizes = draw_qk_norm(draft);
+  if (normalizes) {
+    vary_row_lengths(draft, /*by_token=*/!draft.fills<DeltaFills>().equal_betas);
+  }
   // A state sums the values of up to a few hundred tokens.
   const double size = value_size(draft, 64);
-  draft.add("v", {n.b, n.h, n.length, n.dv}, delta_values(draft, n, size));
+  draft.add("v", {n.b, n.hv, n.length, n.dv}, delta_values(draft, n, size));
   if (draft.uses("log_decay", 0.75)) {
     // Most kernels have one for each head, and must not lose the few cases at real shapes.
     const std::string& edge = name_of(Edge::channel_decay);
     const bool per_channel =
         !contains(draft.limits().without, edge) && draft.chance(edge, draft.is_real() ? 0 : 0.3);
     draft.add_wide("log_decay",
-                   per_channel ? Shape{n.b, n.h, n.length, n.d} : Shape{n.b, n.h, n.length},
+                   per_channel ? Shape{n.b, n.hv, n.length, n.d} : Shape{n.b, n.hv, n.length},
                    log_decays(draft, per_channel));
   }
-  if (draft.uses("beta", 0.75)) {
-    draft.add("beta", {n.b, n.h, n.length}, betas(draft, key_length(draft, n)));
+  if (const bool is_wide = has_wide_beta(draft); is_wide || draft.uses("beta", 0.75)) {
+    draft.add("beta", {n.b, n.hv, n.length},
+              is_wide ? accumulator_type(draft.dtype()) : draft.dtype(),
+              betas(draft, normalizes ? 1 : key_length(draft, n)));
   }
   const int64_t states = packed ? add_offsets(draft, {{"cu_seqlens", {"L"}, n.length}}) : n.b;
   if (draft.uses("state_s", 0.4)) {
-    draft.add_wide("state_s", {states, n.h, n.d, n.dv}, gaussian(size));
+    draft.add_wide("state_s", {states, n.hv, n.d, n.dv}, gaussian(size));
   }
 }
 
@@ -286,12 +303,16 @@ Conventions gated_delta_conventions(const Problem& problem) {
   Conventions found = {
       {"scale=1: it does not scale the queries", with_params(problem, {"scale=1"})},
       {"the default scale 1/√D: it ignores `scale`", with_params(problem, {"scale=null"})}};
+  const bool normalizes = problem.params.flag("qk_norm");
   Case unit = problem.to_case();
   for (const auto& [name, what] : {std::pair("k", "k"), std::pair("q", "q and k")}) {
     unit.inputs[name] =
         with_row_lengths(problem.input(name), problem.storage, [](int64_t) { return 1.0; });
-    found.push_back({std::string(what) + " scaled to unit length first", unit});
+    if (!normalizes) {
+      found.push_back({std::string(what) + " scaled to unit length first", unit});
+    }
   }
+  std::ranges::move(delta_specialty_readings(problem), std::back_inserter(found));
   if (problem.find("log_decay") != nullptr) {
     found.push_back(
         {"log_decay taken as a logarithm to base 2",
@@ -350,6 +371,8 @@ Suite gated_delta() {
                {kPrefill, {B(2), H(16), Hq(16), D(32), L(70)}, "strides"}},
           .real_shapes_with_gradients = {{kPrefill, {B(5), H(16), Hq(16), D(8), L(17)}},
                                          {kPrefill, {H(1), Hq(1), D(4), L(260)}}},
+          .specialty_shapes = delta_specialty_shapes(),
+          .specialty_shapes_with_gradients = delta_specialty_shapes_with_gradients(),
           .edges = edges,
           .probes_by_dim = {{"N", {kPacked.up_to(Size::large)}}},
           .conventions = gated_delta_conventions,

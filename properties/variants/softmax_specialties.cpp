@@ -11,6 +11,7 @@
 #include "properties/variants/probes.h"
 #include "properties/variants/softmax_probes.h"
 #include "properties/variants/softmax_weighting.h"
+#include "properties/variants/specialty_draws.h"
 
 namespace attncheck::suites {
 namespace prefer {
@@ -185,29 +186,6 @@ void choose_lse_sinks(Draft& draft, const SoftmaxSizes& n) {
 }
 
 }  // namespace
-
-double chance_of(const Draft& draft, std::string_view specialty) {
-  constexpr double kBesideAnother = 0.15;
-  const Names& drawn = draft.limits().specialties;
-  if (!contains(drawn, specialty)) {
-    return 0;
-  }
-  const auto is_settled = [&](const std::string& name) {
-    return contains(draft.limits().needed, name) || draft.prefers(name);
-  };
-  if (std::ranges::any_of(drawn, is_settled)) {
-    return draft.is_real() ? 0 : kBesideAnother;
-  }
-  return drawn[draft.seed_for("specialty") % drawn.size()] == specialty ? 1 : kBesideAnother;
-}
-
-void choose_if_in_play(Draft& draft, const std::string& param, const Names& usual,
-                       double probability) {
-  if (probability > 0 || draft.is_fixed(param) || draft.prefers(param) ||
-      contains(draft.limits().needed, param)) {
-    draft.choose(param, usual, probability);
-  }
-}
 
 void add_specialties(Draft& draft, const SoftmaxSizes& n) {
   if (draft.uses("indices", chance_of(draft, "indices"))) {

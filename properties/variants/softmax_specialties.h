@@ -9,13 +9,6 @@
 
 namespace attncheck::suites {
 
-// Each case has one of its batch's specialties, and now and then others.
-double chance_of(const Draft& draft, std::string_view specialty);
-
-// A case states a later parameter only where it has a part to play.
-void choose_if_in_play(Draft& draft, const std::string& param, const Names& usual,
-                       double probability);
-
 // Once the case has its lengths, its sinks and its slopes.
 void add_specialties(Draft& draft, const SoftmaxSizes& n);
 

@@ -7,6 +7,7 @@
 #include "properties/variants/probes.h"
 #include "properties/variants/softmax_probes.h"
 #include "properties/variants/softmax_specialties.h"
+#include "properties/variants/specialty_draws.h"
 
 namespace attncheck::suites {
 namespace prefer {

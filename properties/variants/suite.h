@@ -67,6 +67,8 @@ struct Suite {
   // The features of a case that change nothing in it.
   Names (*idle_features)(const Problem&) = nullptr;
 
+  // The case as a diagnosis fits its parameters, where a problem's own would hold each other fast.
+  Case (*for_fits)(const Problem&) = nullptr;
   Conventions (*conventions)(const Problem&) = nullptr;
   // Why a query's weight for a key is 0, if it is. Set where one-hot values read the weights out.
   std::optional<std::string> (*hidden_by)(const Problem&, const Shape& row, int64_t key) = nullptr;

@@ -37,6 +37,22 @@ struct Noise {
     per_step = model.a + model.unit(Role::state) + model.unit(Role::intermediate);
   }
 
+  // A row of q or k that was normalized is a computed operand. Its factor has the error of a sum of
+  // `width` squares, halved by the root, and of about two more steps. Squares that underflow count
+  // against the least sum of any row.
+  void add_normalization(const ErrorModel& model, int64_t width, double least_sum) {
+    const auto terms = static_cast<double>(width);
+    const double underflow = one_underflow(model.format(Role::intermediate)) / least_sum;
+    const double factor =
+        (summation_variance(terms + kFew, model.u) + terms * square(underflow)) / 4 +
+        2 * rounding_variance(model.unit(Role::intermediate));
+    const double normalized = rounding_variance(model.unit(Role::operand)) + factor;
+    operand += normalized;
+    summand += normalized;
+    // Two more operands lie in a row with the six.
+    lean *= square(8.0 / 6);
+  }
+
   double operand;
   double summand;
   double query;

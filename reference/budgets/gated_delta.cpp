@@ -5,6 +5,7 @@
 // input, and then they share one covariance, fed at each token by the noisiest of them.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "core/parallel.h"
@@ -33,8 +34,11 @@ class Head {
  public:
   Head(const Problem& problem, const ErrorModel& model, int64_t b, int64_t h)
       : problem_(problem), model_(model), noise_(problem, model), b_(b), h_(h) {
-    for (int64_t reader = readers_.begin; reader < readers_.end; ++reader) {
+    for (int64_t reader = heads_.queries.begin; reader < heads_.queries.end; ++reader) {
       queries_.push_back(finite_values("q", reader));
+    }
+    if (problem.params.flag("qk_norm")) {
+      normalize_queries_and_keys();
     }
     const Numbers initial = finite_values("state_s", h);
     std::ranges::copy(initial, state_.cells.begin());
@@ -47,8 +51,8 @@ class Head {
       key_.assign(k_.begin() + t * d_, k_.begin() + (t + 1) * d_);
       decay(t);
       absorb(t);
-      for (int64_t i = 0; i < readers_.size(); ++i) {
-        const int64_t row = (b_ * problem_.dim("Hq") + readers_.begin + i) * length_ + t;
+      for (int64_t i = 0; i < heads_.queries.size(); ++i) {
+        const int64_t row = (b_ * out_heads_ + heads_.first_out + i) * length_ + t;
         answer(&queries_[i][t * d_], t, row * dv_, allowances.outputs.at("out"));
       }
     }
@@ -66,6 +70,27 @@ class Head {
       value = std::isfinite(value) ? value : value < 0 ? -for_infinity : 0;
     }
     return values;
+  }
+
+  // Returns the least that a row was divided by, squared.
+  double normalize_rows(Numbers& rows) {
+    double least = INFINITY;
+    for (auto row = rows.begin(); row != rows.end(); row += d_) {
+      const double squares = std::inner_product(row, row + d_, row, 1 / kInverseNormEpsilon);
+      std::transform(row, row + d_, row, [&](double x) { return x / std::sqrt(squares); });
+      range.note(Role::accumulator, squares);
+      range.note(Role::intermediate, squares);
+      least = std::min(least, squares);
+    }
+    return least;
+  }
+
+  void normalize_queries_and_keys() {
+    double least = normalize_rows(k_);
+    for (Numbers& query : queries_) {
+      least = std::min(least, normalize_rows(query));
+    }
+    noise_.add_normalization(model_, d_, least);
   }
 
   void normalize_columns() {
@@ -243,7 +268,8 @@ class Head {
       const double shared =
           std::max(settled_.diagonal(c) + (corrects_ ? open_.diagonal(c) : 0), 0.0);
       for (int64_t e = 0; e < dv_; ++e) {
-        const int64_t position = ((b_ * problem_.dim("H") + h_) * d_ + c) * dv_ + e;
+        const int64_t position =
+            ((b_ * problem_.dim(state_heads(problem_)) + h_) * d_ + c) * dv_ + e;
         const double value = state_.row(c)[e];
         const double parts = std::max(square(value), square(written_.row(c)[e]));
         const double own = relative * parts + drift_variance(square(drift_.row(c)[e]));
@@ -269,10 +295,11 @@ class Head {
   int64_t dv_ = problem_.dim("Dv");
   double scale_ = problem_.params.real("scale");
   bool corrects_ = problem_.find("beta") != nullptr;
-  Range readers_ = query_heads_of(problem_, h_);
+  DeltaHeads heads_ = delta_heads_of(problem_, h_);
+  int64_t out_heads_ = problem_.output_spec("out").shape[1];
 
   std::vector<Numbers> queries_;
-  Numbers k_ = finite_values("k", h_);
+  Numbers k_ = finite_values("k", heads_.key);
   Numbers v_ = finite_values("v", h_);
   Numbers beta_ = finite_values("beta", h_);
   Numbers log_decay_ = finite_values("log_decay", h_, kStandInForInfinity);
@@ -304,7 +331,8 @@ class Head {
 double work(const Problem& problem) {
   const double gates = problem.find("log_decay") ? count_of(problem, "log_decay") : 0;
   const double passes = count_of(problem, "q") + 4 * count_of(problem, "k");
-  return passes * size_of(problem, "Dv") + gates * kFunctionWork;
+  const double states_per_key = size_of(problem, state_heads(problem)) / size_of(problem, "H");
+  return passes * states_per_key * size_of(problem, "Dv") + gates * kFunctionWork;
 }
 
 }  // namespace
@@ -312,7 +340,8 @@ double work(const Problem& problem) {
 
 ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision) {
   const ErrorModel model(problem, precision);
-  const int64_t heads = problem.dim("B") * problem.dim("H");
+  const int64_t per_item = problem.dim(state_heads(problem));
+  const int64_t heads = problem.dim("B") * per_item;
   Allowances allowances;
   for (const TensorSpec& spec : problem.output_specs) {
     Allowance& allowance = allowances.outputs[spec.name] = allowance_for(spec);
@@ -323,7 +352,7 @@ ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision
   }
   std::vector<RangeWatch> ranges(heads);
   parallel_for(heads, [&](int64_t i) {
-    delta::Head head(problem, model, i / problem.dim("H"), i % problem.dim("H"));
+    delta::Head head(problem, model, i / per_item, i % per_item);
     head.run(allowances);
     ranges[i] = head.range;
   });

@@ -5,7 +5,17 @@
 
 namespace attncheck::reference {
 
-// What one key head's state takes in, with a row per token.
+// x / √(Σx² + 10⁻⁶), row by row. Kernels store the result, and their backward pass reads it so.
+template <class T>
+Matrix<T> unit_rows(const Arithmetic<T>& m, const Matrix<T>& x) {
+  const T epsilon = one_over<T>(kInverseNormEpsilon);
+  const Matrix<T> squares = m.row_sums(m.step(x.cwiseProduct(x)));
+  const auto inverse_root = [&](const T& sum) { return T(1 / sqrt(sum + epsilon)); };
+  const Matrix<T> factors = m.round(Role::operand, each(squares, inverse_root));
+  return m.round(Role::operand, scale_rows(m.round(Role::operand, x), factors));
+}
+
+// What one state takes in, with a row per token.
 template <class T>
 struct DeltaTokens {
   Matrix<T> k;
@@ -57,21 +67,24 @@ void gated_delta_head(const Arithmetic<T>& m, const Problem& problem, int64_t b,
     const Matrix<T> values = load<T>(head_of(problem.input(name), b, h));
     return problem.input(name).rank() == 3 ? Matrix<T>(values.transpose()) : values;
   };
-  const DeltaTokens<T> tokens{*per_token("k"), *per_token("v"), per_token("log_decay"),
+  const auto directions = [&](const char* name, int64_t head) {
+    const Matrix<T> rows = load<T>(head_of(problem.input(name), b, head));
+    return problem.params.flag("qk_norm") ? unit_rows(m, rows) : rows;
+  };
+  const DeltaHeads heads = delta_heads_of(problem, h);
+  const DeltaTokens<T> tokens{directions("k", heads.key), *per_token("v"), per_token("log_decay"),
                               per_token("beta")};
   const T scale = problem.given.is_set("scale") ? T(problem.params.real("scale")) : 1 / sqrt(T(d));
-  const Range readers = query_heads_of(problem, h);
   std::vector<Matrix<T>> queries;
-  for (int64_t reader = readers.begin; reader < readers.end; ++reader) {
-    const Matrix<T> q = load<T>(head_of(problem.input("q"), b, reader));
-    queries.push_back(m.round(Role::query, q * scale));
+  for (int64_t reader = heads.queries.begin; reader < heads.queries.end; ++reader) {
+    queries.push_back(m.round(Role::query, directions("q", reader) * scale));
   }
 
   const Matrix<T> start = per_token("state_s").value_or(Matrix<T>::Zero(d, tokens.v.cols()));
   std::vector<Matrix<T>> outs(queries.size(), tokens.v);
   const Matrix<T> s = scan(m, tokens, queries, start, outs);
-  for (int64_t i = 0; i < readers.size(); ++i) {
-    store(outs[i], head_of(outputs.at("out"), b, readers.begin + i));
+  for (int64_t i = 0; i < heads.queries.size(); ++i) {
+    store(outs[i], head_of(outputs.at("out"), b, heads.first_out + i));
   }
   store(s, head_of(outputs.at("final_s"), b, h));
 }
@@ -79,7 +92,7 @@ void gated_delta_head(const Arithmetic<T>& m, const Problem& problem, int64_t b,
 template <class T, auto scan = scan_by_token<T>>
 void gated_delta(const Arithmetic<T>& m, const Problem& problem, const TensorMap& outputs) {
   for (int64_t b = 0; b < problem.dim("B"); ++b) {
-    for (int64_t h = 0; h < problem.dim("H"); ++h) {
+    for (int64_t h = 0; h < problem.dim(state_heads(problem)); ++h) {
       gated_delta_head<T, scan>(m, problem, b, h, outputs);
     }
   }

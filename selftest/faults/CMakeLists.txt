@@ -8,6 +8,7 @@ attncheck_library(faults
     catalogue.cpp
     controls.cpp
     core_table.cpp
+    delta_heads.cpp
     dropout_draws.cpp
     kernels.cpp
     lattice.cpp
@@ -23,6 +24,7 @@ attncheck_library(faults
     quirks.cpp
     real_shape_table.cpp
     real_value_table.cpp
+    rope_turns.cpp
     rowwise.cpp
     selection.cpp
     selection_faults.cpp

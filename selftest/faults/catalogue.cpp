@@ -41,10 +41,12 @@ ImplementationPtr implementation_of(const faults::Group& group, const faults::En
 
 FaultyKernel make_kernel(const faults::Group& group, const faults::Entry& entry) {
   const faults::Conditions& conditions = entry.conditions;
-  const Traits traits{.name = entry.name,
-                      .summary = entry.description,
-                      .variants = {group.variant},
-                      .contract = Contract::parse(conditions.contract)};
+  const Traits traits{
+      .name = entry.name,
+      .summary = entry.description,
+      .variants = {group.variant},
+      .contract = Contract::parse(conditions.contract),
+      .asks_for = group.specialties ? faults::specialties_of(group.variant) : Names()};
   return {.name = entry.name,
           .kind = group.kind,
           .description = entry.description,

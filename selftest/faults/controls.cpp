@@ -180,11 +180,53 @@ std::vector<ImplementationPtr> paged_controls() {
   };
 }
 
+ImplementationPtr specialist(const char* name, const char* summary, const char* contract,
+                             const char* variant, const faults::Quirks& quirks,
+                             bool differentiates = false) {
+  return faults::with_quirks({.name = name,
+                              .summary = summary,
+                              .variants = {variant},
+                              .contract = Contract::parse(contract),
+                              .keeps_promises = true,
+                              .asks_for = faults::specialties_of(variant)},
+                             quirks, differentiates);
+}
+
+std::vector<ImplementationPtr> rope_and_delta_specialists() {
+  return {
+      specialist("scaled-rope-f32", "frequencies are scaled in f32, as transformers does", "strict",
+                 "rope", {.f32_angles = true}),
+      specialist("scaled-rope-eager", "the same, with tables and results in the storage type",
+                 "eager", "rope", {.rounds_intermediates = true, .f32_angles = true}),
+      specialist("scaled-rope-backward", "gradients through frequencies that are scaled in f32",
+                 "strict", "rope", {.f32_angles = true}, kDifferentiates),
+      specialist("normalizing-chunks",
+                 "q and k are normalized in f32 and stored, and operands rounded", "strict",
+                 "gated_delta", {.rounds_operands = true}),
+      specialist("normalizing-fused",
+                 "the same in chunks of 128, with every rounding of the fused contract", "fused",
+                 "gated_delta",
+                 {.tile_keys = 128,
+                  .rounds_operands = true,
+                  .rounds_query = true,
+                  .rounds_summands = true}),
+      specialist("normalizing-eager", "each step of the norm and of the recurrence is rounded",
+                 "eager", "gated_delta",
+                 {.tile_keys = 1, .rounds_operands = true, .rounds_intermediates = true}),
+      specialist("normalizing-tf32",
+                 "normalized rows and other f32 operands are cut to 10 fraction bits", "tf32",
+                 "gated_delta", {.rounds_operands = true, .tf32 = true}),
+      specialist("normalizing-backward",
+                 "the norm's gradient comes from the rows as they were stored", "strict",
+                 "gated_delta", {.rounds_operands = true}, kDifferentiates),
+  };
+}
+
 std::vector<ImplementationPtr> make_controls() {
   std::vector<ImplementationPtr> all;
-  for (const auto group :
-       {forward_controls, hardware_controls, backward_controls, paged_controls,
-        faults::selection_controls, faults::stored_controls, faults::weighting_controls}) {
+  for (const auto group : {forward_controls, rope_and_delta_specialists, hardware_controls,
+                           backward_controls, paged_controls, faults::selection_controls,
+                           faults::stored_controls, faults::weighting_controls}) {
     std::ranges::move(group(), std::back_inserter(all));
   }
   return all;

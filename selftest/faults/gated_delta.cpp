@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "selftest/faults/delta_heads.h"
 #include "selftest/faults/kernels.h"
 #include "selftest/faults/matrix.h"
 
@@ -296,7 +297,8 @@ float delta_scale(const Problem& problem, const Quirks& quirks) {
 
 }  // namespace
 
-void run_gated_delta(const Problem& problem, const TensorMap& outputs, const Quirks& quirks) {
+void run_gated_delta(const Problem& given, const TensorMap& outputs, const Quirks& quirks) {
+  const Problem problem = with_plain_heads(given, quirks);
   const int64_t length = problem.dim("L");
   const int64_t heads = problem.dim("H");
   const float scale = delta_scale(problem, quirks);

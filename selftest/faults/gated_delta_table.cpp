@@ -84,13 +84,63 @@ constexpr Entry kDeltaHiddenNan[] = {
      {.required = "hidden-nan"}},
 };
 
+constexpr Entry kDeltaValueHeads[] = {
+    {"delta-value-heads-tiled", "value head h reads key head h mod H", {value_heads_tiled}},
+    {"delta-value-group-always-two",
+     "each key head serves two value heads, however many there are",
+     {value_group_taken_as_two}},
+    {"delta-decay-of-key-head", "log_decay is indexed by the key head", {decay_of_key_head}},
+    {"delta-beta-of-key-head", "beta is indexed by the key head", {beta_of_key_head}},
+    {"delta-state-of-key-head",
+     "the initial state is indexed by the key head",
+     {state_of_key_head}},
+    {"delta-wide-beta-misread",
+     "the bytes of an f32 beta are read in the type of q",
+     {wide_beta_read_as_storage_type},
+     {.types = Types::half}},
+};
+
+constexpr Entry kDeltaNorm[] = {
+    {"delta-qk-norm-ignored", "qk_norm is ignored", {qk_norm_ignored}},
+    {"delta-queries-not-normalized", "qk_norm leaves q as it is", {queries_not_normalized}},
+    {"delta-norm-without-epsilon", "a row of zeros is divided by 0", {norm_without_epsilon}},
+    {"delta-norm-epsilon-outside-root",
+     "the epsilon is added to the length, not to its square",
+     {epsilon_outside_root}},
+    {"delta-norm-by-mean-square", "q is divided by its root mean square", {norm_by_mean_square}},
+    {"delta-norm-takes-scale-away", "q is scaled before it is normalized", {norm_takes_scale_away}},
+    {"delta-norm-of-first-channels",
+     "a row's length comes from its first 64 channels",
+     {norm_of_first_channels}},
+    {"delta-norm-squares-in-f16",
+     "the sum of squares is held in f16, and overflows",
+     {norm_squares_in_f16}},
+};
+
+constexpr Entry kDeltaSpecialtyBackward[] = {
+    {"delta-backward-norm-constant",
+     "the lengths of q and k are taken as constants",
+     {root_held_constant}},
+    {"delta-backward-norm-without-epsilon",
+     "the slope of the norm is worked out without epsilon",
+     {backward_without_epsilon}},
+    {"delta-backward-value-heads-not-summed",
+     "only the first value head of a group reaches grad.q and grad.k",
+     {value_heads_not_summed}},
+};
+
 }  // namespace
 
 std::vector<Group> gated_delta_faults() {
   return {
-      {"gated_delta", "decay", kDeltaDecay},          {"gated_delta", "delta rule", kDeltaRule},
-      {"gated_delta", "linear state", kDeltaState},   {"gated_delta", "precision", kDeltaPrecision},
+      {"gated_delta", "decay", kDeltaDecay},
+      {"gated_delta", "delta rule", kDeltaRule},
+      {"gated_delta", "linear state", kDeltaState},
+      {"gated_delta", "precision", kDeltaPrecision},
       {"gated_delta", "hidden NaN", kDeltaHiddenNan},
+      of_specialties("gated_delta", "value heads and types", kDeltaValueHeads),
+      of_specialties("gated_delta", "qk_norm", kDeltaNorm),
+      of_specialties("gated_delta", kBackward, kDeltaSpecialtyBackward),
   };
 }
 

@@ -40,6 +40,14 @@ Names kernel_variants() {
   };
 }
 
+Names specialties_of(std::string_view variant) {
+  Names names;
+  for (const Specialty& specialty : find_variant(variant).specialties) {
+    names.push_back(specialty.name);
+  }
+  return names;
+}
+
 Names autograd_variants() {
   return {
 #define ATTNCHECK_VARIANT(name) #name,

@@ -23,6 +23,7 @@ void run_packed(const std::function<std::remove_pointer_t<Runner>>& run, const P
 
 // Those that have a kernel here, and those whose gradients come from a graph.
 Names kernel_variants();
+Names specialties_of(std::string_view variant);
 Names autograd_variants();
 
 // The kernels of `traits.variants` with these quirks. They decline f64.

@@ -37,8 +37,13 @@ struct Group {
   const char* variant;
   const char* kind;
   std::span<const Entry> entries;
-  bool paged = false;  // its kernels take a paged cache
+  bool paged = false;        // its kernels take a paged cache
+  bool specialties = false;  // they ask for those of the variant, and run on no other cases
 };
+
+inline Group of_specialties(const char* variant, const char* kind, std::span<const Entry> entries) {
+  return {.variant = variant, .kind = kind, .entries = entries, .specialties = true};
+}
 
 #define ATTNCHECK_VARIANT(name) std::vector<Group> name##_faults();
 #include "selftest/faults/tables.inc"

@@ -9,6 +9,7 @@
 #include "properties/diagnosis/diagnosis.h"
 #include "properties/diagnosis/pictures.h"
 #include "properties/gate/counterexample.h"
+#include "properties/gate/model_fit.h"
 #include "properties/variants/softmax_mods.h"
 #include "reports/tell.h"
 #include "selftest/selftest.h"
@@ -132,6 +133,9 @@ int check_command(const Options& options) {
   selection.cancelled = gate.interrupted;
   const std::vector<Candidate> candidates = select_candidates(selection, report);
   follow_declarations(candidates, gate);
+  for (const std::string& warning : fit_model(candidates, gate)) {
+    tell("warning: " + warning);
+  }
   report.gate = run_gate(candidates, gate);
   fit_advice_to_layout(report, gate.layout);
   decide(report, gate, options.implementations);

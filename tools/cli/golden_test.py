@@ -313,3 +313,24 @@ def test_a_full_disk_leaves_everything_as_it_was(attncheck_program, suite, targe
     assert result.returncode == 2
     assert "cannot write" in result.stderr
     assert (contents(suite.parent), contents(suite)) == before
+
+
+@pytest.mark.parametrize(
+    ("specialty", "fault"),
+    [
+        ("cos", "rope-tables-read-as-halves"),
+        ("inv_freq", "rope-inv-freq-in-storage-type"),
+        ("scaling", "rope-longrope-switch-early"),
+        ("attention_factor", "rope-attention-factor-on-all-channels"),
+        ("sections", "rope-interleaving-never-ends"),
+        ("qk_norm", "delta-norm-epsilon-outside-root"),
+        ("value_heads", "delta-value-heads-tiled"),
+        ("wide_beta", "delta-wide-beta-misread"),
+    ],
+)
+def test_vectors_of_rope_and_delta_specialties(attncheck_cli, specialty, fault):
+    variant = "rope" if fault.startswith("rope") else "gated_delta"
+    options = ["--variant", variant, "--dtype", "bf16", "--always", specialty]
+    assert attncheck_cli("golden", "generate", "suite", *options).returncode == 0
+    assert attncheck_cli("golden", "verify", "suite", "--impl", "loop").returncode == 0
+    assert attncheck_cli("golden", "verify", "suite", "--impl", fault).returncode == 1

@@ -13,6 +13,7 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "core/variant.h"
 #include "reports/report.h"
 #include "reports/tell.h"
 #include "tools/adapters/janitor.h"
@@ -26,6 +27,17 @@ using Command = int (*)(const Options&);
 
 // A billion cases of each variant is years of work.
 constexpr int64_t kMaxCases = 1'000'000'000;
+
+// For generated cases, --dtype TENSOR=f32 is another name for the specialty that widens the tensor.
+void name_wide_tensors_as_specialties(Options& options) {
+  for (const Variant& variant : all_variants()) {
+    for (const Specialty& specialty : variant.specialties) {
+      if (!specialty.widens.empty() && std::erase(options.dtypes, specialty.widens + "=f32") > 0) {
+        options.always.push_back(specialty.name);
+      }
+    }
+  }
+}
 
 // One value each time, so that a repeatable option does not swallow the case file after it.
 CLI::Option* add_list(CLI::App& app, const std::string& name, Names& target,
@@ -190,6 +202,9 @@ class Grammar {
     }
     if (options_.command == "check" && options_.untrusted && command.count("--seed") == 0) {
       draw_fresh_seed(options_);
+    }
+    if (options_.command == "check" || options_.command == "golden generate") {
+      name_wide_tensors_as_specialties(options_);
     }
     if (options_.threads) {
       set_thread_count(*options_.threads);

@@ -77,25 +77,37 @@ Var feed_forward(Var x, const std::string& prefix) {
 
 Var rotated_rows(Var x, const std::function<int64_t(int64_t)>& position,
                  const RopeOptions& options) {
+  const auto turn = [&](std::span<float> token, int64_t row) {
+    rotate(token, position(row), options, x.graph().quirks);
+  };
+  return turned_rows(x, turn, options);
+}
+
+Var turned_rows(Var x, const std::function<void(std::span<float>, int64_t)>& turn,
+                const RopeOptions& options) {
   const int64_t pairs = options.rotary_dim / 2;
   const auto is_first = [&](int64_t c) { return options.interleaved ? c % 2 == 0 : c < pairs; };
   const auto partner = [&](int64_t c) {
     const int64_t step = options.interleaved ? 1 : pairs;
     return c >= 2 * pairs ? c : c + (is_first(c) ? step : -step);
   };
-  // Turning (1, 0) gives the cosine and the sine.
-  Matrix turned = tabulated(x.rows(), x.cols(), [&](int64_t, int64_t c) { return is_first(c); });
-  for (int64_t i = 0; i < x.rows(); ++i) {
-    rotate(turned.row(i), position(i), options, x.graph().quirks);
-  }
-  const Matrix cosines = tabulated(x.rows(), x.cols(), [&](int64_t i, int64_t c) {
-    return c >= 2 * pairs ? 1 : turned.at(i, is_first(c) ? c : partner(c));
-  });
-  const Matrix sines = tabulated(x.rows(), x.cols(), [&](int64_t i, int64_t c) -> float {
-    if (c >= 2 * pairs) {
-      return 0;
+  // Turning (1, 0) and (0, 1) gives what each channel takes from the first and the second of its
+  // pair.
+  const auto turned = [&](bool first) {
+    Matrix rows =
+        tabulated(x.rows(), x.cols(), [&](int64_t, int64_t c) { return is_first(c) == first; });
+    for (int64_t i = 0; i < x.rows(); ++i) {
+      turn(rows.row(i), i);
     }
-    return is_first(c) ? -turned.at(i, partner(c)) : turned.at(i, c);
+    return rows;
+  };
+  const Matrix firsts = turned(true);
+  const Matrix seconds = turned(false);
+  const Matrix cosines = tabulated(x.rows(), x.cols(), [&](int64_t i, int64_t c) {
+    return c >= 2 * pairs ? 1 : (is_first(c) ? firsts : seconds).at(i, c);
+  });
+  const Matrix sines = tabulated(x.rows(), x.cols(), [&](int64_t i, int64_t c) {
+    return c >= 2 * pairs ? 0 : (is_first(c) ? seconds : firsts).at(i, c);
   });
   const Var partners = gathered(x, x.rows(), x.cols(),
                                 [&](int64_t i, int64_t c) { return i * x.cols() + partner(c); });

@@ -23,6 +23,9 @@ Var feed_forward(Var x, const std::string& prefix);
 // Each row is a token, at the position that `position` gives for it.
 Var rotated_rows(Var x, const std::function<int64_t(int64_t)>& position,
                  const RopeOptions& options);
+// The same, where `turn` rotates the row of that number in place.
+Var turned_rows(Var x, const std::function<void(std::span<float>, int64_t)>& turn,
+                const RopeOptions& options);
 
 Var cells_of(Var x, const Line& line);
 // The inverse of cells_of, for lines that hold every cell once.

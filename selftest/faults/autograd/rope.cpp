@@ -1,27 +1,20 @@
 #include "selftest/faults/autograd/functions.h"
 #include "selftest/faults/autograd/variants.h"
+#include "selftest/faults/rope_turns.h"
 
 namespace attncheck::faults {
 
 using enum Fault;
 
 Var rope_graph(Graph& graph) {
-  const Problem& problem = graph.problem;
-  const Params& params = problem.params;
-  const int64_t length = problem.dim("L");
-  const int64_t offset =
-      graph.quirks.has(backward_ignores_offset) ? 0 : params.integer("position_offset");
-  const Tensor* given = problem.find("positions");
-  const auto position = [&](int64_t row) {
-    const int64_t item = row / length / problem.dim("H");
-    return offset + (given ? static_cast<int64_t>(given->at({item, row % length})) : row % length);
-  };
-  const int64_t rotated = params.integer("rotary_dim");
-  const Var out = rotated_rows(graph.input("x"), position,
-                               {params.real("base"), rotated, params.flag("interleaved")});
+  Turns turns(graph.problem, graph.quirks);
+  turns.offset = graph.quirks.has(backward_ignores_offset) ? 0 : turns.offset;
+  turns.gain = graph.quirks.has(backward_ignores_attention_factor) ? 1 : turns.gain;
+  const auto turn = [&](std::span<float> token, int64_t row) { turns.rotate_row(token, row); };
+  const Var out = turned_rows(graph.input("x"), turn, turns.options);
   const bool stops = graph.quirks.has(unrotated_channels_get_no_gradient);
   return where(
-      out, [&](int64_t, int64_t c) { return !stops || c < rotated; }, 0);
+      out, [&](int64_t, int64_t c) { return !stops || c < turns.options.rotary_dim; }, 0);
 }
 
 }  // namespace attncheck::faults
