@@ -64,7 +64,7 @@ Tensor in_role(const Variant& variant, const std::string& name, const Tensor& te
   if (!is_float(tensor.dtype()) && !(may_have_codes && is_quantized(tensor.dtype()))) {
     refuse("tensor '{}': expected f64, f32, f16 or bf16, found {}", name, name_of(tensor.dtype()));
   }
-  return tensor;
+  return role == TensorRole::scale ? tensor.cast(DType::f32) : tensor;
 }
 
 // An empty tensor takes no room in a file, so nothing else bounds the loops over its other axes.

@@ -35,6 +35,13 @@ struct Job {
   }
 };
 
+// Whether --dtype gives one of its tensors a quantized type.
+bool has_codes_for(const Specialty& specialty, const TypesByName& types) {
+  return std::ranges::any_of(specialty.arguments, [&](const std::string& name) {
+    return types.contains(name) && is_quantized(types.at(name));
+  });
+}
+
 std::vector<Job> plan_jobs(const GenerateOptions& options) {
   const std::vector<DType>& named = options.selection.dtypes;
   const TypesByName& types = options.selection.types;
@@ -60,6 +67,7 @@ std::vector<Job> plan_jobs(const GenerateOptions& options) {
       }
       const bool is_asked_for =
           design.specialty.empty() ||
+          has_codes_for(*variant.find_specialty(design.specialty), types) ||
           variant.is_requested(design.specialty, limits.needed, limits.params);
       const bool wanted = contains(variants, family.variant) && is_asked_for &&
                           (design.promise.empty() || contains(options.promises, design.promise));
@@ -87,7 +95,7 @@ void make_vector(Job& job, const GenerateOptions& options) {
   Sketch sketch(*job.family, *job.design, job.dtype, options.seed, selection.dims,
                 with_type_params(variant, selection.types, selection.params_for(variant)));
   job.family->draw(sketch);
-  sketch.store(selection.always);
+  sketch.store(selection.always, selection.types);
   const Problem problem = selection.with_needs(with_float_types(sketch.finish(), selection.types),
                                                mix(options.seed, job.id()));
   require_affordable(problem);

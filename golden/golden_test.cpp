@@ -261,13 +261,26 @@ TEST(Golden, HasVectorsOfCacheAppendThatCatchItsFaults) {
   Names missed;
   for (FaultyKernel fault : faulty_kernels()) {
     fault.dtypes = {DType::bf16};
-    if (fault.variant == "cache_append" && !is_caught(fault, vectors)) {
+    if (fault.kind == "cache writes" && !is_caught(fault, vectors)) {
       missed.push_back(fault.name);
     }
   }
   // Vectors are short and contiguous, and hold only one NaN.
   EXPECT_EQ(missed, (Names{"append-one-grid-of-tokens", "append-token-strides-ignored",
                            "append-stale-nan-rewritten"}));
+}
+
+TEST(Golden, HasVectorsOfQuantizedPoolsThatCatchTheirFaults) {
+  std::vector<StoredVector> vectors;
+  for (const Names& always : {Names(), Names{"k_descale", "v_descale"}}) {
+    Selection selection{.variants = {"cache_append"}, .dtypes = {DType::bf16}, .always = always};
+    selection.types = {{"k_cache", DType::e4m3}, {"v_cache", DType::e4m3fnuz}};
+    std::ranges::move(Written({.selection = selection}).vectors(), std::back_inserter(vectors));
+  }
+  for (FaultyKernel fault : faulty_kernels()) {
+    fault.dtypes = {DType::bf16};
+    EXPECT_TRUE(fault.kind != "quantizing writes" || is_caught(fault, vectors)) << fault.name;
+  }
 }
 
 TEST(Golden, RefusesShapesThatLeaveNoVector) {

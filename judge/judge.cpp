@@ -319,8 +319,9 @@ void require_result_fits(const Problem& problem, const TensorMap& result) {
       refuse_unknown("output", name, known);
     }
     const TensorSpec& spec = problem.output_spec(name);
-    if (!is_float(tensor.dtype())) {
-      refuse("output '{}': expected f64, f32, f16 or bf16, found {}", name,
+    if (!is_float(tensor.dtype()) && tensor.dtype() != spec.dtype) {
+      refuse("output '{}': expected {}f64, f32, f16 or bf16, found {}", name,
+             is_quantized(spec.dtype) ? stored_name_of(spec.dtype) + ", " : "",
              name_of(tensor.dtype()));
     }
     if (tensor.shape() != spec.shape) {

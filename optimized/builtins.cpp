@@ -18,6 +18,12 @@ Names every_form() {
   return names;
 }
 
+Names caches_and_pools() {
+  Names names = every_cache();
+  names.emplace_back("quantized_pools");
+  return names;
+}
+
 ImplementationPtr on_cpu(std::string name, std::string summary, KernelTable kernels,
                          KernelTable with_gradients = {}, Names asks_for = {}) {
   const bool takes_stored_types = contains(asks_for, "k_type");
@@ -38,7 +44,7 @@ const std::vector<ImplementationPtr>& builtin_implementations() {
              loop::kernels_with_gradients(), every_form()),
       on_cpu("eigen", "the whole-matrix form, on Eigen", eigen::kernels()),
       on_cpu("simd", "the tuned CPU kernels: tiled, vectorized and threaded", simd::kernels(),
-             simd::kernels_with_gradients(), page_tables()),
+             simd::kernels_with_gradients(), caches_and_pools()),
       cuda::gpu_implementation(),
       cuda::host::implementation(),
   };

@@ -69,6 +69,7 @@ attncheck_library(properties
     presentations/paging_diagnosis.cpp
     presentations/paging_stray_reads.cpp
     presentations/presentation_suite.cpp
+    variants/cache_append_codes.cpp
     variants/cache_append_diagnosis.cpp
     variants/gated_delta_specialties.cpp
     variants/magnitudes.cpp

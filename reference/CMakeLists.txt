@@ -1,5 +1,6 @@
 attncheck_library(reference
   SOURCES
+    appended_codes.cpp
     copies.cpp
     empty_rows.cpp
     ensemble.cpp

@@ -1,5 +1,7 @@
 #include <cmath>
 
+#include "core/stored/formats.h"
+#include "core/stored/names.h"
 #include "golden/designs/sketch.h"
 
 namespace attncheck::golden {
@@ -26,7 +28,32 @@ Choice slots_from(double first, double step, double padding = 0) {
           }};
 }
 
+// Ties and their neighbours in every binade of f16, with both signs.
+double every_binade(const Place& at) {
+  const double size =
+      std::ldexp(1 + static_cast<double>(at[-1] % 32) / 32, static_cast<int>(at[-3] % 40) - 24);
+  return at[-2] % 2 == 0 ? size : -size;
+}
+
 }  // namespace
+
+void quantize_pools(Case& drawn, const Names& always, const TypesByName& types) {
+  for (const auto& [tokens, descale] : {std::pair("k", 0.0371), std::pair("v", 0.7)}) {
+    const auto asked = types.find(std::string(tokens) + "_cache");
+    if (asked == types.end() || !is_quantized(asked->second)) {
+      continue;
+    }
+    Tensor& pool = drawn.inputs.at(asked->first);
+    std::vector<double> codes = pool.values();
+    for (double& code : codes) {
+      code = stored_format(asked->second).nearest_code(code);
+    }
+    pool = Tensor::from_values(asked->second, pool.shape(), codes);
+    if (contains(always, descale_of(tokens))) {
+      drawn.inputs[descale_of(tokens)] = Tensor::from_values(DType::f32, {1}, std::vector{descale});
+    }
+  }
+}
 
 Family cache_append_family() {
   const Choice in_order = slots_from(0, 1);
@@ -69,7 +96,12 @@ Family cache_append_family() {
        {"negative-zero",
         "a sum in place of a copy",
         "",
-        {in_order, {"k", odd_channels(normal(), -0.0)}, {"v_cache", all(-0.0)}}}}};
+        {in_order, {"k", odd_channels(normal(), -0.0)}, {"v_cache", all(-0.0)}}},
+       {.name = "codes-every-binade",
+        .exposes = "a quotient that is not saturated, or is rounded wrongly",
+        .setup = "T=40 D=32",
+        .choices = {in_order, {"k", every_binade}, {"v", every_binade}},
+        .specialty = "quantized_pools"}}};
 }
 
 }  // namespace attncheck::golden

@@ -27,7 +27,7 @@ struct Design {
   std::vector<DType> not_in = {};      // types whose range or precision it does not suit
   std::string promise = {};            // an optional promise that it relies on
   bool gradients = false;              // it holds `grad_out`
-  std::string specialty = {};          // a suite has it only if --always or --param names this
+  std::string specialty = {};          // a suite has it only if an option names this
   CodeRange codes = CodeRange::loose;  // if its inputs are quantized
 };
 
@@ -75,6 +75,9 @@ Family with_weighting_designs(Family softmax);
 
 // Adds designs that a suite has only on request. The first also comes with gradients.
 void add_specialty(Family& family, const std::string& specialty, std::vector<Design> designs);
+
+// The pools of cache_append that --dtype gives 8 bits, with the descales that --always names.
+void quantize_pools(Case& drawn, const Names& always, const TypesByName& types);
 
 // Repeats some of the family's designs with gradients.
 Family with_gradient_designs(Family family);

@@ -117,7 +117,10 @@ void Sketch::add_optional(const std::string& name, const Names& axes, TensorRole
   add({name, nullptr, axes}, role);
 }
 
-void Sketch::store(const Names& always) {
+void Sketch::store(const Names& always, const TypesByName& types) {
+  if (find_variant(case_.variant).find_specialty("quantized_pools") != nullptr) {
+    quantize_pools(case_, always, types);
+  }
   if (find_variant(case_.variant).find_specialty("k_type") != nullptr) {
     store_inputs(case_, always, design_.codes,
                  {.stays_in_f16 = dtype_ == DType::f16, .seed = seed_});

@@ -36,7 +36,7 @@ class Sketch {
                     TensorRole role = TensorRole::activation);
 
   // Quantizes what has been added, or makes its cache latent, if that is asked for.
-  void store(const Names& always);
+  void store(const Names& always, const TypesByName& types);
 
   Problem finish() const;
 

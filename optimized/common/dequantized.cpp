@@ -78,6 +78,35 @@ void number_pages_in_turn(const std::vector<SoftmaxSequence>& sequences, Problem
   paged.dims["M"] = shape[1];
 }
 
+bool is_read_in_place(const Problem& stored, const std::string& name) {
+  const Tensor* tensor = stored.find(name);
+  if (tensor == nullptr) {
+    return true;
+  }
+  const DType type = stored.stored_type(name);
+  if (is_float(type)) {
+    return type != DType::f64 && stored.find(name + "_descale") == nullptr;
+  }
+  // DescaleLayout counts in 32 bits.
+  return (type == DType::e4m3 || type == DType::q8_0) && tensor->strides()[3] == 1 &&
+         std::ranges::max(tensor->shape()) < UINT32_MAX;
+}
+
+bool has_caches_to_read_in_place(const Problem& stored) {
+  const bool is_packed = stored.find("cu_seqlens") != nullptr && !reads_pages(stored);
+  return !is_packed && is_read_in_place(stored, "k") && is_read_in_place(stored, "v");
+}
+
+Problem with_floating_queries(Problem stored) {
+  if (stored.given.is_set("q_type")) {
+    stored.inputs["q"] = all_rows(stored, "q", accumulator_type(stored.storage));
+    stored.inputs.erase("q_descale");
+    stored.inputs.erase("q_block_scales");
+    stored.given = stored.given.without("q_type");
+  }
+  return stored;
+}
+
 }  // namespace
 
 Problem dequantized(const Problem& stored) {
@@ -112,6 +141,18 @@ Kernel dequantizing(Kernel kernel) {
       inner(dequantized(problem), outputs);
     } else {
       inner(problem, outputs);
+    }
+  };
+}
+
+Kernel dequantizing_all_but_caches(Kernel kernel) {
+  return [inner = std::move(kernel)](const Problem& problem, const TensorMap& outputs) {
+    if (!problem.is_stored) {
+      inner(problem, outputs);
+    } else if (has_caches_to_read_in_place(problem)) {
+      inner(with_floating_queries(problem), outputs);
+    } else {
+      inner(dequantized(problem), outputs);
     }
   };
 }

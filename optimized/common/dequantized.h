@@ -11,4 +11,9 @@ Problem dequantized(const Problem& stored);
 
 Kernel dequantizing(Kernel kernel);
 
+// For a kernel that reads e4m3, q8_0 and latent caches where they lie. It gets a floating `q`, and
+// each of `k` and `v` in one of those types with adjacent channels, or floating without a descale.
+// Any other case, and packed sequences without pages, it gets dequantized.
+Kernel dequantizing_all_but_caches(Kernel kernel);
+
 }  // namespace attncheck

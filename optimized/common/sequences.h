@@ -21,6 +21,13 @@ inline Names page_tables() {
   return {"block_table", "kv_indptr"};
 }
 
+// And one that also reads quantized and latent caches.
+inline Names every_cache() {
+  Names names = page_tables();
+  names.insert(names.end(), {"k_type", "value_dim"});
+  return names;
+}
+
 // Whether k and v are pools of pages, under either spelling of the table.
 bool reads_pages(const Problem& problem);
 

@@ -1,5 +1,6 @@
 #include "optimized/cuda/adapter.h"
 
+#include "optimized/common/dequantized.h"
 #include "optimized/common/packing.h"
 #include "optimized/common/sequences.h"
 #include "optimized/cuda/forward.h"
@@ -81,9 +82,10 @@ class DeviceImplementation final : public Implementation {
       require_asked_for(traits(), problem);
       const std::unique_ptr<Device> device = open_device_();
       double seconds = 0;
-      by_sequence([&](const Problem& sequence, const TensorMap& results) {
+      const auto run_one = [&](const Problem& sequence, const TensorMap& results) {
         seconds += run_on(*device, sequence, results);
-      })(problem, outputs);
+      };
+      dequantizing_all_but_caches(by_sequence(run_one))(problem, outputs);
       return {.seconds = seconds};
     } catch (const Unsupported& skip) {
       return {Status::unsupported, skip.what()};
@@ -103,7 +105,8 @@ ImplementationPtr implementation_on(Traits traits, DeviceFactory open_device) {
   traits.differentiates = backward_variants();
   traits.contract = Contract::strict();
   traits.keeps_promises = true;
-  traits.asks_for = page_tables();
+  traits.asks_for = every_cache();
+  traits.takes_stored_types = true;
   return std::make_shared<DeviceImplementation>(std::move(traits), std::move(open_device));
 }
 

@@ -11,7 +11,7 @@
 
 namespace attncheck::cuda {
 
-// Contiguous, in device memory. Floats are f32, f16 or bf16.
+// Contiguous, in device memory. Floats are f32, f16 or bf16, and codes e4m3 or q8_0 as u8.
 struct DeviceTensor {
   Array array;
   Shape shape;

@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "core/dtype.h"
+#include "optimized/common/descale_layout.h"
 
 namespace attncheck::cuda {
 
@@ -60,8 +61,14 @@ struct Pages {
   Array starts, last_lengths;
 };
 
+// Of a quantized k or v. Without its array it is 1.
+struct Descale {
+  Array array;
+  DescaleLayout layout;
+};
+
 struct Attention {
-  Strided q, k, v, out;
+  Strided q, k, v, out;  // k and v may be e4m3, or q8_0 as u8
   Array lse;
   int64_t batch = 0;
   int64_t kv_heads = 1;
@@ -92,6 +99,8 @@ struct Attention {
   int64_t keys_per_split = kNoWindow;
   Array split_out;    // [B,Hq,Lq,splits,Dv]
   Array split_stats;  // [B,Hq,Lq,splits,2]: the largest score, and the sum of weights
+
+  Descale k_descale, v_descale;
 };
 
 struct MergeSplits {

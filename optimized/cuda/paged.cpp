@@ -37,6 +37,9 @@ void attend_packed(const Steps& steps, const Attention& all, int64_t index,
   one.pages.ids = skip(all.pages.ids, index * all.pages.width);
   one.pages.starts = skip(all.pages.starts, index);
   one.pages.last_lengths = skip(all.pages.last_lengths, index);
+  for (Descale* descale : {&one.k_descale, &one.v_descale}) {
+    descale->array = skip(descale->array, index * descale->layout.sequence_stride);
+  }
   steps.attend(one);
   steps.launch(Copy{.from = as_rows(lse.array, sequence.queries),
                     .to = as_rows(skip(all.lse, sequence.first_query), all.queries),

@@ -11,12 +11,22 @@ int64_t window(const Params& params, std::string_view name) {
   return std::min(params.optional_integer(name).value_or(kNoWindow), kNoWindow);
 }
 
+Descale descale_named(const Call& call, const std::string& name) {
+  const DeviceTensor& descale = call.inputs[name];
+  if (descale.array.data == nullptr) {
+    return {};
+  }
+  return {descale.array, DescaleLayout::of(call.params, descale.shape)};
+}
+
 }  // namespace
 
 Attention attention_of(const Call& call) {
   const Params& params = call.params;
   const DeviceTensor& q = call.inputs["q"];
-  const DeviceTensor& v = call.inputs["v"];
+  // A latent cache's values are the first channels of its keys.
+  const std::string values = call.inputs["v"].shape.empty() ? "k" : "v";
+  const DeviceTensor& v = call.inputs[values];
   return {.q = as_heads(q),
           .k = as_heads(call.inputs["k"]),
           .v = as_heads(v),
@@ -28,7 +38,7 @@ Attention attention_of(const Call& call) {
           .queries = q.shape[2],
           .keys = v.shape[2],
           .depth = q.shape[3],
-          .value_depth = v.shape[3],
+          .value_depth = call.outputs["out"].shape[3],
           .mask = per_score(call.inputs["mask"]),
           .bias = per_score(call.inputs["bias"]),
           .key_counts = call.inputs.array("kv_len"),
@@ -40,7 +50,9 @@ Attention attention_of(const Call& call) {
           .scale = real(params, "scale"),
           .softcap = real(params, "softcap"),
           .lse_unit = params.word("lse_base") == "e" ? 1 : std::numbers::log2e_v<float>,
-          .lse_empty = params.word("lse_empty") == "inf" ? INFINITY : -INFINITY};
+          .lse_empty = params.word("lse_empty") == "inf" ? INFINITY : -INFINITY,
+          .k_descale = descale_named(call, "k_descale"),
+          .v_descale = descale_named(call, values + "_descale")};
 }
 
 void softmax(const Call& call) {

@@ -1,5 +1,6 @@
 #include <cstring>
 
+#include "optimized/common/byte_codes.h"
 #include "optimized/loop/kernels.h"
 
 namespace attncheck::loop {
@@ -24,12 +25,26 @@ void write_slots(const Tensor& given, const std::vector<double>& slots, const Te
   }
 }
 
+Tensor in_type_of_pool(const Problem& problem, const std::string& name) {
+  const DType type = problem.input(name + "_cache").dtype();
+  if (!is_quantized(type)) {
+    return problem.input(name);
+  }
+  const std::vector<float> values = problem.input(name).values<float>();
+  const float descale = descale_for(problem, name);
+  Tensor codes = Tensor::zeros(type, problem.input(name).shape());
+  for (size_t i = 0; i < values.size(); ++i) {
+    codes.data()[i] = saturated_code(type, values[i] / descale);
+  }
+  return codes;
+}
+
 void run_cache_append(const Problem& problem, const TensorMap& outputs) {
   const std::vector<double> slots = problem.input("slot_mapping").values();
   outputs.at("k_cache").copy_from(problem.input("k_cache"));
   outputs.at("v_cache").copy_from(problem.input("v_cache"));
-  write_slots(problem.input("k"), slots, outputs.at("k_cache"));
-  write_slots(problem.input("v"), slots, outputs.at("v_cache"));
+  write_slots(in_type_of_pool(problem, "k"), slots, outputs.at("k_cache"));
+  write_slots(in_type_of_pool(problem, "v"), slots, outputs.at("v_cache"));
 }
 
 }  // namespace

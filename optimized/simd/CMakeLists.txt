@@ -10,6 +10,7 @@ attncheck_library(simd
     lattice.cpp
     projection.cpp
     rows.cpp
+    tiles/codes.cpp
     tiles/elements.cpp
     tiles/product.cpp
     tiles/row_lists.cpp
@@ -19,7 +20,7 @@ attncheck_variant_sources(simd optimized/simd/variants.inc NAME.cpp)
 attncheck_variant_sources(simd optimized/simd/backward_variants.inc NAME_backward.cpp)
 # Highway compiles each of these several times over.
 set_source_files_properties(
-  tiles/elements.cpp tiles/product.cpp tiles/row_lists.cpp tiles/scores.cpp
+  tiles/codes.cpp tiles/elements.cpp tiles/product.cpp tiles/row_lists.cpp tiles/scores.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # The targets whose vectors have a size known when compiling. Each one adds to the build time.
 target_compile_definitions(attncheck_simd PUBLIC

@@ -27,11 +27,12 @@ float exponent_scale(const Attention& attention) {
 }
 
 KeyRows rows_for(const Attention& attention, const QueryBlock& block, const Heads& stored,
-                 Buffer& spare) {
+                 const std::optional<Coding>& coding, Buffer& spare) {
   const SoftmaxSequence& sequence = attention.sequences[block.sequence];
   const std::span<const int64_t> pages =
       sequence.pages.empty() ? std::span(&sequence.item, 1) : std::span(sequence.pages);
-  return {stored, block.first_head / attention.group, pages, sequence.keys, spare};
+  return {stored, block.first_head / attention.group, pages,         sequence.keys,
+          spare,  coding ? &*coding : nullptr,        block.sequence};
 }
 
 // A block's sums over some of the keys.
@@ -69,8 +70,8 @@ class BlockPass {
  public:
   BlockPass(const Attention& attention, const QueryBlock& block, Scratch& scratch)
       : attention_(attention),
-        keys_(rows_for(attention, block, attention.k, scratch.keys)),
-        values_(rows_for(attention, block, attention.v, scratch.values)),
+        keys_(rows_for(attention, block, attention.k, attention.k_coding, scratch.keys)),
+        values_(rows_for(attention, block, attention.v, attention.v_coding, scratch.values)),
         size_(block.size()),
         lanes_(padded(size_)),
         decoding_(size_ <= kMostDecodeQueries),

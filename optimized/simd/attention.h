@@ -21,6 +21,8 @@ struct Attention {
   Heads q;
   Heads k;  // with a page in place of each batch item, if the sequences list pages
   Heads v;
+  std::optional<Coding> k_coding;  // if `k` holds codes
+  std::optional<Coding> v_coding;
   Heads out;
   std::optional<Heads> lse;  // one row
   Planes<uint8_t> mask{nullptr};

@@ -1,14 +1,29 @@
 #include <cstring>
 
+#include "optimized/common/byte_codes.h"
 #include "optimized/common/parallel.h"
 #include "optimized/simd/kernels.h"
 
 namespace attncheck::simd {
 namespace {
 
+Tensor quantized_tokens(const Problem& problem, const char* name, DType type) {
+  const std::vector<float> values = problem.input(name).values<float>();
+  const float reciprocal = 1 / descale_for(problem, name);
+  Tensor codes = Tensor::zeros(type, problem.input(name).shape());
+  const int64_t width = codes.dim(1) * codes.dim(2);
+  parallel_runs(codes.dim(0), static_cast<double>(codes.size()), [&](int64_t token) {
+    for (int64_t i = token * width; i < (token + 1) * width; ++i) {
+      codes.data()[i] = saturated_code(type, values[i] * reciprocal);
+    }
+  });
+  return codes;
+}
+
 // Slots are distinct, so tokens can be written in any order.
 void scatter_tokens(const Problem& problem, const char* name, const Tensor& pool) {
-  const Tensor tokens = problem.input(name).contiguous();
+  const Tensor tokens = is_quantized(pool.dtype()) ? quantized_tokens(problem, name, pool.dtype())
+                                                   : problem.input(name).contiguous();
   const std::vector<double> slots = problem.input("slot_mapping").values();
   const int64_t page_size = pool.dim(2);
   const int64_t bytes = byte_size(pool.dtype());

@@ -1,5 +1,6 @@
 #include "optimized/simd/kernels.h"
 
+#include "optimized/common/dequantized.h"
 #include "optimized/common/operands.h"
 #include "optimized/common/packing.h"
 
@@ -8,9 +9,10 @@ namespace {
 
 KernelTable in_f32(KernelTable table) {
   for (auto& [variant, kernel] : table) {
-    kernel = by_storage(by_sequence(kernel), [](const Problem&, const TensorMap&) {
-      throw Unsupported("it computes in f32, so it does not take f64");
-    });
+    kernel = by_storage(dequantizing_all_but_caches(by_sequence(kernel)),
+                        [](const Problem&, const TensorMap&) {
+                          throw Unsupported("it computes in f32, so it does not take f64");
+                        });
   }
   return table;
 }

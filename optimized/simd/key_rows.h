@@ -3,7 +3,9 @@
 
 #include <array>
 #include <span>
+#include <vector>
 
+#include "optimized/common/descale_layout.h"
 #include "optimized/simd/rows.h"
 
 namespace attncheck::simd {
@@ -17,14 +19,22 @@ using RowAddresses = std::array<const T*, kKeyTile>;
 
 RowList list_rows(Source tile, int64_t count, RowAddresses<float>& addresses);
 
+// What the bytes of a quantized cache stand for.
+struct Coding {
+  DType type;  // e4m3 or q8_0
+  int64_t row_bytes;
+  std::vector<float> descales = {1};
+  DescaleLayout layout = {};
+};
+
 // Each method takes up to a tile of rows.
 class KeyRows {
  public:
   // Row j is row j mod S of matrix pages[j div S], where the matrices of `pool` have S rows. A
   // plain tensor is a pool with one long page for each batch item. Copies go to `spare`, which
-  // starts empty and which heads may share.
+  // starts empty and which heads may share. A pool of codes has a `coding`.
   KeyRows(const Heads& pool, int64_t head, std::span<const int64_t> pages, int64_t count,
-          Buffer& spare);
+          Buffer& spare, const Coding* coding = nullptr, int64_t sequence = 0);
 
   int64_t width() const { return first_page_.width; }
 
@@ -49,12 +59,18 @@ class KeyRows {
   template <class T>
   void locate(int64_t first, int64_t rows, RowAddresses<T>& addresses) const;
 
+  void decode(int64_t first, int64_t rows);
+  void apply_row_descales(int64_t first, int64_t rows);
+
   Rows first_page_;
   int64_t page_bytes_;  // from one to the next
   int64_t row_bytes_;
   std::span<const int64_t> pages_;
   int64_t count_;
   Buffer& spare_;
+  const Coding* coding_;
+  int64_t sequence_;
+  int64_t head_;
   RowAddresses<float> listed_ = {};
   RowAddresses<std::byte> upcoming_ = {};
 };

@@ -206,6 +206,10 @@ class Examiner {
 
   void compare(const Candidate& candidate, const Examination& own, const Candidate& partner,
                const Examination& other, CheckResult& result) {
+    // There are no budgets then, and yet a quantized tie has two right answers.
+    if (subject_.problem().variant->is_exact && own.judgement.outcome == Outcome::pass) {
+      return;
+    }
     for (const auto& [name, tensor] : own.outputs) {
       if (!other.outputs.contains(name)) {
         continue;

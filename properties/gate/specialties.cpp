@@ -126,9 +126,8 @@ Names of_undrawn_specialties(const Variant& variant, const Limits& limits) {
   }
   // Block scales come with a type, and descales are worth a mention only to a kernel that names
   // them.
-  Names descales = {"descale", "descale_block"};
+  Names descales = {"descale", "descale_block", "q_descale", "k_descale", "v_descale"};
   for (const std::string& input : storable_inputs(variant)) {
-    descales.push_back(descale_of(input));
     names.push_back(block_scales_of(input));
   }
   std::ranges::copy_if(descales, std::back_inserter(names), [&](const std::string& name) {

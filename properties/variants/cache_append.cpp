@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "properties/variants/cache_append_codes.h"
 #include "properties/variants/cache_append_diagnosis.h"
 #include "properties/variants/magnitudes.h"
 #include "properties/variants/parts.h"
@@ -149,9 +150,16 @@ void draw_cache_append(Draft& draft) {
   const Fill stale = gaussian(10, 100);
   const Fill token_fill = odd ? with_odd_values(fresh, {-0.0, INFINITY}) : fresh;
   const Fill pool_fill = odd ? with_odd_values(stale, {NAN, -0.0, -INFINITY}) : stale;
-  draft.add("k", {t, h, d}, token_fill);
-  draft.add("v", {t, h, dv}, token_fill);
-  for (const auto& [name, channels] : {std::pair("k_cache", d), std::pair("v_cache", dv)}) {
+  const std::optional<DType> drawn_type = draw_pool_type(draft);
+  for (const auto& [tokens, channels] : {std::pair("k", d), std::pair("v", dv)}) {
+    const std::string name = std::string(tokens) + "_cache";
+    const TypesByName& named = draft.limits().types;
+    const DType type = named.contains(name) ? named.at(name) : drawn_type.value_or(draft.dtype());
+    if (is_quantized(type)) {
+      add_quantizing(draft, tokens, {t, h, channels}, {p, h, s, channels}, type, token_fill, odd);
+      continue;
+    }
+    draft.add(tokens, {t, h, channels}, token_fill);
     const Tensor pool = draft.add(name, {p, h, s, channels}, draft.dtype(), pool_fill);
     if (odd) {
       vary_payloads(pool);
@@ -167,24 +175,27 @@ Suite cache_append() {
   using namespace prefer;
   const Decision<int64_t> page_size{"S"};
   const Decision<int64_t> tokens{"T"};
+  const Decision<bool> quantized{kQuantizedPools};
   const Probe padding{.name = "padding", .preferred = {{"padded", true}}};
   const Probe borders{.name = "page borders",
                       .preferred = {{"slot order", static_cast<int64_t>(SlotOrder::page_borders)}}};
   const Probe stale_bits{.name = "stale bits", .fills = AppendFills{.odd_values = true}};
   const Probe large_ids{.name = "large ids", .fills = AppendFills{.large_ids = true}};
-  return {.default_cases = 96,
-          .draw = draw_cache_append,
-          .probes = {kRandom.up_to(Size::very_large), stale_bits, padding, borders, kAwkwardHeads},
-          .real_shapes = {{large_ids, {Hkv(1), D(2), page_size(2), tokens(9)}},
-                          {kDecode, {Hkv(8), D(128), page_size(16), tokens(65)}},
-                          {kPrefill, {Hkv(1), D(2), page_size(16), tokens(66'000)}},
-                          {kPrefill, {Hkv(32), D(128), page_size(16), tokens(40)}},
-                          {kPrefill, {Hkv(2), D(64), page_size(256), tokens(600)}},
-                          {kDecode, {Hkv(1), D(576), Dv(512), page_size(64), tokens(33)}},
-                          {kPrefill, {Hkv(1), D(8), page_size(1024), tokens(2100)}},
-                          {kDecode, {Hkv(128), D(192), Dv(128), page_size(1), tokens(5)}}},
-          .edges = with_each({Edge::huge_values, Edge::tiny_values}),
-          .explain_exact = explain_cache_append};
+  return {
+      .default_cases = 96,
+      .draw = draw_cache_append,
+      .probes = {kRandom.up_to(Size::very_large), stale_bits, padding, borders, kAwkwardHeads},
+      .real_shapes = {{large_ids, {Hkv(1), D(2), page_size(2), tokens(9)}},
+                      {kDecode, {Hkv(8), D(128), page_size(16), tokens(65)}},
+                      {kPrefill, {Hkv(1), D(2), page_size(16), tokens(66'000)}},
+                      {kPrefill, {Hkv(32), D(128), page_size(16), tokens(40)}},
+                      {kPrefill, {Hkv(2), D(64), page_size(256), tokens(600)}},
+                      {kDecode, {Hkv(1), D(576), Dv(512), page_size(64), tokens(33)}},
+                      {kPrefill, {Hkv(1), D(8), page_size(1024), tokens(2100)}},
+                      {kDecode, {Hkv(128), D(192), Dv(128), page_size(1), tokens(5)}}},
+      .specialty_shapes = {{kDecode, {quantized(true), Hkv(8), D(128), page_size(16), tokens(33)}}},
+      .edges = with_each({Edge::huge_values, Edge::tiny_values}),
+      .explain_exact = explain_cache_append};
 }
 
 }  // namespace attncheck::suites

@@ -6,8 +6,10 @@
 #include <optional>
 #include <string>
 
+#include "core/stored/names.h"
 #include "judge/bits.h"
 #include "judge/score.h"
+#include "reference/appended_codes.h"
 #include "reference/evaluate.h"
 
 namespace attncheck::suites {
@@ -16,12 +18,14 @@ namespace {
 // One of the two pools, before and after the call.
 class PoolInspector {
  public:
-  PoolInspector(const Problem& problem, const TensorMap& got, const std::string& tokens)
+  PoolInspector(const Problem& problem, const TensorMap& got, const TensorMap& answers,
+                const std::string& tokens)
       : problem_(problem),
         tokens_(tokens),
         name_(tokens + "_cache"),
         before_(problem.input(name_)),
         after_(got.at(name_)),
+        answer_(answers.at(name_)),
         slots_(problem.input("slot_mapping").values()) {}
 
   Names findings() const {
@@ -61,14 +65,29 @@ class PoolInspector {
         continue;
       }
       const auto slot = static_cast<int64_t>(slots_[token]);
-      const Tensor wanted = problem_.input(tokens_).select(0, token);
+      const Tensor wanted = slot_in(answer_, slot);
       if (const auto difference = compare_bits(slot_in(after_, slot), wanted)) {
         const int64_t head = difference->first[0];
-        return fmt::format("{} should hold token {}, and {}", describe(slot, head), token,
-                           contents(slot, head, wanted.select(0, head)));
+        return fmt::format("{} should hold token {}, and {}{}", describe(slot, head), token,
+                           contents(slot, head, wanted.select(0, head)),
+                           quotient_note(token, slot, difference->first));
       }
     }
     return std::nullopt;
+  }
+
+  // `place` is a head and a channel.
+  std::string quotient_note(int64_t token, int64_t slot, const Shape& place) const {
+    if (!is_quantized(before_.dtype())) {
+      return "";
+    }
+    const Tensor* given = problem_.find(descale_of(tokens_));
+    const double descale = given != nullptr ? given->values()[0] : 1;
+    const double value = problem_.input(tokens_).select(0, token).at(place);
+    return fmt::format(
+        ". In channel {}, {:.9g} / {:.9g} is {:.9g}, which saturating {} holds as {:g}, not {:g}",
+        place[1], value, descale, value / descale, stored_name_of(before_.dtype()),
+        slot_in(answer_, slot).at(place), slot_in(after_, slot).at(place));
   }
 
   std::optional<std::string> first_stray_write() const {
@@ -110,7 +129,7 @@ class PoolInspector {
 
   std::optional<std::string> token_that_holds(const Tensor& row, int64_t head) const {
     for (const char* name : {"k", "v"}) {
-      const Tensor rows = problem_.input(name).select(1, head);
+      const Tensor rows = reference::tokens_as_stored(problem_, name).select(1, head);
       for (int64_t token = 0; rows.dim(1) == row.size() && token < rows.dim(0); ++token) {
         if (!compare_bits(row, rows.select(0, token))) {
           return fmt::format("holds the {} of token {}, whose entry is {:.0f}", name, token,
@@ -126,8 +145,37 @@ class PoolInspector {
   std::string name_;
   const Tensor& before_;
   const Tensor& after_;
+  const Tensor& answer_;
   std::vector<double> slots_;
 };
+
+bool is_right_for(const Problem& reading, const TensorMap& got) {
+  return judge_bits(reading, got, reference::evaluate_exact(reading)).outcome == Outcome::pass;
+}
+
+// The first of the usual ways to misread the descales under which the result is right.
+std::optional<std::string> misread_descales(const Problem& problem, const TensorMap& got) {
+  const auto value_of = [&](const char* name) {
+    return problem.find(name) != nullptr ? problem.input(name).values()[0] : 1;
+  };
+  const double k = value_of("k_descale");
+  const double v = value_of("v_descale");
+  const std::vector<std::tuple<const char*, double, double>> readings = {
+      {"no descale", 1, 1},
+      {"tokens multiplied by their descale, where they should be divided by it", 1 / k, 1 / v},
+      {"k_descale for the values too", k, k},
+      {"v_descale for the keys too", v, v},
+      {"k_descale and v_descale exchanged", v, k}};
+  for (const auto& [description, of_keys, of_values] : readings) {
+    Problem reading = problem;
+    reading.inputs["k_descale"] = Tensor::from_values(DType::f64, {1}, std::vector{of_keys});
+    reading.inputs["v_descale"] = Tensor::from_values(DType::f64, {1}, std::vector{of_values});
+    if ((of_keys != k || of_values != v) && is_right_for(reading, got)) {
+      return std::string("the pools match ") + description;
+    }
+  }
+  return std::nullopt;
+}
 
 // Whether the result is right for a kernel that takes the pools' memory for [P,S,Hkv,·].
 bool has_slots_before_heads(const Problem& problem, const TensorMap& got) {
@@ -135,20 +183,25 @@ bool has_slots_before_heads(const Problem& problem, const TensorMap& got) {
     return pool.reshape({pool.dim(0), pool.dim(2), pool.dim(1), pool.dim(3)}).swap_axes(1, 2);
   };
   Problem misread = problem;
+  TensorMap pools;
   for (const TensorSpec& spec : problem.output_specs) {
+    pools[spec.name] = as_it_reads(got.at(spec.name));
     misread.inputs[spec.name] = as_it_reads(problem.input(spec.name));
   }
-  return std::ranges::none_of(reference::evaluate_exact(misread), [&](const auto& answer) {
-    return compare_bits(as_it_reads(got.at(answer.first)), answer.second).has_value();
-  });
+  return is_right_for(misread, pools);
 }
 
 }  // namespace
 
 Names explain_cache_append(const Problem& problem, const TensorMap& got) {
-  Names lines = PoolInspector(problem, got, "k").findings();
+  const TensorMap answers =
+      reference::answers_nearest_to(got, problem, reference::evaluate_exact(problem));
+  Names lines = PoolInspector(problem, got, answers, "k").findings();
   if (lines.empty()) {
-    lines = PoolInspector(problem, got, "v").findings();
+    lines = PoolInspector(problem, got, answers, "v").findings();
+  }
+  if (const auto misreading = misread_descales(problem, got)) {
+    lines.push_back(*misreading);
   }
   if (has_slots_before_heads(problem, got)) {
     lines.emplace_back("it takes a page to hold its slots before its heads: try --layout bshd");

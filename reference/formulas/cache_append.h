@@ -1,5 +1,6 @@
 #pragma once
 
+#include "reference/appended_codes.h"
 #include "reference/formulas/common.h"
 
 namespace attncheck::reference {
@@ -20,7 +21,8 @@ template <class T>
 void cache_append(const Arithmetic<T>& /*m*/, const Problem& problem, const TensorMap& outputs) {
   for (const auto& [tokens, pool] : {std::pair("k", "k_cache"), std::pair("v", "v_cache")}) {
     outputs.at(pool).copy_from(problem.input(pool));
-    append_tokens(problem.input(tokens), problem.input("slot_mapping"), outputs.at(pool));
+    append_tokens(tokens_as_stored(problem, tokens), problem.input("slot_mapping"),
+                  outputs.at(pool));
   }
 }
 

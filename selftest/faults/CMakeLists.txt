@@ -1,5 +1,6 @@
 attncheck_library(faults
   SOURCES
+    append_codes.cpp
     autograd/functions.cpp
     autograd/graph.cpp
     autograd/layers.cpp

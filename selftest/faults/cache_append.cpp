@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "selftest/faults/append_codes.h"
 #include "selftest/faults/kernels.h"
 
 namespace attncheck::faults {
@@ -160,7 +161,7 @@ void append_with(Slip slip, const Problem& problem, const TensorMap& outputs) {
       pool.assign(values);
     }
     if (pool.size() > 0 && (slip != Slip::values_skipped || tokens == "k")) {
-      PoolWriter(slip, problem, pool).write(problem.input(tokens));
+      PoolWriter(slip, problem, pool).write(tokens_for_pool(problem, tokens));
     }
   }
 }

@@ -1,5 +1,6 @@
 #include "selftest/faults/catalogue.h"
 
+#include "selftest/faults/append_codes.h"
 #include "selftest/faults/kernels.h"
 #include "selftest/faults/memory.h"
 #include "selftest/faults/selection.h"
@@ -74,6 +75,7 @@ std::vector<FaultyKernel> make_catalogue() {
   std::ranges::move(faults::selection_faults(), std::back_inserter(kernels));
   std::ranges::move(faults::stored_faults(), std::back_inserter(kernels));
   std::ranges::move(faults::weighting_faults(), std::back_inserter(kernels));
+  std::ranges::move(faults::quantizing_append_faults(), std::back_inserter(kernels));
   for (const FaultyKernel& kernel : faults::memory_faults()) {
     kernels.push_back(kernel);
   }

@@ -99,6 +99,17 @@ TEST(Controls, EachRoundsDifferentlyFromThePlainOne) {
     }
   }
   problems.push_back(validate(long_row));
+  // Over 7 this is a tie between two codes, and times 1/7 it is not.
+  const Tensor token = Tensor::from_values(DType::f32, {1, 1, 1}, std::vector{10.9375});
+  const Tensor pool = Tensor::zeros(DType::e4m3, {1, 1, 1, 1});
+  problems.push_back(
+      validate({.variant = "cache_append",
+                .inputs = {{"k", token},
+                           {"v", token},
+                           {"k_cache", pool},
+                           {"v_cache", pool},
+                           {"k_descale", Tensor::from_values(DType::f32, {1}, std::vector{7.0})},
+                           {"slot_mapping", Tensor::zeros(DType::i64, {1})}}}));
 
   const Implementation& plain = *control_kernels().front();
   for (const ImplementationPtr& control : control_kernels()) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "selftest/faults/append_codes.h"
 #include "selftest/faults/catalogue.h"
 #include "selftest/faults/kernels.h"
 #include "selftest/faults/selection.h"
@@ -224,9 +225,10 @@ std::vector<ImplementationPtr> rope_and_delta_specialists() {
 
 std::vector<ImplementationPtr> make_controls() {
   std::vector<ImplementationPtr> all;
-  for (const auto group : {forward_controls, rope_and_delta_specialists, hardware_controls,
-                           backward_controls, paged_controls, faults::selection_controls,
-                           faults::stored_controls, faults::weighting_controls}) {
+  for (const auto group :
+       {forward_controls, rope_and_delta_specialists, hardware_controls, backward_controls,
+        paged_controls, faults::selection_controls, faults::stored_controls,
+        faults::weighting_controls, faults::quantizing_append_controls}) {
     std::ranges::move(group(), std::back_inserter(all));
   }
   return all;

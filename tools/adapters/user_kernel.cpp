@@ -173,6 +173,11 @@ std::string plain_case_hint(const Problem& problem, const Traits& traits) {
       return "\n    This case has no quantized tensor, and so no scales. If it needs them, name "
              "their types: --dtype k=e4m3 --dtype v=e4m3";
     }
+    if (specialty.name == "quantized_pools" && !specialty.is_in(problem) && traits.arguments &&
+        contains(*traits.arguments, "k_descale")) {
+      return "\n    This case has floating pools, and so no descales. If it needs them, name the "
+             "pools' types: --dtype k_cache=e4m3 --dtype v_cache=e4m3";
+    }
     // A parameter with a default is never missing.
     if (!specialty.is_in(problem) && !problem.params.is_set(specialty.name) && traits.arguments &&
         contains(*traits.arguments, specialty.name)) {

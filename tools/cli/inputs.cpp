@@ -218,6 +218,10 @@ TensorMap read_in_layout(const Options& options, const Problem& problem, const T
   TensorMap outputs = convert_layout(options, problem, saved);
   for (const TensorSpec& spec : problem.output_specs) {
     const auto found = outputs.find(spec.name);
+    // Servers and NumPy keep 8-bit types as bytes.
+    if (found != outputs.end() && found->second.dtype() == DType::u8 && is_quantized(spec.dtype)) {
+      found->second = found->second.viewed_as(spec.dtype);
+    }
     if (found != outputs.end() && found->second.rank() >= 3 &&
         found->second.shape() != spec.shape &&
         found->second.swap_axes(1, 2).shape() == spec.shape) {

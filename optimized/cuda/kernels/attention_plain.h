@@ -2,6 +2,7 @@
 // of the output, and walks the keys in tiles.
 #pragma once
 
+#include "optimized/cuda/kernels/codes.h"
 #include "optimized/cuda/kernels/multiply.h"
 #include "optimized/cuda/kernels/online_softmax.h"
 
@@ -56,6 +57,27 @@ class PlainAttention {
 
   ATTNCHECK_DEVICE float feature(float x) const { return a_.linear_weights ? elu1(x) : x; }
 
+  // As stage() into `right_`, for floats or codes.
+  template <class Change>
+  ATTNCHECK_DEVICE void stage_cache(const KeyWindow& window, const Descale& descale,
+                                    Change change) const {
+    if (!holds_codes(window.from)) {
+      stage<kType>(right_, window, [&](int, int, float x) { return change(x); });
+      return;
+    }
+    fill<kType>(right_, window.rows, window.columns, [&](int row, int column, int count) {
+      const CodedRow codes(a_, block_, window.from, descale, window.first_key + row);
+      Octet octet = codes.octet_at(window.first_column + column, count);
+      update(octet, [&](int i, float x) { return i < count ? change(x) : 0; });
+      return octet;
+    });
+  }
+
+  ATTNCHECK_DEVICE float value_at(int64_t key, int64_t column) const {
+    return holds_codes(a_.v) ? CodedRow(a_, block_, a_.v, a_.v_descale, key).at(column)
+                             : load(a_.v.array, block_.row_of(a_, a_.v, key) + column);
+  }
+
   ATTNCHECK_DEVICE void score(TileSums& scores, int64_t key, int keys) const {
     for (int64_t term = 0; term < a_.depth; term += kTile) {
       const int depth = clip(a_.depth - term, kTile);
@@ -65,8 +87,8 @@ class PlainAttention {
         update(q, [&](int i, float x) { return i < count ? feature(x) : 0; });
         return q;
       });
-      stage<kType>(right_, KeyWindow{a_, block_, a_.k, key, term, keys, depth},
-                   [&](int, int, float x) { return feature(x); });
+      stage_cache({a_, block_, a_.k, key, term, keys, depth}, a_.k_descale,
+                  [&](float x) { return feature(x); });
       sync_block();
       multiply<kType, Sum::over_columns>(scores, left_, right_, {block_.rows, keys, depth});
     }
@@ -115,8 +137,11 @@ class PlainAttention {
       }
       sync_block();
       put<kType>(left_, scores, block_.rows, keys);
-      non_finite |=
-          stage_finite<kType>(right_, KeyWindow{a_, block_, a_.v, key, column_, keys, columns_});
+      // NaN and Inf would get past a weight of 0.
+      stage_cache({a_, block_, a_.v, key, column_, keys, columns_}, a_.v_descale, [&](float x) {
+        non_finite = non_finite || !is_finite(x);
+        return is_finite(x) ? x : 0;
+      });
       sync_block();
       multiply<kType, Sum::over_rows>(out_, left_, right_, {block_.rows, columns_, keys});
     }
@@ -127,7 +152,8 @@ class PlainAttention {
       store_octet(result_array(a_), rows_.at(row)->out + column_ + column, count, octet);
     });
     if (sync_block_any(non_finite)) {
-      restore_non_finite(a_, block_, rows_, column_, columns_);
+      restore_non_finite(a_, block_, rows_, column_, columns_,
+                         [&](int64_t key, int64_t column) { return value_at(key, column); });
     }
   }
 

@@ -188,15 +188,16 @@ ATTNCHECK_DEVICE bool sees(const Attention& a, const QueryRow& row, int64_t key)
 // The products take 0 in place of a NaN or Inf in v, so rows that cannot see it keep every bit.
 // This adds it to the stored results of the rows that can. Their weight is positive, so it does
 // not matter how large.
-template <class Rows>
+template <class Rows, class ValueAt>
 ATTNCHECK_DEVICE void restore_non_finite(const Attention& a, const AttentionBlock& block,
-                                         const Rows& rows, int64_t first_column, int columns) {
+                                         const Rows& rows, int64_t first_column, int columns,
+                                         ValueAt value_at) {
   const Array& result = result_array(a);
   for (int c = thread_index(); c < columns; c += kThreads) {
     const int64_t column = first_column + c;
     ATTNCHECK_KEEP_LOOP
     for (int64_t key = block.keys.first; key < block.keys.end; ++key) {
-      const float v = load(a.v.array, block.row_of(a, a.v, key) + column);
+      const float v = value_at(key, column);
       ATTNCHECK_KEEP_LOOP
       for (int r = 0; r < block.rows && !is_finite(v); ++r) {
         const QueryRow& row = *rows.at(r);
@@ -206,6 +207,15 @@ ATTNCHECK_DEVICE void restore_non_finite(const Attention& a, const AttentionBloc
       }
     }
   }
+}
+
+// For a floating v.
+template <class Rows>
+ATTNCHECK_DEVICE void restore_non_finite(const Attention& a, const AttentionBlock& block,
+                                         const Rows& rows, int64_t first_column, int columns) {
+  restore_non_finite(a, block, rows, first_column, columns, [&](int64_t key, int64_t column) {
+    return load(a.v.array, block.row_of(a, a.v, key) + column);
+  });
 }
 
 }  // namespace attncheck::cuda::ATTNCHECK_TARGET

@@ -98,6 +98,10 @@ struct WeightedRows {
 
 void weigh_rows(const WeightedRows& sum, UpcomingRows upcoming = {});
 
+// to[i] = descale · the first `channels` values of rows[i], which hold e4m3 or q8_0. Any sizes.
+void widen_codes(DType type, std::span<const std::byte* const> rows, int64_t channels,
+                 float descale, Target to);
+
 // Runs independent multiply-adds from registers, and returns the number of floating operations.
 double multiply_add_burst(int64_t rounds);
 

@@ -1,6 +1,8 @@
 #include "optimized/simd/tiles/tiles.h"
 
+#include <array>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "optimized/simd/each_target.h"
@@ -45,6 +47,40 @@ TEST_P(Tiles, MultipliesEveryBlockShape) {
         }
         ASSERT_EQ(out.data()[i], expected) << rows << " by " << columns << " at " << i;
       }
+    }
+  }
+}
+
+TEST_P(Tiles, WidensEveryCodeOfE4m3) {
+  std::array<uint8_t, 256> bytes;
+  std::iota(bytes.begin(), bytes.end(), 0);
+  const Tensor codes(DType::e4m3, {256}, {1}, reinterpret_cast<std::byte*>(bytes.data()), nullptr);
+  const std::array<const std::byte*, 1> rows = {codes.data()};
+  for (const int64_t channels : {256, 255}) {
+    const Buffer values(1, 256, 7);
+    widen_codes(DType::e4m3, rows, channels, 0.3F, values);
+    for (int64_t i = 0; i < 256; ++i) {
+      const float wanted = i < channels ? static_cast<float>(codes.at({i})) * 0.3F : 7;
+      EXPECT_TRUE(std::isnan(wanted) ? std::isnan(values[0][i]) : values[0][i] == wanted) << i;
+    }
+  }
+}
+
+TEST_P(Tiles, WidensWholeAndPartialBlocksOfQ8) {
+  const std::array scales = {0.75F, -0x1p-24F, 3.0F};
+  std::array<int8_t, 3 * 34> bytes;
+  for (int i = 0; i < 96; ++i) {
+    const uint16_t scale = to_f16_bits(scales[i / 32]);
+    std::memcpy(&bytes[i / 32 * 34], &scale, sizeof scale);
+    bytes[i / 32 * 34 + 2 + i % 32] = static_cast<int8_t>(2 * i - 128);
+  }
+  const std::array rows = {reinterpret_cast<const std::byte*>(bytes.data())};
+  for (const float descale : {1.0F, 0.3F}) {
+    const Buffer values(1, 96, 7);
+    widen_codes(DType::q8_0, rows, 77, descale, values);
+    for (int i = 0; i < 96; ++i) {
+      const float wanted = static_cast<float>(2 * i - 128) * scales[i / 32] * descale;
+      EXPECT_EQ(values[0][i], i < 77 ? wanted : 7) << i;
     }
   }
 }

@@ -89,7 +89,9 @@ class Kernel:
         for name, array in outputs.items():
             parcel.add(name, pack(array))
         for entry in parcel.entries:
-            if entry["dtype"] not in ("f64", "f32", "f16", "bf16"):
+            # A pool may have 8 bits. The program checks its type against the case's.
+            is_pool = entry["name"] in _updated_in_place(request)
+            if entry["dtype"] not in ("f64", "f32", "f16", "bf16") and not is_pool:
                 raise BadResult(f"'{entry['name']}' has dtype {entry['dtype']}")
         reply = {"status": "done", "seconds": seconds, "returned": parcel.entries}
         for (complaint, old), (_, new) in zip(before, self._memory.earlier_calls(), strict=True):
