@@ -97,7 +97,11 @@ void add_peaked_scores(Draft& draft, const SoftmaxSizes& n) {
 }
 
 void add_scores_at_the_softcap(Draft& draft, const SoftmaxSizes& n) {
-  add_spread_scores(draft, n, std::max(1.0, draft.params().real("softcap") / 2));
+  const double softcap = draft.params().real("softcap");
+  // A score_mod may have a cap of its own. Those of models are 30 and 50.
+  const bool may_cap = softcap == 0 && draft.is_fixed(kScoreMod);
+  add_spread_scores(draft, n,
+                    may_cap ? draft.one_of("spread", {15, 25}) : std::max(1.0, softcap / 2));
 }
 
 // The queries are 0, so that only the bias and the slopes tell the keys apart.
@@ -280,6 +284,9 @@ void add_gaussian_scores(Draft& draft, const SoftmaxSizes& n) {
   } else if (draft.is(kEdgeValues) && scale_of(draft, n) < 0) {
     // At 30, a maximum that is taken at the wrong end is past the range of exp.
     spread = draft.one_of("peak", {30, 30, 1});
+  } else if (draft.is_fixed(kScoreMod)) {
+    // Where it bends is not known, and scores near 0 would hardly show that.
+    spread = draft.one_of("peak", {1, 1, 3, 6});
   }
   add_spread_scores(draft, n, spread);
 }

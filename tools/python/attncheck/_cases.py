@@ -74,7 +74,7 @@ def run(
 
 def _request(
     inputs: Mapping[str, Any], options: Mapping[str, Any], known: Iterable[str]
-) -> tuple[dict[str, list[str]], dict[str, tuple[Any, bool]], Functions]:
+) -> tuple[dict[str, list[str]], dict[str, tuple[Any, str]], Functions]:
     """The options' words and the tensors, with those of score_mod and mask_mod, and these two."""
     options = dict(options)
     mods = take_functions(options)

@@ -258,7 +258,7 @@ def _statements(steps: dict[str, str], result: str) -> str:
         if uses[name]:
             uses.update(STEP_NAME.findall(text))
     spelled: dict[str, str] = {}
-    statements = []
+    statements: list[str] = []
 
     def in_full(text: str) -> str:
         return ast.unparse(ast.parse(STEP_NAME.sub(lambda step: spelled[step[0]], text)))
