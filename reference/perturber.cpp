@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "core/hash.h"
 #include "reference/budgets/error_model.h"
@@ -51,10 +52,24 @@ void Perturber::round(Role role, std::span<double> values) {
   const Format& accumulator = (*precision_)[Role::accumulator];
   const bool plain_arithmetic = format.unit <= accumulator.unit;
   if (!plain_arithmetic) {
+    if (role == Role::values) {
+      round_partial_sums(format, values);
+    }
     round(format, values);
   } else if (role != Role::operand && role != Role::exp && role != Role::values) {
     // One marked step stands for a few operations, some of them library functions.
     round({accumulator.name, 2 * accumulator.unit, accumulator.tiny, accumulator.largest}, values);
+  }
+}
+
+// A narrow accumulator rounds partial sums, which are larger than the whole where terms cancel.
+void Perturber::round_partial_sums(const Format& format, std::span<double> sums) {
+  const std::vector<double> partials = std::exchange(last_partials_, {});
+  for (size_t i = 0; i < sums.size() && partials.size() == sums.size(); ++i) {
+    const double excess = partials[i] - std::abs(sums[i]);
+    if (excess > 0 && std::isfinite(excess)) {
+      sums[i] += format.unit * excess * noise_for(seed_, partials[i], dropped_bits(format));
+    }
   }
 }
 
@@ -88,14 +103,19 @@ void Perturber::round(const Format& format, std::span<double> values) {
 
 void Perturber::accumulate(int64_t terms, std::span<const double> squares, std::span<double> sums) {
   const Format& format = (*precision_)[Role::accumulator];
+  const bool has_narrow_sums = (*precision_)[Role::values].unit > format.unit;
   const auto count = static_cast<double>(terms);
   const double drift = random_sign(seed_, ++sums_) * summation_drift(count, format.unit);
   // √3 turns a standard deviation into the half-width of a uniform variable.
   const double spread = std::sqrt(3 * summation_variance(count, format.unit));
   const uint64_t seed = mix(seed_, sums_);
   const int dropped = dropped_bits(format);
+  last_partials_.clear();
   for (size_t i = 0; i < sums.size(); ++i) {
     const double partial = std::max(std::abs(sums[i]), std::sqrt(squares[i]));
+    if (has_narrow_sums) {
+      last_partials_.push_back(partial);
+    }
     if (std::isfinite(partial)) {
       const double key = std::abs(sums[i]) < kCancelled * partial ? partial : sums[i];
       sums[i] += drift * sums[i] + spread * partial * noise_for(seed, key, dropped);

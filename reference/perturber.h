@@ -59,6 +59,7 @@ class Perturber {
   const std::optional<std::string>& overflow() const { return overflow_; }
 
  private:
+  void round_partial_sums(const Format& format, std::span<double> sums);
   bool record(Branches::Kind kind, double margin);
 
   std::optional<Precision> precision_;
@@ -66,6 +67,7 @@ class Perturber {
   uint64_t seed_ = 0;
   bool recomputes_ = false;
   uint64_t sums_ = 0;
+  std::vector<double> last_partials_;  // the size of the partial sums of the latest product
   Branches branches_;
   std::optional<std::string> overflow_;
 };

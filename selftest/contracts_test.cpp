@@ -205,6 +205,14 @@ TEST(Contracts, EachRelaxationPassesItsHardwareWhichFailsWithout) {
   }
 }
 
+// In one row, the weighted values nearly cancel in every channel.
+TEST(Contracts, ANarrowSumErrsByItsPartialSums) {
+  const Case cancelling =
+      load_case(ATTNCHECK_TEST_DATA "/regressions/hybrid-cancelling-sums.safetensors");
+  const Judgement judgement = judge_kernel(cancelling, "values-in-f16", "strict,values=f16");
+  EXPECT_EQ(judgement.outcome, Outcome::pass) << judgement.reason;
+}
+
 TEST(Contracts, NoRelaxationHidesAWrongScale) {
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
     Case given = softmax_case(dtype, 2, 256, 16, 16, R"({"scale": 0.25})");
