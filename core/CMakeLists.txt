@@ -16,6 +16,7 @@ attncheck_library(core
     parallel.cpp
     params.cpp
     problem.cpp
+    quantization.cpp
     safetensors.cpp
     schema.cpp
     slicing.cpp

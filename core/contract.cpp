@@ -112,6 +112,7 @@ Names relaxation_names() {
   for (const Relaxation& relaxation : kRelaxations) {
     names.push_back(relaxation.text);
   }
+  names.insert(names.end(), Quantization::words().begin(), Quantization::words().end());
   return names;
 }
 
@@ -171,6 +172,9 @@ Contract Contract::parse(std::string_view text) {
     refuse_unknown("precision contract", contract.base_, known);
   }
   for (const std::string& item : items) {
+    if (Quantization::has_item(item)) {
+      continue;
+    }
     if (contains(relaxations, item)) {
       contract.relaxations_.push_back(item);
       continue;
@@ -182,11 +186,14 @@ Contract Contract::parse(std::string_view text) {
     }
     const auto role = std::find(kRoles.begin(), kRoles.end(), sides[0]);
     if (role == kRoles.end()) {
-      refuse_unknown("precision role", sides[0], kRoles);
+      Names known = kRoles;
+      known.insert(known.end(), Quantization::keys().begin(), Quantization::keys().end());
+      refuse_unknown("precision role", sides[0], known);
     }
     contract.overrides_.emplace_back(static_cast<Role>(role - kRoles.begin()),
                                      parse_format(sides[1]));
   }
+  contract.quantization_ = Quantization::parse(items);
   return contract;
 }
 
@@ -222,8 +229,15 @@ Contract Contract::with(std::string_view item) const {
   return parse(name_ + "," + std::string(item));
 }
 
+Contract Contract::with(const Quantization& allowed) const {
+  Names items = split(name_, ',');
+  std::erase_if(items, Quantization::has_item);
+  std::ranges::copy(allowed.items(), std::back_inserter(items));
+  return items.empty() ? fused() : parse(join(items, ","));
+}
+
 Precision Contract::for_storage(DType storage) const {
-  Precision precision{storage};
+  Precision precision{.storage = storage, .quantization = quantization_};
   precision.formats.fill(format_of(accumulator_type(storage)));
   const auto allow = [&](std::initializer_list<Role> roles, const Format& format) {
     for (const Role role : roles) {

@@ -9,6 +9,7 @@
 
 #include "core/dtype.h"
 #include "core/names.h"
+#include "core/quantization.h"
 
 namespace attncheck {
 
@@ -47,6 +48,7 @@ struct Precision {
   std::array<Format, kRoleCount> formats;
   bool truncates_outputs = false;  // those of 16 bits
   bool flushes_f16 = false;        // in inputs and outputs too
+  Quantization quantization = {};
 
   // How an output of this type may be rounded.
   Format of_output(DType dtype) const;
@@ -64,7 +66,7 @@ struct Relaxation {
 class Contract {
  public:
   // A name, then relaxations and overrides by role: "strict,state=bf16", "fused,tanh=1e-3" or
-  // "eager,flush-f16". Without a name, it is "fused".
+  // "eager,flush-f16", and what is quantized: "fp8,prescale=1". Without a name, it is "fused".
   static Contract parse(std::string_view text);
 
   static Contract strict() { return parse("strict"); }
@@ -78,8 +80,11 @@ class Contract {
 
   // This contract with one more relaxation or override. Its name is an argument for --precision.
   Contract with(std::string_view item) const;
+  // With that in place of what it lets a kernel quantize.
+  Contract with(const Quantization& allowed) const;
 
   const std::string& name() const { return name_; }
+  const Quantization& quantization() const { return quantization_; }
   Precision for_storage(DType storage) const;
 
  private:
@@ -87,6 +92,7 @@ class Contract {
   std::string base_;
   Names relaxations_;
   std::vector<std::pair<Role, Format>> overrides_;
+  Quantization quantization_;
 };
 
 }  // namespace attncheck

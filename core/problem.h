@@ -65,6 +65,8 @@ struct Problem {
   Mods mods = {};
   // Set only for the oracle, when it judges part of a case. Kernels always get whole cases.
   std::map<std::string, Origin, std::less<>> origins;
+  // Also of a part: the inputs before they were cut, over which a kernel's own scales may run.
+  std::shared_ptr<const TensorMap> uncut_inputs = {};
   // See core/presentations/presentation.h.
   std::shared_ptr<const Example> example = {};
   bool is_presented = false;

@@ -156,6 +156,7 @@ bool shows_in_a_result(const FaultyKernel& fault) {
                            "linear-state-updated-in-place", "softmax-backward-strides-ignored"};
   return contains(original_variants(), fault.variant) && fault.kind != "repeatability" &&
          fault.kind != "memory" && fault.kind != "real shapes" && fault.kind != "visible NaN" &&
+         !fault.implementation->traits().contract.quantization().any() &&
          fault.name != "softmax-backward-order-varies" && !contains(in_memory, fault.name);
 }
 

@@ -208,8 +208,8 @@ bool rounding_may_scale(const Precision& precision) {
   const auto is_narrow = [&](Role role) {
     return precision[role].unit > precision[Role::accumulator].unit;
   };
-  return precision.flushes_f16 || is_narrow(Role::state) || is_narrow(Role::values) ||
-         is_narrow(Role::score) || is_narrow(Role::intermediate);
+  return precision.flushes_f16 || precision.quantization.may_scale() || is_narrow(Role::state) ||
+         is_narrow(Role::values) || is_narrow(Role::score) || is_narrow(Role::intermediate);
 }
 
 std::optional<CommonFactor> find_common_factor(reference::Expectation& expectation,

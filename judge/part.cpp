@@ -27,6 +27,9 @@ void require_inside(const Problem& problem, const char* what, const std::string&
 }
 
 void cut(Problem& problem, const std::string& dim, Range range) {
+  if (!problem.uncut_inputs) {
+    problem.uncut_inputs = std::make_shared<TensorMap>(problem.inputs);
+  }
   const Origin before = problem.origin(dim);
   problem.origins[dim] = {before.first + range.begin, before.whole};
   problem = slice_problem(problem, dim, range);

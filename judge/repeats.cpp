@@ -164,7 +164,8 @@ class RepeatFinder {
 }  // namespace
 
 bool rounds_stored_inputs(const Precision& precision) {
-  return precision[Role::operand].unit > format_of(precision.storage).unit;
+  return precision[Role::operand].unit > format_of(precision.storage).unit ||
+         !precision.quantization.k.empty() || !precision.quantization.v.empty();
 }
 
 std::vector<bool> repeated_queries(const Problem& problem) {

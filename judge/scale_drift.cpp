@@ -85,7 +85,7 @@ std::vector<ScaleDrift> find_scale_drifts(reference::Expectation& expectation,
                                           std::span<const double> got, const Contract& contract) {
   const Problem& problem = expectation.problem();
   std::vector<ScaleDrift> drifts;
-  if (row_dim(problem) != "Lq" || problem.has_gradients() ||
+  if (row_dim(problem) != "Lq" || problem.has_gradients() || contract.quantization().may_scale() ||
       static_cast<double>(problem.dim("B") * problem.dim("Lq")) < kLeastFittedRows ||
       !has_room_for_a_drift(contract.for_storage(problem.storage))) {
     return drifts;

@@ -33,6 +33,9 @@ attncheck_library(properties
     diagnosis/fits.cpp
     diagnosis/gradients.cpp
     diagnosis/pictures.cpp
+    diagnosis/quantizing_advice.cpp
+    diagnosis/quantizing_emulation.cpp
+    diagnosis/quantizing_habits.cpp
     diagnosis/readings.cpp
     diagnosis/readout.cpp
     diagnosis/softmax_habits.cpp
@@ -80,6 +83,7 @@ attncheck_library(properties
     variants/softmax_diagnosis.cpp
     variants/softmax_mods.cpp
     variants/softmax_probes.cpp
+    variants/softmax_quantizers.cpp
     variants/softmax_shapes.cpp
     variants/softmax_sizes.cpp
     variants/softmax_specialties.cpp

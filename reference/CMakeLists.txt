@@ -31,6 +31,11 @@ attncheck_library(reference
     mods/hidden_keys.cpp
     mods/running_error.cpp
     mods/slope.cpp
+    quantized/extents.cpp
+    quantized/grids.cpp
+    quantized/operands.cpp
+    quantized/softmax.cpp
+    quantized/sweep.cpp
   PUBLIC attncheck_core
   PRIVATE Boost::headers Eigen3::Eigen hwy::hwy)
 attncheck_variant_sources(reference reference/budgets/variants.inc budgets/NAME.cpp)

@@ -7,6 +7,7 @@
 #include "reference/ensemble.h"
 #include "reference/evaluate.h"
 #include "reference/flushed_inputs.h"
+#include "reference/quantized/extents.h"
 #include "reference/table.h"
 
 namespace attncheck::reference {
@@ -72,11 +73,12 @@ void Expectation::evaluate_by_sequence() {
   outputs_ = join_outputs(problem_, sequences_, outputs);
 }
 
-Allowances Expectation::allowances_by_sequence(const Contract& contract) {
+Allowances Expectation::allowances_by_sequence(const Contract& contract,
+                                               const InputExtents& extents) {
   std::vector<const Allowances*> allowances;
   allowances.reserve(parts_.size());
   for (Expectation& part : parts_) {
-    allowances.push_back(&part.allowances(contract));
+    allowances.push_back(&part.allowances(contract, extents));
   }
   return join_allowances(problem_, sequences_, allowances);
 }
@@ -133,6 +135,10 @@ const TensorMap& Expectation::exact_outputs() {
 }
 
 const Allowances& Expectation::allowances(const Contract& contract) {
+  return allowances(contract, InputExtents(problem_));
+}
+
+const Allowances& Expectation::allowances(const Contract& contract, const InputExtents& extents) {
   const Precision precision = contract.for_storage(problem_.storage);
   for (const auto& [known, result] : allowances_) {
     if (known == precision) {
@@ -147,11 +153,11 @@ const Allowances& Expectation::allowances(const Contract& contract) {
     return allowances_.emplace_back(precision, std::move(whole)).second;
   }
   if (is_packed(problem_)) {
-    return allowances_.emplace_back(precision, allowances_by_sequence(contract)).second;
+    return allowances_.emplace_back(precision, allowances_by_sequence(contract, extents)).second;
   }
-  Allowances own = own_allowances(precision);
+  Allowances own = own_allowances(precision, extents);
   if (forward_) {
-    const Allowances& others = forward_->allowances(contract);
+    const Allowances& others = forward_->allowances(contract, extents);
     own.outputs.insert(others.outputs.begin(), others.outputs.end());
     own.out_of_range = others.out_of_range ? others.out_of_range : own.out_of_range;
   }
@@ -159,13 +165,17 @@ const Allowances& Expectation::allowances(const Contract& contract) {
   return allowances_.emplace_back(precision, std::move(own)).second;
 }
 
-Allowances Expectation::own_allowances(const Precision& precision) {
+Allowances Expectation::own_allowances(const Precision& precision, const InputExtents& extents) {
   const auto closed_form = closed_form_for(problem_);
   if (closed_form == nullptr) {
     return ensemble_budget(problem_, precision);
   }
   ClosedForm form = closed_form(problem_, precision);
   evaluate(std::move(form.values));
+  const auto add_quantization = entry_for(problem_.variant->name).add_quantization;
+  if (precision.quantization.any() && add_quantization != nullptr) {
+    add_quantization(problem_, precision, extents, form.allowances);
+  }
   add_output_rounding(problem_, precision, outputs_, form.allowances);
   if (precision.flushes_f16) {
     allow_for_flushed_inputs(problem_, outputs_, form.allowances);

@@ -14,6 +14,8 @@
 
 namespace attncheck::reference {
 
+class InputExtents;
+
 // Multiply-adds, at about 140 ns each in 50 digits: half a second for a case that the user gave,
 // and three milliseconds for each of the gate's thousands.
 inline constexpr double kDigits50WorkForOneCase = 4e6;
@@ -45,10 +47,12 @@ class Expectation {
  private:
   void evaluate(TensorMap tiled);
   bool wants_digits50() const;
+  // `extents` are those of the whole call, of which this may be one sequence.
+  const Allowances& allowances(const Contract& contract, const InputExtents& extents);
   // Of the gradients alone, if the problem has them.
-  Allowances own_allowances(const Precision& precision);
+  Allowances own_allowances(const Precision& precision, const InputExtents& extents);
   void evaluate_by_sequence();
-  Allowances allowances_by_sequence(const Contract& contract);
+  Allowances allowances_by_sequence(const Contract& contract, const InputExtents& extents);
 
   Problem problem_;
   double digits50_work_;

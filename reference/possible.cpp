@@ -9,6 +9,7 @@
 #include "reference/budgets/linear_model.h"
 #include "reference/budgets/softmax_model.h"
 #include "reference/empty_rows.h"
+#include "reference/quantized/softmax.h"
 
 namespace attncheck::reference {
 namespace {
@@ -66,7 +67,9 @@ class RowLimits {
 // that range by its gain. Sigmoid weights are each at most 1, so there the values add up.
 class SoftmaxLimits : public RowLimits {
  public:
-  using RowLimits::RowLimits;
+  SoftmaxLimits(const Problem& problem, const Precision& precision, bool may_overflow,
+                const Overshoot& overshoot)
+      : RowLimits(problem, precision, may_overflow), overshoot_(overshoot) {}
 
   std::optional<Impossible> check(const OutRow& row) override {
     if (is_near_the_answer(row) || (std::isinf(row.lse) && frees_empty_rows(problem_))) {
@@ -76,6 +79,7 @@ class SoftmaxLimits : public RowLimits {
     const auto keys = static_cast<double>(rows_->end_visible(i) - rows_->first_visible(i));
     slack_ =
         weight_sum_error(model_, std::max(keys, 0.0), row.lse) + dropout_rounding(problem_, model_);
+    slack_ += (1 + slack_) * overshoot_.relative(std::max(keys, 0.0));
     // The answer is inside the range.
     least_.assign(row.expected.begin(), row.expected.end());
     if (is_sigmoid_) {
@@ -131,8 +135,8 @@ class SoftmaxLimits : public RowLimits {
   // A sink takes weight, faint weights may be flushed, and a row whose scores overflow looks empty.
   bool may_lose_weight(const OutRow& row) const {
     const bool is_huge = model_.a * std::abs(row.lse) >= 1;
-    return may_overflow_ || is_huge || gain_ > 1 || rows_->sink != -INFINITY ||
-           model_.format(Role::operand).flushes;
+    return may_overflow_ || is_huge || gain_ > 1 || overshoot_.loses_weight ||
+           rows_->sink != -INFINITY || model_.format(Role::operand).flushes;
   }
 
   // Returns the row's place among `rows_`.
@@ -165,11 +169,12 @@ class SoftmaxLimits : public RowLimits {
 
   bool past_range(const OutRow& row, int64_t c) const {
     const double narrow_sum = model_.unit(Role::values) > 0 ? model_.format(Role::values).tiny : 0;
-    const double margin = slack_ * std::max(-least_[c], most_[c]) +
+    const double margin = slack_ * std::max(-least_[c], most_[c]) + overshoot_.absolute +
                           narrow_sum * static_cast<double>(problem_.dim("Lk"));
     return outside(row, c, least_[c] - margin, most_[c] + margin, limit()).has_value();
   }
 
+  Overshoot overshoot_;
   std::pair<int64_t, int64_t> values_of_ = {-1, -1};
   std::vector<double> values_;
   std::pair<int64_t, int64_t> rows_of_ = {-1, -1};
@@ -303,11 +308,11 @@ class NormLimits : public RowLimits {
 
 // Null where a variant has no such limits.
 std::unique_ptr<RowLimits> limits_for(const Problem& problem, const Precision& precision,
-                                      bool may_overflow) {
+                                      bool may_overflow, const Overshoot& overshoot) {
   const std::string& variant = problem.variant->name;
   const bool is_linear = variant == "linear";
   if (variant == "softmax") {
-    return std::make_unique<SoftmaxLimits>(problem, precision, may_overflow);
+    return std::make_unique<SoftmaxLimits>(problem, precision, may_overflow, overshoot);
   }
   if ((is_linear && problem.params.word("normalize") == "none") ||
       (variant == "axial_contract" && problem.find("valid") == nullptr)) {
@@ -339,7 +344,8 @@ class RowSearch {
 
   // `tokens` is where the part's rows stand in each head of the whole.
   std::optional<Impossible> in(const Problem& part, std::optional<Range> tokens) const {
-    const auto limits = limits_for(part, precision_, allowances_.out_of_range.has_value());
+    const auto limits =
+        limits_for(part, precision_, allowances_.out_of_range.has_value(), overshoot_);
     const TensorSpec& spec = part.output_specs[0];
     const int64_t rows = limits ? element_count(spec.shape) / width_ : 0;
     for (int64_t index = 0; index < rows; ++index) {
@@ -382,6 +388,7 @@ class RowSearch {
   const TensorMap& outputs_;
   std::span<const double> out_;
   const std::function<bool(int64_t)>& is_judged_;
+  Overshoot overshoot_ = Overshoot(whole_, precision_);
   const Allowance& allowance_ = allowances_.outputs.at("out");
   const double* expected_ = exact("out");
   const double* lse_ = exact("lse");

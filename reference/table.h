@@ -7,6 +7,8 @@
 
 namespace attncheck::reference {
 
+class InputExtents;
+
 struct Entry {
   using Budget = ClosedForm (*)(const Problem&, const Precision&);
 
@@ -18,6 +20,9 @@ struct Entry {
   const char* kind = "closed form";
   // Null where the budgets of the gradients come from the ensemble.
   Budget of_gradients = nullptr;
+  // Widens the closed form for a kernel that quantizes inside. Null where none may.
+  void (*add_quantization)(const Problem&, const Precision&, const InputExtents&,
+                           Allowances&) = nullptr;
 };
 
 const Entry& entry_for(std::string_view variant);

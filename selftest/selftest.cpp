@@ -35,6 +35,31 @@ bool is_specialist(const Implementation& kernel) {
   return std::ranges::any_of(kernel.traits().asks_for, is_specialty);
 }
 
+// The usual probes would only take their time over these kernels' faults.
+bool quantizes(const Implementation& kernel) {
+  return kernel.traits().contract.quantization().any();
+}
+
+// Their budgets take several times as long, so unless types are named, each quantizing control runs
+// in the one that such kernels have.
+std::vector<DType> types_of_control(const Implementation& control, const GateOptions& options) {
+  if (!quantizes(control) || !options.dtypes.empty()) {
+    return {DType::f32, DType::f16, DType::bf16};
+  }
+  return {control.traits().contract.quantization().weights.empty() ? DType::f32 : DType::bf16};
+}
+
+// Breaking one is a false alarm too. Shared scales leave only determinism.
+Names promises_of(const Implementation& control) {
+  Names promises = {"determinism"};
+  for (const Property& property : all_properties()) {
+    if (control.traits().keeps_promises && !contains(promises, property.name)) {
+      promises.push_back(property.name);
+    }
+  }
+  return promises;
+}
+
 struct Roster {
   std::vector<Candidate> candidates;  // the faults, then the controls
   std::vector<const FaultyKernel*> faults;
@@ -52,27 +77,19 @@ Roster select_kernels(const GateOptions& options, const Names& only) {
     std::erase_if(dtypes, [&](DType dtype) { return !is_selected(options.dtypes, dtype); });
     if (is_named(known.back(), "faults") && is_selected(options.variants, fault.variant) &&
         !dtypes.empty()) {
-      roster.candidates.push_back({fault.implementation, fault.implementation->traits().contract,
-                                   dtypes, fault.required, is_backward(*fault.implementation),
-                                   is_presented(*fault.implementation),
-                                   is_specialist(*fault.implementation)});
+      roster.candidates.push_back(
+          {fault.implementation, fault.implementation->traits().contract, dtypes, fault.required,
+           is_backward(*fault.implementation), is_presented(*fault.implementation),
+           is_specialist(*fault.implementation), quantizes(*fault.implementation)});
       roster.faults.push_back(&fault);
     }
   }
   for (const ImplementationPtr& control : control_kernels()) {
     known.push_back(control->name());
     if (is_named(control->name(), "controls")) {
-      // The controls keep every promise, so breaking one is a false alarm too.
-      Names promises;
-      for (const Property& property : all_properties()) {
-        promises.push_back(property.name);
-      }
-      roster.candidates.push_back({control,
-                                   control->traits().contract,
-                                   {DType::f32, DType::f16, DType::bf16},
-                                   promises,
-                                   is_backward(*control),
-                                   is_presented(*control),
+      roster.candidates.push_back({control, control->traits().contract,
+                                   types_of_control(*control, options), promises_of(*control),
+                                   is_backward(*control), is_presented(*control),
                                    is_specialist(*control)});
     }
   }
@@ -200,9 +217,10 @@ void run_selftest(GateOptions options, const Names& only, Report& report) {
     }
     summary.controls.push_back(control_result(candidate, gate, rejections[i]));
     summary.controls.back().own_case_rules = own_case_rules(i, 1);
-    std::ranges::copy_if(
-        gate.failures, std::back_inserter(summary.false_alarms),
-        [&](const Failure& failure) { return failure.implementation == candidate.name(); });
+    std::ranges::copy_if(gate.failures, std::back_inserter(summary.false_alarms),
+                         [&](const Failure& failure) {
+                           return failure.implementation == candidate.name() && failure.fails_gate;
+                         });
   }
   if (gate.interrupted || gate.cases == 0) {
     report.reason = gate.interrupted ? "interrupted" : "nothing was selected";

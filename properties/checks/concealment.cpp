@@ -44,6 +44,11 @@ Replace other_values(const Variant& variant) {
   };
 }
 
+// It leaves every scale as it was, since those follow sizes.
+double negated(const std::string& /*input*/, double old_value, uint64_t /*noise*/) {
+  return -old_value;
+}
+
 double not_finite(const std::string& /*input*/, double /*old_value*/, uint64_t noise) {
   constexpr double kValues[] = {NAN, NAN, INFINITY, -INFINITY};
   return kValues[noise % 4];
@@ -56,13 +61,12 @@ struct Variation {
 };
 
 std::vector<Variation> variations(const Subject& subject, const Concealment& concealment,
-                                  Demand demand) {
+                                  Demand demand, const Replace& other_value) {
   const Problem& problem = subject.problem();
   if (demand == Demand::tolerates_nan) {
     return {{on_grid(altered(problem, concealment, {}, not_finite)),
              "with NaN and Inf in " + concealment.what, false}};
   }
-  const Replace other_value = other_values(*problem.variant);
   std::vector<Variation> result = {{on_grid(altered(problem, concealment, {}, other_value)),
                                     "after changing " + concealment.what,
                                     demand == Demand::all_exact}};
@@ -95,17 +99,22 @@ bool repeats(Trial& trial, const Problem& problem, const TensorMap& first) {
 
 void check_variation(Trial& trial, const Variation& variation, const Protected& safe) {
   const auto got = trial.run(variation.problem, variation.when);
-  const auto compare = [&](double budgets) {
+  std::optional<Expectation> changed;
+  if (trial.couples_tokens()) {
+    changed.emplace(variation.problem, /*digits50_work=*/0);
+  }
+  const auto compare = [&](bool exactly) {
     for (const TensorSpec& spec : trial.problem().output_specs) {
       if (!got->contains(spec.name) || !trial.outputs().contains(spec.name) ||
           !safe.contains(spec.name)) {
         continue;
       }
       const reference::Allowance& allowance = trial.allowance(spec.name);
+      const reference::Allowance& now = changed ? trial.allowance(*changed, spec.name) : allowance;
       const std::vector<bool>& kept = safe.at(spec.name);
       const auto tolerance = [&](int64_t i) -> double {
         const bool is_free = !kept[i] || allowance.budget[i] == reference::kAnyFinite;
-        return is_free ? INFINITY : budgets == 0 ? 0 : budgets * slack(allowance, i);
+        return is_free ? INFINITY : exactly ? 0 : slack(allowance, i) + slack(now, i);
       };
       trial.expect_near(spec.name, got->at(spec.name), trial.outputs().at(spec.name), tolerance,
                         variation.when);
@@ -114,10 +123,10 @@ void check_variation(Trial& trial, const Variation& variation, const Protected& 
   if (!got) {
     return;
   }
-  compare(2);
+  compare(/*exactly=*/false);
   try {
     if (variation.exact) {
-      compare(0);
+      compare(/*exactly=*/true);
     }
   } catch (const Violation&) {
     if (repeats(trial, trial.problem(), trial.outputs()) &&
@@ -218,19 +227,29 @@ Protected protected_outputs(const Problem& problem, const Concealment& concealme
 
 Check unaffected_by(Subject& subject, const std::vector<Concealment>& concealments,
                     std::string_view property, Demand demand) {
-  std::vector<std::pair<Protected, std::vector<Variation>>> plans;
+  struct Attempt {
+    Concealment concealment;
+    Protected safe;
+    std::vector<Variation> variations;
+  };
+  std::vector<Attempt> attempts;
+  const Replace other_value = other_values(*subject.problem().variant);
   for (const Concealment& concealment : concealments) {
     Protected safe = protected_outputs(subject.problem(), concealment, property);
     if (std::ranges::count(safe["out"], true) > 0) {
-      plans.emplace_back(std::move(safe), variations(subject, concealment, demand));
+      attempts.push_back(
+          {concealment, std::move(safe), variations(subject, concealment, demand, other_value)});
     }
   }
-  if (plans.empty()) {
+  if (attempts.empty()) {
     return {};
   }
-  return [plans = std::move(plans)](Trial& trial) {
-    for (const auto& [safe, all] : plans) {
-      for (const Variation& variation : all) {
+  return [attempts = std::move(attempts), &subject, demand](Trial& trial) {
+    // A shared scale does break the promise that no change moves a bit.
+    const bool keeps_scales = trial.couples_tokens() && demand != Demand::all_exact;
+    for (const auto& [concealment, safe, usual] : attempts) {
+      for (const Variation& variation :
+           keeps_scales ? variations(subject, concealment, demand, negated) : usual) {
         check_variation(trial, variation, safe);
       }
     }

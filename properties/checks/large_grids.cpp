@@ -53,7 +53,7 @@ struct Grid {
 };
 
 // Of one kind, from the most telling to the cheapest. The first that fits in memory runs.
-using Grids = std::vector<Grid>;
+using LargeGrids = std::vector<Grid>;
 
 int64_t size_or(const Dims& dims, const std::string& name, int64_t fallback) {
   return dims.contains(name) ? dims.at(name) : fallback;
@@ -65,18 +65,19 @@ class GridPlanner {
       : limits_(subject.limits),
         heads_(subject.problem().variant->dims_counting({Counts::heads, Counts::query_heads})) {}
 
-  std::vector<Grids> plan(const Problem& subject) const {
+  std::vector<LargeGrids> plan(const Problem& subject) const {
     const auto block = smallest_block(subject);
     if (!block) {
       return {};
     }
-    std::vector<Grids> kinds = {past("batch items", *block, {"B", "M"}, size_of(*block, {"B"})),
-                                sequences(*block), rows(*block)};
+    std::vector<LargeGrids> kinds = {
+        past("batch items", *block, {"B", "M"}, size_of(*block, {"B"})), sequences(*block),
+        rows(*block)};
     if (block->variant->has_layout()) {
       kinds.push_back(past("heads", *block, heads_, size_of(*block, heads_)));
       kinds.push_back(batch_times_heads(*block));
     }
-    std::erase_if(kinds, [](const Grids& grids) { return grids.empty(); });
+    std::erase_if(kinds, [](const LargeGrids& grids) { return grids.empty(); });
     return kinds;
   }
 
@@ -123,8 +124,8 @@ class GridPlanner {
   }
 
   // Enough repeats of a block that counts `each` to pass 65,535 times `tile`.
-  Grids past(const std::string& what, const Problem& block, const Names& dims, int64_t each,
-             int64_t tile = 1) const {
+  LargeGrids past(const std::string& what, const Problem& block, const Names& dims, int64_t each,
+                  int64_t tile = 1) const {
     // Some to spare, so that several blocks lie on the far side.
     constexpr int64_t kSpare = 8;
     const auto repeats =
@@ -147,14 +148,14 @@ class GridPlanner {
   }
 
   // Neither factor alone passes the limit.
-  Grids batch_times_heads(const Problem& block) const {
+  LargeGrids batch_times_heads(const Problem& block) const {
     for (int64_t factor = 128; factor >= 1; factor /= 2) {
       if (!limits_.dims.allows_all(Repetition::dims_after(block, heads_, factor))) {
         continue;
       }
       const Problem wide = Repetition(block, heads_, factor, limits_).build();
       for (const int64_t heads : {size_of(wide, heads_), size_of(wide, {"Hq"})}) {
-        Grids grids = past("batch items times heads", wide, {"B"}, wide.dim("B") * heads);
+        LargeGrids grids = past("batch items times heads", wide, {"B"}, wide.dim("B") * heads);
         if (heads > 1 && !grids.empty()) {
           return grids;
         }
@@ -163,7 +164,7 @@ class GridPlanner {
     return {};
   }
 
-  Grids sequences(const Problem& block) const {
+  LargeGrids sequences(const Problem& block) const {
     // A pack's dropout pattern would have a row and a column for each of 65,536 sequences.
     if (!contains(block.absent, "cu_seqlens") || block.find(kKeep) != nullptr) {
       return {};
@@ -177,7 +178,7 @@ class GridPlanner {
       pack.inputs["cu_seqlens_k"] = offsets({"Lk"});
     }
     const auto packed = if_allowed(pack, limits_);
-    return packed ? past("packed sequences", *packed, {"N", "L", "Lq", "Lk"}, 1) : Grids();
+    return packed ? past("packed sequences", *packed, {"N", "L", "Lq", "Lk"}, 1) : LargeGrids();
   }
 
   // Only rows that do not depend on where they stand can be repeated.
@@ -202,10 +203,10 @@ class GridPlanner {
     return if_allowed(free, limits_);
   }
 
-  Grids rows(const Problem& block) const {
+  LargeGrids rows(const Problem& block) const {
     const auto free = with_free_rows(block);
     const Names dims = {"Lq", "L"};
-    Grids grids;
+    LargeGrids grids;
     // The usual heights of a tile, and a row at a time.
     for (const int64_t tile : free ? Shape{128, 64, 32, 16, 1} : Shape()) {
       const std::string what = tile == 1 ? "rows" : fmt::format("tiles of {} rows", tile);
@@ -219,7 +220,7 @@ class GridPlanner {
   Names heads_;
 };
 
-void check_first_that_fits(Trial& trial, const Grids& grids) {
+void check_first_that_fits(Trial& trial, const LargeGrids& grids) {
   const auto fits =
       std::ranges::find_if(grids, [](const Grid& grid) { return grid.bytes <= memory_limit(); });
   if (fits != grids.begin()) {
@@ -248,7 +249,7 @@ void check_first_that_fits(Trial& trial, const Grids& grids) {
 
 Check large_grids(Subject& subject) {
   return [kinds = GridPlanner(subject).plan(subject.problem())](Trial& trial) {
-    for (const Grids& grids : kinds) {
+    for (const LargeGrids& grids : kinds) {
       check_first_that_fits(trial, grids);
     }
   };

@@ -35,6 +35,11 @@ Tensor repeated_offsets(const Tensor& offsets, int64_t repeats) {
   return Tensor::from_values(offsets.dtype(), {std::ssize(all)}, all);
 }
 
+// The repeats of both blocks may share a scale.
+Contract for_repeats(const Contract& contract) {
+  return contract.quantization().has_int8() ? contract.with("block=tensor") : contract;
+}
+
 }  // namespace
 
 Repetition::Repetition(const Problem& block, Names dims, int64_t repeats, const Limits& limits)
@@ -42,8 +47,11 @@ Repetition::Repetition(const Problem& block, Names dims, int64_t repeats, const 
   const auto is_repeated = [&](const TensorSpec& spec) {
     return repeated_axis(spec) && spec.role != TensorRole::scale;
   };
+  Problem halved = validate(with_new_contents(block, limits, is_repeated).to_case());
+  // A kernel's own scales follow the larger block.
+  halved.uncut_inputs = std::make_shared<TensorMap>(block.inputs);
   blocks_ = {Subject::derive(block.to_case()),
-             Subject::derive(with_new_contents(block, limits, is_repeated).to_case())};
+             std::make_shared<Expectation>(halved, /*digits50_work=*/0)};
 }
 
 Dims Repetition::dims_after(const Problem& block, const Names& dims, int64_t repeats) {
@@ -107,7 +115,7 @@ Problem Repetition::build() const {
 
 void Repetition::expect_right(Trial& trial, const TensorMap& got, const std::string& when) const {
   for (const auto& block : blocks_) {
-    if (block->allowances(trial.contract()).out_of_range) {
+    if (block->allowances(for_repeats(trial.contract())).out_of_range) {
       return;
     }
   }
@@ -121,6 +129,7 @@ void Repetition::expect_right(Trial& trial, const TensorMap& got, const std::str
 void Repetition::expect_output_right(Trial& trial, const TensorSpec& spec, const Tensor& got,
                                      const std::string& when) const {
   const auto [outer, inner] = split_at(spec.shape, *repeated_axis(spec));
+  const Contract contract = for_repeats(trial.contract());
   const Tensor pieces = got.reshape({outer * repeats_, inner});
   const int64_t bytes = inner * byte_size(got.dtype());
   const std::array answers = {blocks_[0]->outputs().at(spec.name).values(),
@@ -136,7 +145,8 @@ void Repetition::expect_output_right(Trial& trial, const TensorSpec& spec, const
         continue;
       }
       judged[block] = first;
-      const reference::Allowance& allowance = trial.allowance(*blocks_[block], spec.name);
+      const reference::Allowance& allowance =
+          blocks_[block]->allowances(contract).outputs.at(spec.name);
       const std::vector<double> values = pieces.select(0, piece).values();
       for (int64_t i = 0; i < inner; ++i) {
         const double answer = answers[block][line * inner + i];

@@ -71,10 +71,20 @@ std::vector<Problem> decode_steps(const Problem& whole, int64_t query) {
   return steps;
 }
 
+// Other tokens give other scales and means, so a part has only its own budgets to meet.
+void expect_own_answer(Trial& trial, const Problem& part, const TensorMap& got,
+                       const std::string& when) {
+  Expectation expectation(part, /*digits50_work=*/0);
+  trial.expect_answer(expectation, got, when);
+}
+
 void check_decoding(Trial& trial, int64_t query, const std::vector<Problem>& steps) {
   const std::string when = fmt::format("with query {} decoded by itself", query);
   for (const Problem& step : steps) {
     if (const auto got = trial.run(step, when)) {
+      if (trial.couples_tokens()) {
+        return expect_own_answer(trial, step, *got, when);
+      }
       TensorMap patched;
       for (const auto& [name, tensor] : trial.outputs()) {
         if (got->contains(name)) {
@@ -193,6 +203,10 @@ void check_merging(Trial& trial, const std::vector<Problem>& splits, const std::
     const auto got = trial.run(split, when);
     if (!got && split.dim("Lk") > 0) {
       return;
+    }
+    if (got && trial.couples_tokens()) {
+      expect_own_answer(trial, split, *got, when);
+      continue;
     }
     if (got && !got->contains("lse")) {
       trial.skip("it does not return lse");

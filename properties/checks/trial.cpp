@@ -52,6 +52,10 @@ const reference::Allowance& Trial::allowance(Expectation& derived,
   return derived.allowances(contract_).outputs.at(output);
 }
 
+bool Trial::couples_tokens() const {
+  return contract_.quantization().couples_tokens() && !subject_.suite.for_quantizers.empty();
+}
+
 Problem Trial::presented() const {
   return as_presented_to(implementation_.traits(), problem());
 }

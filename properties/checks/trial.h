@@ -69,6 +69,10 @@ class Trial {
   const Contract& contract() const { return contract_; }
   const TensorMap& outputs() const { return first_.outputs; }
 
+  // Whether the kernel may round a token by a scale or a mean that other tokens have a part in. Its
+  // errors in a changed case are then not held by the subject's budgets.
+  bool couples_tokens() const;
+
   // The subject's own budget for an output, or a derived problem's.
   const reference::Allowance& allowance(const std::string& output = "out") const;
   const reference::Allowance& allowance(Expectation& derived,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "properties/diagnosis/quantizing_advice.h"
 #include "properties/diagnosis/spread.h"
 
 namespace attncheck {
@@ -39,11 +40,11 @@ Change named_change(const Contract& rung, const Contract& claimed) {
       {"tf32", "multiplies in TF32"}};
   Contract contract = rung;
   for (const std::string& item : split(claimed.name(), ',')) {
-    if (item != "strict" && !kHabits.contains(item)) {
+    if (item != "strict" && !kHabits.contains(item) && !Quantization::has_item(item)) {
       contract = contract.with(item);
     }
   }
-  return {contract, kHabits.at(rung.name())};
+  return {contract.with(claimed.quantization()), kHabits.at(rung.name())};
 }
 
 bool is_looser_somewhere(const Precision& a, const Precision& b) {
@@ -75,12 +76,19 @@ std::vector<Change> possible_changes(const Contract& claimed, DType storage, boo
   return changes;
 }
 
+const Quantization kGgml = {.q_follows_k = true};
+
 // Most failures are far past any rounding, which this one contract shows.
 Contract loosest_contract(DType storage) {
   return Contract::parse(storage == DType::f32
                              ? "eager,bf16-products,score=bf16,state=bf16,intermediate=bf16,"
                                "tanh=bf16,values=bf16,truncated"
                              : "eager,values=bf16,polynomial-exp2,truncated,flush-f16");
+}
+
+bool rounds_q_in_ggml(const Problem& problem) {
+  return problem.variant->name == "softmax" && problem.storage == DType::f32 &&
+         problem.stored_type("k") == DType::f16;
 }
 
 // Sums over the graded elements.
@@ -152,14 +160,28 @@ class Adviser {
   }
 
   std::optional<Advice> run(Suspicion suspicion) {
+    // It rests on better evidence than the size of the errors.
+    if (const auto found = suspicion == Suspicion::any
+                               ? find_quantizing_contract(cases_, claimed_, others_, deadline_)
+                               : std::nullopt) {
+      return offer({found->contract, found->habit}, found->tried);
+    }
+    // Beneath roundings to 8 bits, one more to 16 cannot be told from a small bug.
+    if (claimed_.quantization().may_scale()) {
+      return std::nullopt;
+    }
     const DType storage = cases_[0].witness.problem.storage;
-    if (fails_a_focus(loosest_contract(storage))) {
+    if (fails_a_focus(loosest_contract(storage).with(claimed_.quantization().joined(kGgml)))) {
       return std::nullopt;
     }
     const bool leans = std::ranges::any_of(cases_, [](const Evidence& evidence) {
       return fit_of(evidence.errors).leans_toward_zero();
     });
     std::vector<Change> changes = possible_changes(claimed_, storage, others_.share_one_type);
+    if (rounds_q_in_ggml(cases_[0].witness.problem)) {
+      changes.push_back({claimed_.with("values=f16,ggml"),
+                         "rounds q to f16 and sums the weighted values in f16, as ggml does"});
+    }
     std::erase_if(changes, [&](const Change& change) {
       const Precision offered = change.contract.for_storage(storage);
       const auto may_fit = [&](const Evidence& evidence) {
@@ -181,7 +203,7 @@ class Adviser {
         continue;
       }
       if (const auto tried = count_other_passes(change.contract)) {
-        return Advice{change.contract, describe(change, std::ssize(cases_) + *tried)};
+        return offer(change, std::ssize(cases_) + *tried);
       }
     }
     return std::nullopt;
@@ -238,17 +260,17 @@ class Adviser {
     return tried == 0 && others_.count > 0 ? std::nullopt : std::optional(tried);
   }
 
-  std::string describe(const Change& change, int64_t tried) const {
+  Advice offer(const Change& change, int64_t tried) const {
     const int64_t all = std::ssize(cases_) + others_.count;
     const std::string proof =
         all == 1       ? "it passes"
         : tried == all ? fmt::format("none of the {} failing cases fails", all)
                        : fmt::format("none of the {} failing cases that were tried fails", tried);
-    return fmt::format(
-        "{} rounds more than {} allows, like a kernel that {}. If that is intended, {} with "
-        "--precision {}",
-        is_gradient(cases_[0].output) ? "the backward pass" : "it", claimed_.name(), change.habit,
-        proof, change.contract.name());
+    return {change.contract,
+            fmt::format("{} rounds more than {} allows, like a kernel that {}. If that is "
+                        "intended, {} with --precision {}",
+                        is_gradient(cases_[0].output) ? "the backward pass" : "it", claimed_.name(),
+                        change.habit, proof, change.contract.name())};
   }
 
   const std::vector<Evidence>& cases_;

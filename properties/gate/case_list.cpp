@@ -68,6 +68,10 @@ std::vector<Recipe> extras_for(const Schedule& schedule, const Limits& limits,
     }
   };
   std::vector<Recipe> shapes;
+  if (limits.for_quantizers) {
+    add(suite.for_quantizers, Size::large, true, shapes);
+    return shapes;
+  }
   Extras special = gradients ? suite.specialty_shapes_with_gradients : suite.specialty_shapes;
   std::erase_if(special, [&](const Extra& extra) {
     return !contains(limits.specialties, extra.preferred.begin()->name);
@@ -95,6 +99,11 @@ CaseList::CaseList(Schedule schedule, DType dtype, const Supplement& supplement,
       rounds_(schedule_.default_cases(dtype) / (supplement.is_side_batch ? kSideBatchDivisor : 1)),
       extras_(supplement.extras),
       extra_count_(std::ssize(extras_)) {
+  if (supplement.has_only_extras) {
+    rounds_ = 0;
+    extra_count_ = std::min(extra_count_, cases.value_or(extra_count_));
+    return;
+  }
   if (!cases) {
     add_sizes(supplement.sizes, INT64_MAX);
     return;

@@ -16,6 +16,7 @@ struct Supplement {
   std::vector<NamedSize> sizes = {};
   Names promises = {};         // that are required
   bool is_side_batch = false;  // it has fewer rounds
+  bool has_only_extras = false;
 };
 
 // The real shapes and edges that the limits leave. `optional` are the variant's optional tensors

@@ -16,6 +16,7 @@ struct Candidate {
   bool gradients_only = false;
   bool presented_only = false;
   bool specialties_only = false;
+  bool quantizers_cases_only = false;
 
   const std::string& name() const { return implementation->name(); }
 };

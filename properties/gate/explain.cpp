@@ -129,7 +129,7 @@ class Explainer {
         failure.all_dtypes.push_back(dtype);
       }
     }
-    if (options_.explains && !options_.explains(given_)) {
+    if (options_.explains && !(options_.explains(given_) && group_.fails_gate)) {
       if (is_wrong_answer(group_)) {
         const Testimony testimony = gather_testimony(original, all);
         failure.advised_contract =

@@ -277,6 +277,8 @@ Plan::Plan(const std::vector<Candidate>& candidates, const GateOptions& options)
       promises_.push_back(property.name);
     }
   }
+  has_quantizer_ = std::ranges::any_of(
+      candidates, [](const Candidate& one) { return one.contract.quantization().any(); });
   for (const Variant* variant : variants) {
     Limits limits{options.dims, params_for(*variant, options.params), common_arguments(candidates),
                   options.large, ruled_out(*variant, candidates, options)};
@@ -330,6 +332,9 @@ void Plan::add_batches_within(const Variant& variant, const Limits& limits,
   std::erase_if(usual, [](const std::string& name) { return find_property(name).large_cases > 0; });
   if ((options.properties.empty() || !usual.empty()) && !schedule_of(usual).empty()) {
     add_usual_batches(schedule_of(usual), limits, options);
+    if (has_quantizer_ && !gradients && !is_side_batch(limits)) {
+      add_quantizers_batches(schedule_of(usual), limits, options);
+    }
   }
   for (const Property& property : all_properties()) {
     const bool wanted =
@@ -367,6 +372,20 @@ void Plan::add_usual_batches(const Schedule& schedule, const Limits& limits,
       topics.push_back({topic::kType, name_of(storage), /*named=*/!options.dtypes.empty()});
       add_batch(CaseList(schedule, dtype, for_type(supplement, dtype, options), cases), schedule,
                 dtype, limits, topics);
+    }
+  }
+}
+
+void Plan::add_quantizers_batches(const Schedule& schedule, Limits limits,
+                                  const GateOptions& options) {
+  limits.for_quantizers = true;
+  const Names optional = optional_arguments_of(schedule.variant());
+  const Supplement supplement{.extras = extras_for(schedule, limits, optional),
+                              .has_only_extras = true};
+  for (const DType dtype : kFloatTypes) {
+    if (has_type(schedule.variant(), limits, options, dtype) && !supplement.extras.empty()) {
+      add_batch(CaseList(schedule, dtype, supplement, options.cases), schedule, dtype, limits,
+                topics_of(supplement, schedule.variant(), {}, limits));
     }
   }
 }
@@ -416,7 +435,13 @@ bool takes(const Candidate& candidate, const Batch& batch) {
       is_side_batch(batch.limits)
           ? std::ranges::all_of(batch.limits.specialties, is_asked_for)
           : !candidate.specialties_only || !batch.limits.specialties.empty();
-  return takes_its_form && takes_its_features &&
+  const bool quantizes = candidate.contract.quantization().any() &&
+                         !suite_for(batch.variant->name).for_quantizers.empty();
+  // No gradient has a budget under a contract that quantizes.
+  const bool suits_its_contract = batch.limits.for_quantizers ? quantizes
+                                                              : !candidate.quantizers_cases_only &&
+                                                                    !(quantizes && batch.gradients);
+  return takes_its_form && takes_its_features && suits_its_contract &&
          contains(batch.gradients ? traits.differentiates : traits.variants, batch.variant->name) &&
          (batch.gradients || !candidate.gradients_only) &&
          (candidate.dtypes.empty() || std::ranges::count(candidate.dtypes, batch.dtype) > 0);

@@ -39,10 +39,12 @@ class Plan {
                           bool gradients);
   void add_usual_batches(const Schedule& schedule, const Limits& limits,
                          const GateOptions& options);
+  void add_quantizers_batches(const Schedule& schedule, Limits limits, const GateOptions& options);
   void add_batch(const CaseList& cases, const Schedule& schedule, DType dtype, const Limits& limits,
                  std::vector<Topic> topics);
 
-  Names promises_;  // that some candidate is required to keep
+  Names promises_;              // that some candidate is required to keep
+  bool has_quantizer_ = false;  // some candidate may quantize inside
   std::vector<Batch> batches_;
   int64_t size_ = 0;
 };

@@ -44,9 +44,10 @@ struct Limits {
   std::optional<std::pair<std::string, int64_t>> context = {};
   Names needed = {};   // from --always: every case has these, also one that a property derives
   Names offered = {};  // the presentations that a case may have, by a spelling's first tensor
-  Names only_presented = {};  // arguments that no kernel takes, but a presentation replaces
-  Names specialties = {};     // each case has one or more of these
-  TypesByName types = {};     // from --dtype TENSOR=TYPE. `params` names the quantized ones too
+  Names only_presented = {};    // arguments that no kernel takes, but a presentation replaces
+  Names specialties = {};       // each case has one or more of these
+  TypesByName types = {};       // from --dtype TENSOR=TYPE. `params` names the quantized ones too
+  bool for_quantizers = false;  // only kernels that quantize inside get these cases
 
   bool accepts(std::string_view argument) const;
 

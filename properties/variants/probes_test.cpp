@@ -59,7 +59,7 @@ std::vector<Recipe> recipes_with_preferences(const std::string& variant) {
   }
   for (const Extras* extras :
        {&suite.real_shapes, &suite.real_shapes_with_gradients, &suite.specialty_shapes,
-        &suite.specialty_shapes_with_gradients, &suite.edges}) {
+        &suite.specialty_shapes_with_gradients, &suite.for_quantizers, &suite.edges}) {
     for (const Extra& extra : *extras) {
       const std::string property = extra.property.empty() ? kAgreement : extra.property;
       add(extra.probe.preferring(extra.preferred), find_property(property).name,

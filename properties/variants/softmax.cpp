@@ -9,6 +9,7 @@
 #include "properties/variants/parts.h"
 #include "properties/variants/softmax_diagnosis.h"
 #include "properties/variants/softmax_probes.h"
+#include "properties/variants/softmax_quantizers.h"
 #include "properties/variants/softmax_specialties.h"
 #include "properties/variants/softmax_storage.h"
 #include "properties/variants/softmax_weighting.h"
@@ -178,6 +179,7 @@ Suite softmax() {
           .real_shapes_with_gradients = softmax_real_shapes_with_gradients(),
           .specialty_shapes = specialty_shapes,
           .specialty_shapes_with_gradients = softmax_specialty_shapes_with_gradients(),
+          .for_quantizers = softmax_shapes_for_quantizers(),
           .shapes_within = softmax_shapes_within,
           .edges = edges,
           .probes_by_dim = softmax_probes_by_dim(),

@@ -15,12 +15,6 @@ using Lengths = SoftmaxFills::Lengths;
 // Past the range of exp.
 constexpr double kFarScore = 128;
 
-double scale_of(const Draft& draft, const SoftmaxSizes& n) {
-  const Params& params = draft.params();
-  const bool has_scale = params.is_set("scale") && params.real("scale") != 0;
-  return has_scale ? params.real("scale") : 1 / std::sqrt(static_cast<double>(n.d));
-}
-
 // The first channel of q and k sets every score to about `level`. With `apart`, keys lie whole
 // steps of level/64 from each other, which keeps the budget sharp however large the level is.
 void add_scores_near(Draft& draft, const SoftmaxSizes& n, double level, bool apart) {
@@ -275,6 +269,12 @@ std::vector<Probe> row_probes() {
 }
 
 }  // namespace
+
+double scale_of(const Draft& draft, const SoftmaxSizes& n) {
+  const Params& params = draft.params();
+  const bool has_scale = params.is_set("scale") && params.real("scale") != 0;
+  return has_scale ? params.real("scale") : 1 / std::sqrt(static_cast<double>(n.d));
+}
 
 void add_gaussian_scores(Draft& draft, const SoftmaxSizes& n) {
   double spread = 1;

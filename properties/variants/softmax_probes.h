@@ -7,6 +7,9 @@
 
 namespace attncheck::suites {
 
+// That of the case being drawn.
+double scale_of(const Draft& draft, const SoftmaxSizes& n);
+
 // What a probe gets unless it says otherwise.
 void add_gaussian_scores(Draft& draft, const SoftmaxSizes& n);
 Fill usual_softmax_values(Draft& draft, const SoftmaxSizes& n);

@@ -50,6 +50,8 @@ struct Suite {
   // The first preference of each is a specialty.
   Extras specialty_shapes = {};
   Extras specialty_shapes_with_gradients = {};
+  // For a kernel that quantizes inside, the most telling first. Empty if none may.
+  Extras for_quantizers = {};
   Extras (*shapes_within)(const Limits&) = nullptr;  // that fixed parameters call for
   // With an edge each. They run at several sizes, and with gradients too.
   Extras edges = {};

@@ -6,11 +6,13 @@
 #include <numbers>
 
 #include "core/parallel.h"
+#include "core/slicing.h"
 #include "reference/budgets/budgets.h"
 #include "reference/budgets/dropout_model.h"
 #include "reference/budgets/error_model.h"
 #include "reference/budgets/sigmoid.h"
 #include "reference/budgets/softmax_model.h"
+#include "reference/quantized/softmax.h"
 #include "reference/table.h"
 
 namespace attncheck::reference {
@@ -233,6 +235,8 @@ class QueryPanel {
     // Past 1, `largest` is the tighter bound.
     const double relative =
         std::expm1(weight_rounding_ + model_.a * (keys + kFew) + std::min(in_values, 1.0));
+    // The rounding of a dequantized v is no part of the denominator.
+    const double of_values = problem_.input("v").dtype() == DType::f64 ? model_.narrowing("v") : 0;
     const double unnormalized = std::expm1(std::min(shared.error, 1.0));
     const double tiny = gradual_underflow(Role::operand);
     const double floor =
@@ -266,8 +270,8 @@ class QueryPanel {
       values[position] = o;
       // by_lead is ∞·0 where every value is 0.
       const double budget = (by_lead < by_key || std::isnan(by_key) ? by_lead : by_key) +
-                            relative * (sums.sizes[at] + size) + unnormalized * sums.sizes[at] +
-                            tiny * keys * size + merges.error;
+                            relative * (sums.sizes[at] + size) - of_values * size +
+                            unnormalized * sums.sizes[at] + tiny * keys * size + merges.error;
       out.budget[position] = std::fmin(budget, largest + size) + floor;
       // Weights that are flushed all err to one side.
       const double lost = sums.flushed[i] * (size + std::abs(head_.value_means[c]));
@@ -450,8 +454,10 @@ ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
 }
 
 Entry softmax_entry() {
-  return {
-      .work = softmax_work, .closed_form = softmax_budget, .of_gradients = softmax_gradient_budget};
+  return {.work = softmax_work,
+          .closed_form = softmax_budget,
+          .of_gradients = softmax_gradient_budget,
+          .add_quantization = add_quantized_softmax};
 }
 
 }  // namespace attncheck::reference

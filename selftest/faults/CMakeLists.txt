@@ -22,6 +22,9 @@ attncheck_library(faults
     page_walk.cpp
     paged_softmax.cpp
     paging_table.cpp
+    quantizing.cpp
+    quantizing_inputs.cpp
+    quantizing_table.cpp
     quirks.cpp
     real_shape_table.cpp
     real_value_table.cpp

@@ -3,6 +3,7 @@
 #include "selftest/faults/append_codes.h"
 #include "selftest/faults/kernels.h"
 #include "selftest/faults/memory.h"
+#include "selftest/faults/quantizing.h"
 #include "selftest/faults/selection.h"
 #include "selftest/faults/stored.h"
 #include "selftest/faults/table.h"
@@ -76,6 +77,7 @@ std::vector<FaultyKernel> make_catalogue() {
   std::ranges::move(faults::stored_faults(), std::back_inserter(kernels));
   std::ranges::move(faults::weighting_faults(), std::back_inserter(kernels));
   std::ranges::move(faults::quantizing_append_faults(), std::back_inserter(kernels));
+  std::ranges::move(faults::quantizing::planted_faults(), std::back_inserter(kernels));
   for (const FaultyKernel& kernel : faults::memory_faults()) {
     kernels.push_back(kernel);
   }

@@ -22,7 +22,7 @@ struct FaultyKernel {
 // Some of these change their inputs, or write one element past the end of `out`.
 const std::vector<FaultyKernel>& faulty_kernels();
 
-// Each meets the contract in its traits and keeps the optional promises.
+// Each meets the contract in its traits, and keeps the optional promises if they say so.
 const std::vector<ImplementationPtr>& control_kernels();
 
 }  // namespace attncheck

@@ -68,7 +68,10 @@ TEST(Controls, MatchTheVectors) {
       }
       exercised.insert(control->name());
       const Precision precision = control->traits().contract.for_storage(DType::f32);
-      const double unit = std::ranges::max(precision.formats, {}, &Format::unit).unit;
+      // One that quantizes is within a quarter here. Its sharp tests are in quantizing_test.cpp.
+      const double unit = precision.quantization.any()
+                              ? 0.25 / kRoundings
+                              : std::ranges::max(precision.formats, {}, &Format::unit).unit;
       const TensorMap outputs = outputs_of(*control, problem);
       for (const auto& [output, expected] : stored.expected) {
         EXPECT_LE(relative_error(outputs.at(output), expected), kRoundings * unit)

@@ -3,6 +3,7 @@
 #include "selftest/faults/append_codes.h"
 #include "selftest/faults/catalogue.h"
 #include "selftest/faults/kernels.h"
+#include "selftest/faults/quantizing.h"
 #include "selftest/faults/selection.h"
 #include "selftest/faults/stored.h"
 #include "selftest/faults/weighting.h"
@@ -225,10 +226,10 @@ std::vector<ImplementationPtr> rope_and_delta_specialists() {
 
 std::vector<ImplementationPtr> make_controls() {
   std::vector<ImplementationPtr> all;
-  for (const auto group :
-       {forward_controls, rope_and_delta_specialists, hardware_controls, backward_controls,
-        paged_controls, faults::selection_controls, faults::stored_controls,
-        faults::weighting_controls, faults::quantizing_append_controls}) {
+  for (const auto group : {forward_controls, rope_and_delta_specialists, hardware_controls,
+                           backward_controls, paged_controls, faults::selection_controls,
+                           faults::stored_controls, faults::weighting_controls,
+                           faults::quantizing_append_controls, faults::quantizing::controls}) {
     std::ranges::move(group(), std::back_inserter(all));
   }
   return all;

@@ -170,6 +170,10 @@ std::vector<Candidate> select_candidates(const Options& options, Report& report)
     const Traits& traits = implementation->traits();
     const Contract contract =
         options.precision.empty() ? traits.contract : Contract::parse(options.precision);
+    if (options.gradients && contract.quantization().any()) {
+      refuse("--gradients: no gradient has a budget under {}, which quantizes inside",
+             contract.name());
+    }
     report.implementations.push_back(
         {traits.name, contract.name(), traits.device, traits.unavailable});
     if (!traits.unavailable) {

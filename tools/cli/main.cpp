@@ -82,7 +82,7 @@ void add_option(CLI::App& app, Options& o, const std::string& name) {
       {"--precision",
        [&] {
          text(o.precision, "CONTRACT",
-              "strict, fused, eager or tf32, then ,RELAXATION or ,ROLE=TYPE");
+              "strict, fused, eager, tf32, fp8, int8 or ggml, then ,RELAXATION or ,ROLE=TYPE");
        }},
       {"--param", [&] { list(o.params, "NAME=VALUE", "Fix a parameter: JSON or a bare word"); }},
       {"--captured",
