@@ -38,7 +38,7 @@ double every_binade(const Place& at) {
 }  // namespace
 
 void quantize_pools(Case& drawn, const Names& always, const TypesByName& types) {
-  for (const auto& [tokens, descale] : {std::pair("k", 0.0371), std::pair("v", 0.7)}) {
+  for (const auto& [tokens, descale] : {std::pair("k", 0.0371), std::pair("v", 3.3)}) {
     const auto asked = types.find(std::string(tokens) + "_cache");
     if (asked == types.end() || !is_quantized(asked->second)) {
       continue;
