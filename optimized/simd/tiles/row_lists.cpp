@@ -93,14 +93,21 @@ HWY_INLINE void weigh_down(const WeightedRows& sum, int64_t row, int64_t column,
   }
 }
 
-template <int kVectors>
+template <int kRows, int kVectors>
 HWY_INLINE void weigh_across(const WeightedRows& sum, int64_t column, RowPrefetcher& prefetcher) {
   for (; column + kVectors * kWidth <= sum.columns; column += kVectors * kWidth) {
-    weigh_down<kMostRows, kVectors>(sum, 0, column, prefetcher);
+    weigh_down<kRows, kVectors>(sum, 0, column, prefetcher);
   }
   if constexpr (kVectors > 1) {
-    weigh_across<kVectors / 2>(sum, column, prefetcher);
+    weigh_across<kRows, kVectors / 2>(sum, column, prefetcher);
   }
+}
+
+template <int kRows, int kVectors>
+HWY_INLINE void weigh_in_blocks(const WeightedRows& sum, UpcomingRows upcoming) {
+  const int64_t blocks = blocks_of(kRows, sum.rows) * blocks_of(kVectors * kWidth, sum.columns);
+  RowPrefetcher prefetcher(upcoming, blocks * std::ssize(sum.terms));
+  weigh_across<kRows, kVectors>(sum, 0, prefetcher);
 }
 
 }  // namespace
@@ -133,10 +140,12 @@ void dot_rows(Source left, int64_t left_rows, RowList right, int64_t depth, Targ
 }
 
 void weigh_rows(const WeightedRows& sum, UpcomingRows upcoming) {
-  const int64_t blocks =
-      blocks_of(kMostRows, sum.rows) * blocks_of(kMostVectors * kWidth, sum.columns);
-  RowPrefetcher prefetcher(upcoming, blocks * std::ssize(sum.terms));
-  weigh_across<kMostVectors>(sum, 0, prefetcher);
+  // It takes eight independent sums to keep two units busy whose results take four cycles.
+  if (sum.rows == 1) {
+    weigh_in_blocks<1, 8>(sum, upcoming);
+  } else {
+    weigh_in_blocks<kMostRows, kMostVectors>(sum, upcoming);
+  }
 }
 
 }  // namespace attncheck::simd::HWY_NAMESPACE
