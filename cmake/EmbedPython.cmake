@@ -1,6 +1,7 @@
-# cmake -DROOT=DIR -P EmbedPython.cmake writes python_archive.cpp, with DIR/attncheck/*.py as a zip.
+# cmake -DROOT=DIR -P EmbedPython.cmake writes python_archive.cpp, with the Python files under
+# DIR/attncheck as a zip.
 set(archive ${CMAKE_CURRENT_BINARY_DIR}/python_archive.zip)
-file(GLOB files RELATIVE ${ROOT} ${ROOT}/attncheck/*.py)
+file(GLOB_RECURSE files RELATIVE ${ROOT} ${ROOT}/attncheck/*.py)
 execute_process(COMMAND ${CMAKE_COMMAND} -E tar cf ${archive} --format=zip -- ${files}
   WORKING_DIRECTORY ${ROOT} COMMAND_ERROR_IS_FATAL ANY)
 file(READ ${archive} digits HEX)

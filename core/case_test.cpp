@@ -63,7 +63,7 @@ TEST_F(CaseFile, NamesWhatIsWrongWithAHeader) {
       {R"({"q":{"dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,4]}})", "limit"},
       {R"({"q":{"dtype":"F32","shape":[-1],"data_offsets":[0,4]}})", "'shape'"},
       {R"({"q":{"dtype":"F32","shape":[2],"data_offsets":[0,4]}})", "needs 8 bytes"},
-      {R"({"q":{"dtype":"F8_E4M3","shape":[4],"data_offsets":[0,4]}})", "F8_E4M3"},
+      {R"({"q":{"dtype":"C64","shape":[0],"data_offsets":[0,4]}})", "C64"},
       {R"({"q":{"dtype":"F16","shape":[1],"data_offsets":[2,4]}})", "hole"},
       {R"({"q":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}})", "not a case"},
       {"{\"q\":" + std::string(100000, '['), "nested"}};

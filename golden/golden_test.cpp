@@ -119,8 +119,13 @@ TEST(Golden, HasAFamilyForEachOriginalVariant) {
   }
 }
 
+// It asks for no specialty, since those have vectors of their own.
 bool is_paged(const Implementation& kernel) {
-  return contains(kernel.traits().asks_for, "block_table");
+  const Names& forms = kernel.traits().asks_for;
+  const auto is_specialty = [](const std::string& name) {
+    return contains(specialty_names(), name);
+  };
+  return contains(forms, "block_table") && std::ranges::none_of(forms, is_specialty);
 }
 
 TEST(Golden, PassesCorrectKernelsUnderTheirContracts) {
@@ -130,10 +135,11 @@ TEST(Golden, PassesCorrectKernelsUnderTheirContracts) {
     VerifyOptions options;
     for (const auto& kernels : {builtin_implementations(), control_kernels()}) {
       for (const ImplementationPtr& kernel : kernels) {
-        const bool needs_pages =
-            is_paged(*kernel) && std::ranges::count(control_kernels(), kernel) > 0;
-        if (kernel->traits().contract.name() == name && !kernel->traits().unavailable &&
-            !needs_pages) {
+        const Traits& traits = kernel->traits();
+        const bool has_other_vectors =
+            (!traits.asks_for.empty() && std::ranges::count(control_kernels(), kernel) > 0) ||
+            traits.variants == Names{"cache_append"};
+        if (traits.contract.name() == name && !traits.unavailable && !has_other_vectors) {
           options.candidates.push_back({kernel, contract});
         }
       }

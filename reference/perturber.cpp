@@ -64,11 +64,10 @@ void Perturber::round(Role role, std::span<double> values) {
 
 // A narrow accumulator rounds partial sums, which are larger than the whole where terms cancel.
 void Perturber::round_partial_sums(const Format& format, std::span<double> sums) {
-  const std::vector<double> partials = std::exchange(last_partials_, {});
-  for (size_t i = 0; i < sums.size() && partials.size() == sums.size(); ++i) {
-    const double excess = partials[i] - std::abs(sums[i]);
-    if (excess > 0 && std::isfinite(excess)) {
-      sums[i] += format.unit * excess * noise_for(seed_, partials[i], dropped_bits(format));
+  const std::vector<double> excess = std::exchange(last_excess_, {});
+  for (size_t i = 0; i < sums.size() && excess.size() == sums.size(); ++i) {
+    if (std::isfinite(excess[i])) {
+      sums[i] += format.unit * excess[i] * noise_for(seed_, excess[i], dropped_bits(format));
     }
   }
 }
@@ -110,11 +109,14 @@ void Perturber::accumulate(int64_t terms, std::span<const double> squares, std::
   const double spread = std::sqrt(3 * summation_variance(count, format.unit));
   const uint64_t seed = mix(seed_, sums_);
   const int dropped = dropped_bits(format);
-  last_partials_.clear();
+  // A drift follows the whole sum, so only the rest of the error grows with the partial ones.
+  const double random_share =
+      std::sqrt(1 - square(summation_drift(count, 1)) / summation_variance(count, 1));
+  last_excess_.clear();
   for (size_t i = 0; i < sums.size(); ++i) {
     const double partial = std::max(std::abs(sums[i]), std::sqrt(squares[i]));
     if (has_narrow_sums) {
-      last_partials_.push_back(partial);
+      last_excess_.push_back(random_share * (partial - std::abs(sums[i])));
     }
     if (std::isfinite(partial)) {
       const double key = std::abs(sums[i]) < kCancelled * partial ? partial : sums[i];

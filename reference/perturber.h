@@ -67,7 +67,7 @@ class Perturber {
   uint64_t seed_ = 0;
   bool recomputes_ = false;
   uint64_t sums_ = 0;
-  std::vector<double> last_partials_;  // the size of the partial sums of the latest product
+  std::vector<double> last_excess_;  // of the latest product's partial sums over its results
   Branches branches_;
   std::optional<std::string> overflow_;
 };

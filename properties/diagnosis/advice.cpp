@@ -261,7 +261,10 @@ class Adviser {
   }
 
   Advice offer(const Change& change, int64_t tried) const {
-    const int64_t all = std::ssize(cases_) + others_.count;
+    // The first of the others is one of the same cases again, shrunk.
+    const int64_t repeated = others_.count > 0 ? 1 : 0;
+    const int64_t all = std::ssize(cases_) + others_.count - repeated;
+    tried -= repeated;
     const std::string proof =
         all == 1       ? "it passes"
         : tried == all ? fmt::format("none of the {} failing cases fails", all)

@@ -171,7 +171,12 @@ std::optional<std::string> has_scaled_rows(const Evidence& evidence) {
 std::optional<std::string> looks_misplaced(const Evidence& evidence) {
   const Place rows = with_whole_rows(evidence.place, evidence.spec());
   const auto example = moved_row(evidence);
-  if (has_the_right_values(evidence.errors, evidence.errors.positions(rows))) {
+  // Among many right values, sorting would hide a few wrong ones of the same distribution.
+  std::vector<int64_t> wrong = evidence.errors.positions(rows);
+  const int64_t all = std::ssize(wrong);
+  std::erase_if(wrong, [&](int64_t i) { return !evidence.errors.is_wrong(i); });
+  const bool are_few = 2 * std::ssize(wrong) < all;
+  if (has_the_right_values(evidence.errors, are_few ? wrong : evidence.errors.positions(rows))) {
     return fmt::format("{} holds the right values, permuted{}", evidence.output,
                        example ? ": " + *example : "");
   }

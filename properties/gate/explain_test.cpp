@@ -92,13 +92,14 @@ TEST(Explain, TheGatePassesUnderTheContractThatItAdvises) {
   EXPECT_TRUE(run_gate({kernel}, options).failures.empty()) << *advised;
 }
 
-TEST(Explain, ACacheInEightBitsIsAdvisedNothing) {
-  const Kernel coarse = [](const Problem& problem, const TensorMap& outputs) {
+// What the gate says of a kernel that keeps only so many fraction bits of k and v.
+std::string diagnosis_of_coarse_cache(int bits) {
+  const Kernel coarse = [=](const Problem& problem, const TensorMap& outputs) {
     Problem rounded = problem;
     for (const char* name : {"k", "v"}) {
       std::vector<double> values = problem.input(name).values();
       for (double& x : values) {
-        const double step = std::isnormal(x) ? std::ldexp(1, std::ilogb(x) - 3) : 1;
+        const double step = std::isnormal(x) ? std::ldexp(1, std::ilogb(x) - bits) : 1;
         x = std::nearbyint(x / step) * step;
       }
       rounded.inputs[name] =
@@ -109,10 +110,17 @@ TEST(Explain, ACacheInEightBitsIsAdvisedNothing) {
   const Candidate kernel{make_implementation({.name = "fp8"}, {{"softmax", coarse}}),
                          Contract::fused()};
   const GateSummary gate = run_gate({kernel}, few_softmax_cases(DType::bf16));
-  ASSERT_FALSE(gate.failures.empty());
+  EXPECT_FALSE(gate.failures.empty());
+  std::string text;
   for (const Failure& failure : gate.failures) {
-    EXPECT_FALSE(mentions(join(failure.diagnosis), "--precision"));
+    text += join(failure.diagnosis);
   }
+  return text;
+}
+
+TEST(Explain, ACoarseCacheIsAdvisedOnlyTheTypeThatItHas) {
+  EXPECT_TRUE(mentions(diagnosis_of_coarse_cache(3), "k=e4m3"));
+  EXPECT_FALSE(mentions(diagnosis_of_coarse_cache(1), "--precision"));
 }
 
 TEST(Explain, TheSelfTestNoticesAdviceThatHidesAFault) {

@@ -167,7 +167,8 @@ TEST(Gate, EachPropertyFailsAKernelThatBreaksIt) {
       {"rmsnorm", "independence", tampered({}, mix_batch)},
       {"axial_contract", "masked-lattice", tampered({}, scale_out(1.001, 0))},
       {"axial", "masked-lattice", tampered({}, scale_out(1, 1e-9))}};
-  const Candidate right{builtin_implementations()[0], Contract::strict()};
+  // eigen, which asks for no pages and no specialties.
+  const Candidate right{builtin_implementations()[1], Contract::strict()};
   for (const auto& [variant, property, kernel] : broken) {
     const Report report =
         run({kernel, right}, {.variants = {variant},

@@ -30,7 +30,9 @@ TEST(Tables, EveryVariantIsInEveryLayerAndItsClaimsHaveChecks) {
     for (const Claim& claim : variant.claims) {
       const bool own = suite_for(variant.name).checks.contains(claim.property);
       const Property& property = find_property(claim.property);
-      EXPECT_TRUE(own || property.prepare != nullptr || !property.needs_tensor.empty())
+      const bool is_in_every_case = property.scope == Property::Scope::every_case;
+      EXPECT_TRUE(own || is_in_every_case || property.prepare != nullptr ||
+                  !property.needs_tensor.empty())
           << variant.name << claim.property;
     }
   }

@@ -15,7 +15,7 @@ target_compile_definitions(attncheck_worker
 
 # The program carries the package's Python files, so that py: works where it is not installed.
 set(python_root ${PROJECT_SOURCE_DIR}/tools/python)
-file(GLOB python_files CONFIGURE_DEPENDS ${python_root}/attncheck/*.py)
+file(GLOB_RECURSE python_files CONFIGURE_DEPENDS ${python_root}/attncheck/*.py)
 add_custom_command(OUTPUT python_archive.cpp
   COMMAND ${CMAKE_COMMAND} -DROOT=${python_root} -P ${PROJECT_SOURCE_DIR}/cmake/EmbedPython.cmake
   DEPENDS ${python_files} ${PROJECT_SOURCE_DIR}/cmake/EmbedPython.cmake)
