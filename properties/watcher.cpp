@@ -163,7 +163,10 @@ void Watcher::explain(WrongCall& wrong, const Problem& problem, const TensorMap&
   // A diagnosis takes many runs of the oracle. Replaying a later call gives its own.
   if (summary_.failures.empty()) {
     const Comparison comparison = compare(problem, {}, {{wrong.implementation, result, contract}});
-    std::ranges::copy(comparison.results[0].diagnosis, std::back_inserter(wrong.diagnosis));
+    for (const std::string& line : comparison.results[0].diagnosis) {
+      // A model's layout is given, so there a layout that differs is the fault itself.
+      wrong.diagnosis.push_back(line.substr(0, line.find(": try --layout")));
+    }
     wrong.pictures = comparison.results[0].pictures;
   }
   if (summary_.failures.size() >= kMostSavedCalls) {

@@ -36,6 +36,17 @@ def failure_of(report):
     return next(failure for failure in report.data["gate"]["failures"] if failure["fails_gate"])
 
 
+def test_a_few_draws_span_the_lengths_that_the_seed_gives():
+    def of_many_lengths(seed):
+        return {name: torch.randn(1, 1, 50 + seed % 100, 8) for name in "qkv"}
+
+    def one_tile(q, k, v):
+        return sdpa(q, k[:, :, :64], v[:, :, :64])
+
+    assert "shapes judged: q=[1,1,50..1" in str(check(sdpa, inputs=of_many_lengths, cases=10))
+    assert check(one_tile, inputs=of_many_lengths, cases=10).verdict == "fail"
+
+
 def test_a_pass_has_every_probe_and_says_that_budgets_are_statistical():
     report = check(sdpa, html="report.html")
     assert report.passed, report

@@ -27,6 +27,9 @@ DEFAULT_WORK = 5e8
 # has made a recurrence unstable.
 MOST_GROWTH = 256
 SEEDS = 1 << 32
+# Users take shapes from the seed's remainder, which consecutive seeds would hardly vary. This odd
+# step, SEEDS over the golden ratio, spreads a few draws over the whole of any such range.
+SEED_STEP = 2654435761
 
 
 @dataclass
@@ -150,10 +153,11 @@ def make_case(
 
 def _draw(source: Source, seed: int) -> Inputs:
     """A function that draws from PyTorch's global generator follows the seed too."""
+    seed = seed * SEED_STEP % SEEDS
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed % SEEDS)
+        torch.manual_seed(seed)
         try:
-            inputs = source.draw(seed % SEEDS)
+            inputs = source.draw(seed)
         except TooLarge:
             raise
         except Exception as error:

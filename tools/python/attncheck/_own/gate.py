@@ -6,6 +6,7 @@ import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from attncheck._own.examination import Absent, Examination, Result
 from attncheck._own.isolation import NotLoaded
 from attncheck._own.limits import TooLarge
 from attncheck._own.native import as_text, cpp, type_name, verdict
+from attncheck._own.probes import floating
 from attncheck._own.settings import Settings
 from attncheck._report import Report, make_report
 
@@ -73,6 +75,7 @@ class Gate:
         self._unjudged: dict[str, str] = {}  # the first reason, by property
         self._advice: _Advice | None = None
         self._case_count = 0
+        self._shapes: dict[str, set[tuple[int, ...]]] = {}  # that were judged, by input
 
     @property
     def has_failed(self) -> bool:
@@ -91,6 +94,9 @@ class Gate:
                         self._run_source(examination, drawing, source, position)
         except (Absent, NotLoaded) as lack:
             self.gaps.insert(0, f"{self.settings.implementation}: {lack}")
+        if self._shapes:
+            spans = (f"{name}={_span_of(shapes)}" for name, shapes in self._shapes.items())
+            self.notes.append(f"shapes judged: {' '.join(spans)}"[:LONGEST_MESSAGE])
         if drawing.kept:
             reasons = (f"{name} ({reason})" for name, reason in sorted(drawing.kept.items()))
             self.notes.append(f"not redrawn by the probes: {', '.join(reasons)}")
@@ -136,6 +142,8 @@ class Gate:
                 if results[0].judgement.outcome == "pass":
                     judged += 1
                     has_random_case |= case.probe in GRADED
+                    for name, tensor in floating(case.request.inputs).items():
+                        self._shapes.setdefault(name, set()).add(tuple(tensor.shape))
                 self._tally.show_progress(cases, drawing.planned)
                 if self._is_settled():
                     return
@@ -260,6 +268,13 @@ class Gate:
             case, result.property, self.contract, examination.earlier, allowances
         )
         return files.save(example, Path(self.settings.last("failures") or "failures"))
+
+
+def _span_of(shapes: set[tuple[int, ...]]) -> str:
+    """As in [2,4,50..137,64]."""
+    axes = (sorted(set(sizes) - {-1}) for sizes in zip_longest(*shapes, fillvalue=-1))
+    words = (f"{sizes[0]}..{sizes[-1]}" if len(sizes) > 1 else str(sizes[0]) for sizes in axes)
+    return f"[{','.join(words)}]"
 
 
 def _advice_line(contract: str) -> str:
