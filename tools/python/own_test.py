@@ -38,7 +38,7 @@ def failure_of(report):
 
 def test_a_few_draws_span_the_lengths_that_the_seed_gives():
     def of_many_lengths(seed):
-        return {name: torch.randn(1, 1, 50 + seed % 100, 8) for name in "qkv"}
+        return {name: torch.randn(1, 1, 50 + seed % 100, 16) for name in "qkv"}
 
     def one_tile(q, k, v):
         return sdpa(q, k[:, :, :64], v[:, :, :64])
