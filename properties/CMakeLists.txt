@@ -54,6 +54,7 @@ attncheck_library(properties
     gate/schedule.cpp
     gate/shrink.cpp
     gate/specialties.cpp
+    gate/variant_choice.cpp
     gate/verdict.cpp
     generators/capacity.cpp
     generators/dim_rules.cpp

@@ -12,6 +12,7 @@
 #include "properties/variants/softmax_probes.h"
 #include "properties/variants/softmax_weighting.h"
 #include "properties/variants/specialty_draws.h"
+#include "reports/coverage.h"
 
 namespace attncheck::suites {
 namespace prefer {
@@ -135,9 +136,11 @@ int64_t longest_between(const Tensor& offsets) {
 }
 
 void add_blocks(Draft& draft, const SoftmaxSizes& n) {
-  const Names sizes = draft.size() == Size::tiny    ? Names{"2", "1", "3", "4"}
-                      : draft.size() == Size::small ? Names{"4", "5", "8", "16", "32"}
-                                                    : Names{"16", "32", "48", "64", "128"};
+  // --dim may make a case of any size long, and small blocks would then take gigabytes.
+  const Size size = std::min(n.lq, n.lk) > kLongInTokens ? Size::large : draft.size();
+  const Names sizes = size == Size::tiny    ? Names{"2", "1", "3", "4"}
+                      : size == Size::small ? Names{"4", "5", "8", "16", "32"}
+                                            : Names{"16", "32", "48", "64", "128"};
   draft.choose("block_size", sizes, 0.8);
   const BlockShape block = block_shape_in(draft.params());
   const TensorMap& inputs = draft.drawn().inputs;

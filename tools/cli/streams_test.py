@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-CHECK = "check --impl loop --variant rope --dtype f32 --cases 2"
+CHECK = "check --impl eigen --variant rope --dtype f32 --cases 2"
 
 
 @pytest.fixture

@@ -165,6 +165,8 @@ class _Recorder(TorchDispatchMode):
     def _add_step(
         self, operation: Any, args: Any, kwargs: Any, result: Any, in_place: bool, terms: int
     ) -> None:
+        if any(tensor.is_complex() for tensor in tensors_in(result)):
+            raise Unknown(f"the rounding of {operation}, which is complex, is not known")
         reads: list[View] = []
 
         def to_view(value: Any) -> Any:
