@@ -21,7 +21,7 @@ class RopeScaling {
     if (type_ == Type::none) {
       return frequency;
     }
-    const T slowed = rounded(T(frequency / T(type_ == Type::longrope ? listed_[pair] : factor_)));
+    T slowed = rounded(T(frequency / T(type_ == Type::longrope ? listed_[pair] : factor_)));
     if (type_ == Type::linear || type_ == Type::longrope) {
       return slowed;
     }

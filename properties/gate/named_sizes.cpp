@@ -145,6 +145,7 @@ std::vector<Recipe> recipes_for(const NamedSize& named, const Variant& variant, 
     probes.insert(probes.begin(), kRandom.up_to(probes[0].largest).preferring(probes[0].preferred));
   }
   std::vector<Recipe> recipes;
+  recipes.reserve(probes.size());
   for (const Probe& probe : probes) {
     recipes.push_back(
         {.variant = variant.name,

@@ -42,8 +42,10 @@ void multiply(Tensor& tensor, double factor) {
 
 std::vector<double> all_codes(const CodeGrid& grid, bool symmetric) {
   std::vector<double> codes = {0};
-  for (double code = grid.step_at(0); code <= grid.largest; code += grid.step_at(code)) {
+  double code = grid.step_at(0);
+  while (code <= grid.largest) {
     codes.insert(codes.end(), {code, -code});
+    code += grid.step_at(code);
   }
   if (grid.has_negative_zero) {
     codes.push_back(-0.0);

@@ -11,7 +11,7 @@ namespace attncheck::reference {
 
 template <class T>
 bool is_unordered(const T& x) {
-  return !(x <= 0) && !(x > 0);
+  return !(x <= 0) && !(x > 0);  // NOLINT(misc-redundant-expression): true of NaN
 }
 
 // Past 100, tanh is 1 to 86 digits, and Boost's would overflow.

@@ -40,6 +40,7 @@ void normalize_inputs(Problem& problem, const Quirks& quirks) {
 void pick_heads(Problem& problem, const char* name, const std::function<int64_t(int64_t)>& source) {
   if (const Tensor* given = problem.find(name)) {
     std::vector<Tensor> heads;
+    heads.reserve(problem.dim("Hv"));
     for (int64_t head = 0; head < problem.dim("Hv"); ++head) {
       heads.push_back(given->slice(1, source(head), source(head) + 1));
     }

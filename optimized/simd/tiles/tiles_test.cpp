@@ -68,8 +68,8 @@ TEST_P(Tiles, WidensEveryCodeOfE4m3) {
 
 TEST_P(Tiles, WidensWholeAndPartialBlocksOfQ8) {
   const std::array scales = {0.75F, -0x1p-24F, 3.0F};
-  std::array<int8_t, 3 * 34> bytes;
-  for (int i = 0; i < 96; ++i) {
+  std::array<int8_t, size_t{3} * 34> bytes;
+  for (int64_t i = 0; i < 96; ++i) {
     const uint16_t scale = to_f16_bits(scales[i / 32]);
     std::memcpy(&bytes[i / 32 * 34], &scale, sizeof scale);
     bytes[i / 32 * 34 + 2 + i % 32] = static_cast<int8_t>(2 * i - 128);
