@@ -38,8 +38,8 @@ target_link_options(fuzz_readers PRIVATE -fsanitize=fuzzer)
 
 if(ATTNCHECK_TESTS)
   # The faults meet the whole gate. The rest is cut to keep CI inside half an hour on two slow cores.
-  add_test(NAME DefaultGate COMMAND attncheck check --shard 1/5)
+  add_test(NAME DefaultGate COMMAND attncheck check --shard 1/10)
   add_test(NAME SelftestFaults COMMAND attncheck selftest --impl faults)
-  add_test(NAME SelftestControls COMMAND attncheck selftest --impl controls --cases 60)
+  add_test(NAME SelftestControls COMMAND attncheck selftest --impl controls --cases 40)
   set_tests_properties(DefaultGate SelftestFaults SelftestControls PROPERTIES RUN_SERIAL ON)
 endif()

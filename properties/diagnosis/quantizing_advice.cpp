@@ -179,6 +179,13 @@ std::optional<QuantizingContract> find_quantizing_contract(const std::vector<Evi
     return std::nullopt;
   }
   const Contract& contract = widening.contract();
+  // A contract that only puts the failing cases out of range explains none of them.
+  const auto is_out_of_range = [&](const Evidence& evidence) {
+    return evidence.judged_result.under(contract).outcome == Outcome::out_of_range;
+  };
+  if (std::ranges::all_of(cases, is_out_of_range)) {
+    return std::nullopt;
+  }
   // One saved result has to pass, since advice that leaves it without a verdict is of no use.
   if (others.count == 0 && cases[0].judged_result.under(contract).outcome != Outcome::pass) {
     return std::nullopt;
