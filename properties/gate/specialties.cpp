@@ -88,7 +88,10 @@ std::vector<Limits> by_batch(const Variant& variant, const std::vector<Candidate
 
 bool always_stores(const Limits& limits) {
   const auto is_of_storage = [](const std::string& name) {
-    return name == kValueDim || name.ends_with("_type") || name.ends_with("_descale");
+    // A nested setting, such as scaling.rope_type, describes no tensor.
+    const bool is_nested = name.find('.') != std::string::npos;
+    return !is_nested &&
+           (name == kValueDim || name.ends_with("_type") || name.ends_with("_descale"));
   };
   const auto is_fixed_for_storage = [&](const std::string& name) {
     return is_of_storage(name) && limits.params.is_set(name);

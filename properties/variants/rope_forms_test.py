@@ -245,6 +245,18 @@ def test_a_kernel_without_the_models_scaling_is_refused_or_checked_on_the_rest(a
     assert "'dynamic'" in attncheck_cli("check", "--impl", "loop", *usual).stderr
 
 
+def test_a_fixed_scaling_keeps_its_gradients_and_f64():
+    seen = set()
+
+    def rope(x):
+        seen.add((x.dtype, x.requires_grad))
+        raise attncheck.Unsupported("it only records")
+
+    params = {"scaling": {"rope_type": "linear", "factor": 2}}
+    attncheck.check(rope, variant="rope", params=params, cases=6, gradients=True)
+    assert {(torch.float32, True), (torch.float64, False)} <= seen
+
+
 def test_a_program_gets_a_form_only_on_request(attncheck_cli, attncheck_program):
     Path("program.sh").write_text(
         'grep -ac -e \'"cos"\' -e inv_freq -e scaling -e section -e table_ "$1" >> seen\n'
