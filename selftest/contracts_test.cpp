@@ -170,6 +170,21 @@ TEST(Contracts, ABackwardPassMayDivideLast) {
   }
 }
 
+TEST(Contracts, AGradientOverATinyDivisorIsOutOfRange) {
+  // 4 / 2^-15 is past f16's largest number, and 1 / 2^-15 is not.
+  for (const double gradient : {1.0, 4.0}) {
+    Case single{"axial_contract"};
+    single.params = Params::parse(R"({"axis": 0})");
+    single.inputs = {{"x", filled(DType::f16, {1, 1, 1}, 0x1p-4)},
+                     {"kernel", filled(DType::f16, {1, 1}, 0x1p-15)},
+                     {"valid", filled(DType::boolean, {1}, 1)},
+                     {kGradOut, filled(DType::f16, {1, 1, 1}, gradient)}};
+    const Judgement judgement = judge_kernel(single, "autograd-rounded-operands", "strict");
+    EXPECT_NE(judgement.outcome, Outcome::fail) << judgement.reason;
+    EXPECT_EQ(judgement.outcome == Outcome::out_of_range, gradient == 4) << judgement.reason;
+  }
+}
+
 struct HardwareCase {
   const char* control;
   const char* relaxation;

@@ -229,6 +229,8 @@ class TapeOf final : public Tape {
   // Only the product's way back rounds the gradient over the divisor, and a large one makes it
   // subnormal in f16. A kernel's divisor is rounded too, so it is never just a power of two.
   Matrix<T> rounded_over(const Matrix<T>& gradient, const Matrix<T>& divisors) const {
+    // A small one may make it overflow. Rounding notes that, and adds no error that `held` lacks.
+    m.round(Role::operand, scale_rows(gradient, reciprocal(divisors)));
     const T no_power_of_two(1.1);
     const Matrix<T> held =
         each(divisors, [&](const T& d) { return T(no_power_of_two * (d > 1 ? d : T(1))); });
