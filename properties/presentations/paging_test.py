@@ -1,12 +1,12 @@
 """Paged kernels in the gate, and in golden vectors."""
 
 import json
-import re
 import shlex
 import sys
 from pathlib import Path
 
 import pytest
+from cli_results import assert_exit
 from safetensors.numpy import load_file
 
 KERNELS = Path(__file__).parent / "testing" / "paged_kernel.py"
@@ -22,11 +22,6 @@ def check(attncheck_cli, monkeypatch):
         return attncheck_cli(*command.split(), *impl, *USUAL.split(), *options.split())
 
     return run
-
-
-def assert_exit(result, status, pattern=""):
-    assert result.returncode == status, result.stdout + result.stderr
-    assert re.search(pattern, result.stdout + result.stderr), result.stdout + result.stderr
 
 
 def gate_report():

@@ -1,7 +1,6 @@
 """score_mod and mask_mod: tracing, the oracle, the gate and stored cases."""
 
 import math
-import re
 import runpy
 import shlex
 import subprocess
@@ -13,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from cli_results import assert_exit
 from safetensors.numpy import load_file
 from torch.nn.attention.flex_attention import and_masks
 
@@ -58,11 +58,6 @@ def random_inputs(dtype=torch.float64):
     torch.manual_seed(0)
     shapes = {"q": (2, 4, 20, 4), "k": (2, 2, 37, 4), "v": (2, 2, 37, 3)}
     return {name: torch.randn(shape).to(dtype) for name, shape in shapes.items()}
-
-
-def assert_exit(result, status, pattern=""):
-    assert result.returncode == status, result.stdout + result.stderr
-    assert re.search(pattern, result.stdout + result.stderr), result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("name", SCORE_MODS)

@@ -1,7 +1,6 @@
 """Lists of keys, block masks, chunks, slopes for each sequence, and an lse without the sink."""
 
 import json
-import re
 import shlex
 from pathlib import Path
 
@@ -9,22 +8,12 @@ import attncheck
 import pytest
 import torch
 import torch.nn.functional as F
+from cli_results import assert_exit, judged_features
 from safetensors.numpy import load_file
 
 KERNELS = Path(__file__).parent / "testing" / "sparse_kernel.py"
 SMALL = "--variant softmax --dtype f32 --dim Lq=0..9 --dim Lk=0..70 --dim D=4,8 --dim Hq=1..2"
 END = {"align": "bottom_right"}
-
-
-def assert_exit(result, status, pattern=""):
-    assert result.returncode == status, result.stdout + result.stderr
-    assert re.search(pattern, result.stdout + result.stderr), result.stdout + result.stderr
-
-
-def judged_features():
-    coverage = json.loads(Path("attncheck-report.json").read_text())["gate"]["coverage"]
-    topics = [topic for entry in coverage for topic in entry["topics"]]
-    return {t["name"] for t in topics if t["kind"] == "feature" and t["cases"]["judged"]}
 
 
 def random_inputs(batch=2, queries=5, keys=11):

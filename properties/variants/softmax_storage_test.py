@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from cli_results import assert_exit
 
 TESTING = Path(__file__).parent / "testing"
 KERNELS = TESTING / "quantized_kernel.py"
@@ -21,11 +22,6 @@ def check(attncheck_cli, monkeypatch):
         return attncheck_cli(*command.split(), *impl, *options.split())
 
     return run
-
-
-def assert_exit(result, status, pattern=""):
-    assert result.returncode == status, result.stdout + result.stderr
-    assert re.search(pattern, result.stdout + result.stderr), result.stdout + result.stderr
 
 
 def test_a_kernel_that_names_the_types_gets_them_all(check):

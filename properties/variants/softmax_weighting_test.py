@@ -1,6 +1,5 @@
 """Dropout and sigmoid weights."""
 
-import json
 import re
 import runpy
 import shlex
@@ -9,23 +8,13 @@ from pathlib import Path
 import attncheck
 import pytest
 import torch
+from cli_results import assert_exit, judged_features
 from safetensors.numpy import load_file
 
 KERNELS = Path(__file__).parent / "testing" / "weighting_kernel.py"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "sdpa_dropout.py"
 SMALL = "--variant softmax --dtype f32 --dim Lq=0..20 --dim Lk=0..40 --dim D=4,8 --dim Hq=2"
 SEEDED = {"dropout_p": 0.25, "dropout_seed": 3}
-
-
-def assert_exit(result, status, pattern=""):
-    assert result.returncode == status, result.stdout + result.stderr
-    assert re.search(pattern, result.stdout + result.stderr), result.stdout + result.stderr
-
-
-def judged_features():
-    coverage = json.loads(Path("attncheck-report.json").read_text())["gate"]["coverage"]
-    topics = [topic for entry in coverage for topic in entry["topics"]]
-    return {t["name"] for t in topics if t["kind"] == "feature" and t["cases"]["judged"]}
 
 
 def random_inputs(batch=2, queries=9, keys=21, dtype=torch.float64):
