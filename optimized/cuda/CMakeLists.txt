@@ -5,7 +5,7 @@ attncheck_library(cuda_steps
 attncheck_variant_sources(cuda_steps optimized/cuda/variants.inc NAME.cpp)
 attncheck_variant_sources(cuda_steps optimized/cuda/backward_variants.inc NAME_backward.cpp)
 
-attncheck_library(cuda SOURCES gpu.cpp PUBLIC attncheck_cuda_steps)
+attncheck_library(cuda SOURCES gpu.cpp one_context.cpp PUBLIC attncheck_cuda_steps)
 if(ATTNCHECK_HAS_CUDA)
   target_sources(attncheck_cuda PRIVATE kernels/dispatch.cu kernels/tensor_cores.cu runtime.cu)
   set_property(SOURCE kernels/tensor_cores.cu PROPERTY COMPILE_OPTIONS ${attncheck_no_spills})
@@ -13,6 +13,8 @@ if(ATTNCHECK_HAS_CUDA)
 else()
   target_sources(attncheck_cuda PRIVATE no_toolkit.cpp)
 endif()
+
+attncheck_test(cuda SOURCES one_context_test.cpp LIBRARIES attncheck_cuda)
 
 if(ATTNCHECK_HAS_CUDA AND ATTNCHECK_TESTS AND ATTNCHECK_WERROR)
   add_test(NAME Cuda.ASpillFailsTheBuild

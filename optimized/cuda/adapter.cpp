@@ -3,6 +3,7 @@
 #include "optimized/common/dequantized.h"
 #include "optimized/common/packing.h"
 #include "optimized/common/sequences.h"
+#include "optimized/cuda/device_fault.h"
 #include "optimized/cuda/forward.h"
 #include "optimized/cuda/paged.h"
 
@@ -89,6 +90,8 @@ class DeviceImplementation final : public Implementation {
       return {.seconds = seconds};
     } catch (const Unsupported& skip) {
       return {Status::unsupported, skip.what()};
+    } catch (const DeviceFault& fault) {
+      return {.status = Status::failed, .message = fault.what(), .kind = fault.kind()};
     } catch (const std::exception& error) {
       return {Status::failed, error.what()};
     }

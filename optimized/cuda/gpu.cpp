@@ -1,16 +1,18 @@
 #include "optimized/cuda/gpu.h"
 
 #include "optimized/cuda/adapter.h"
+#include "optimized/cuda/one_context.h"
 
 namespace attncheck::cuda {
 
 ImplementationPtr gpu_implementation() {
   const GpuSearch gpu = find_gpu();
-  return implementation_on({.name = "cuda",
-                            .summary = "the CUDA kernels, on a GPU",
-                            .device = gpu.name.empty() ? "cuda" : "cuda (" + gpu.name + ")",
-                            .unavailable = gpu.problem},
-                           [] { return open_gpu(); });
+  const Traits traits{.name = "cuda",
+                      .summary = "the CUDA kernels, on a GPU",
+                      .device = gpu.name.empty() ? "cuda" : "cuda (" + gpu.name + ")",
+                      .unavailable = gpu.problem};
+  static const auto context = std::make_shared<Context>();
+  return in_one_context(implementation_on(traits, [] { return open_gpu(); }), context);
 }
 
 }  // namespace attncheck::cuda

@@ -15,6 +15,9 @@ constexpr int kOldestGeneration = 8;
 // Memory that the pool keeps between runs. Mapping it afresh would count in each run's time.
 constexpr uint64_t kBytesKept = uint64_t{4} << 30;
 
+// The gate's largest case takes a GPU well under a second, and a sanitizer a hundred times that.
+constexpr std::chrono::seconds kLongestWait(120);
+
 using Stream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
 using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
 
@@ -90,7 +93,7 @@ class Gpu final : public Device {
     ATTNCHECK_CHECKED(cudaEventRecord(start.get(), stream_));
     launches();
     ATTNCHECK_CHECKED(cudaEventRecord(stop.get(), stream_));
-    ATTNCHECK_CHECKED(cudaEventSynchronize(stop.get()));
+    wait_for_device([&] { return has_happened(stop); }, kLongestWait);
     float milliseconds = 0;
     ATTNCHECK_CHECKED(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()));
     return milliseconds / 1e3;
@@ -101,6 +104,16 @@ class Gpu final : public Device {
     cudaEvent_t event = nullptr;
     ATTNCHECK_CHECKED(cudaEventCreate(&event));
     return {event, cudaEventDestroy};
+  }
+
+  static bool has_happened(const Event& event) {
+    const cudaError_t status = cudaEventQuery(event.get());
+    if (status == cudaErrorNotReady) {
+      static_cast<void>(cudaGetLastError());
+      return false;
+    }
+    require_success(status, "cudaEventQuery");
+    return true;
   }
 
   // Waits, because the host's side may be a temporary.

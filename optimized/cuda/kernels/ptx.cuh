@@ -143,11 +143,11 @@ struct Queue {
   template <class Kernel, int kBlockThreads, class Arguments>
   void start(int64_t first_block, int64_t blocks, const Arguments& arguments) const {
     const auto entry = enter<Kernel, kBlockThreads, Arguments>;
-    ATTNCHECK_CHECKED(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                           Kernel::kSharedBytes));
+    ATTNCHECK_LAUNCHED(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                            Kernel::kSharedBytes));
     entry<<<static_cast<unsigned>(blocks), kBlockThreads, Kernel::kSharedBytes, stream>>>(
         arguments, first_block);
-    ATTNCHECK_CHECKED(cudaGetLastError());
+    ATTNCHECK_LAUNCHED(cudaGetLastError());
   }
 };
 
