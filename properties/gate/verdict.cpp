@@ -5,6 +5,7 @@
 
 #include "properties/checks/properties.h"
 #include "properties/gate/gate.h"
+#include "properties/gate/given_up.h"
 #include "reports/coverage.h"
 
 namespace attncheck {
@@ -142,6 +143,15 @@ class GapFinder {
   bool is_shard_;
 };
 
+Gaps gap_after_losses(const GateSummary& gate) {
+  for (const SkipReason& skip : gate.skips.value_or(std::vector<SkipReason>())) {
+    if (skip.reason.starts_with(kGivenUp)) {
+      return fmt::format("{} checks of {} were {}", skip.count, skip.implementation, skip.reason);
+    }
+  }
+  return std::nullopt;
+}
+
 // Implementations that nobody named answer for the run together.
 Gaps gap_in_coverage(const GateSummary& gate, bool each_is_named) {
   const std::vector<Coverage> all = gate.coverage.value_or(std::vector<Coverage>());
@@ -156,7 +166,8 @@ void decide(Report& report, const GateOptions& options, const Names& named_imple
     report.verdict = Verdict::fail;
     return;
   }
-  Gaps gap = gate.interrupted ? "interrupted" : gap_in_cells(gate, options, named_implementations);
+  Gaps gap = gate.interrupted ? "interrupted" : gap_after_losses(gate);
+  gap = gap ? gap : gap_in_cells(gate, options, named_implementations);
   gap = gap ? gap : gap_in_coverage(gate, !named_implementations.empty());
   report.verdict = gap ? Verdict::inconclusive : Verdict::pass;
   report.reason = gap.value_or(report.reason);

@@ -22,9 +22,11 @@ add_custom_command(OUTPUT python_archive.cpp
 
 attncheck_library(adapters
   SOURCES
+    activity.cpp
     arena.cpp
     child.cpp
     connection.cpp
+    deadline.cpp
     declaration.cpp
     janitor.cpp
     program.cpp
@@ -43,7 +45,8 @@ target_compile_options(attncheck_adapters PRIVATE -Og)
 if(ATTNCHECK_TESTS)
   # The Python tests compile these as a user would. This target only tells clang-tidy their flags.
   add_library(attncheck_users_code OBJECT EXCLUDE_FROM_ALL testing/cuda_driver.c testing/kernel.c
-    testing/stateful.c ${PROJECT_SOURCE_DIR}/properties/presentations/testing/paged_kernel.c
+    testing/host_cuda/cuda_runtime.c testing/stateful.c
+    ${PROJECT_SOURCE_DIR}/properties/presentations/testing/paged_kernel.c
     ${PROJECT_SOURCE_DIR}/examples/googletest/norm_test.cpp ${PROJECT_SOURCE_DIR}/examples/library.c)
   target_link_libraries(attncheck_users_code PRIVATE attncheck::attncheck GTest::gtest)
 endif()

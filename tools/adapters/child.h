@@ -46,6 +46,8 @@ class Child {
   Child& operator=(const Child&) = delete;
   ~Child();
 
+  pid_t pid() const { return pid_; }
+
   // Waits a moment for the events on a descriptor, or with -1 just for the end of the process.
   // Returns whether they came.
   bool poll(int descriptor = -1, short events = 0);

@@ -4,13 +4,18 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "tools/adapters/time_limits.h"
 
 namespace attncheck::adapters {
 namespace {
 
 // Python with PyTorch takes about a second to exit.
 constexpr double kSecondsToExit = 5;
+// For the calling process to interrupt its own function, and to say so.
+constexpr double kSecondsToStop = 5;
+
+// The headers that may travel during a call: from a Python worker, and to the calling process.
+constexpr const char* kCompiling = R"({"compiling": true})";
+constexpr const char* kStop = R"({"stop": true})";
 
 DType type_named(const std::string& name) {
   for (int type = 0; type <= static_cast<int>(DType::e5m2fnuz); ++type) {
@@ -28,33 +33,51 @@ Connection::Connection(Launch launch, const Janitor& janitor, const std::atomic<
   auto [ours, theirs] = socket_pair();
   launch.descriptors.insert(launch.descriptors.begin(), theirs.number());
   child_.emplace(launch, janitor);
+  pid_ = child_->pid();
   socket_ = std::move(ours);
 }
 
 Connection::Connection(Descriptor socket, const std::atomic<bool>* interrupted)
     : socket_(std::move(socket)), interrupted_(interrupted) {}
 
-Message Connection::ask(const std::string& header, const Pages& payload, double seconds) {
-  const Stopwatch stopwatch;
+bool Connection::wait_for(short events, Deadline& deadline) {
+  pollfd watched = {socket_.number(), events, 0};
+  while (!(child_ ? child_->poll(watched.fd, events) : poll(&watched, 1, kPollMilliseconds) > 0)) {
+    if (interrupted_ != nullptr && *interrupted_) {
+      throw WorkerLost{WorkerLost::Cause::interrupted};
+    }
+    // A process that it forked may keep the socket open.
+    if (child_ && child_->ending() && poll(&watched, 1, 0) == 0) {
+      throw ChannelClosed("it ended");
+    }
+    if (deadline.has_passed()) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Message Connection::ask(const std::string& header, const Pages& payload, const Patience& patience) {
+  Deadline deadline(patience, pid_);
+  bool may_ask_to_stop = !child_;
   const Wait wait = [&](short events) {
-    pollfd watched = {socket_.number(), events, 0};
-    while (
-        !(child_ ? child_->poll(watched.fd, events) : poll(&watched, 1, kPollMilliseconds) > 0)) {
-      if (interrupted_ != nullptr && *interrupted_) {
-        throw WorkerLost{WorkerLost::Cause::interrupted};
-      }
-      // A process that it forked may keep the socket open.
-      if (child_ && child_->ending() && poll(&watched, 1, 0) == 0) {
-        throw ChannelClosed("it ended");
-      }
-      if (stopwatch.seconds() > seconds) {
+    while (!wait_for(events, deadline)) {
+      if (events != POLLIN || !std::exchange(may_ask_to_stop, false)) {
         throw WorkerLost{WorkerLost::Cause::timed_out};
       }
+      send_message(socket_.number(), kStop);
+      deadline = Deadline({kSecondsToStop}, 0);
     }
   };
   try {
     send_message(socket_.number(), header, payload.bytes(), wait);
-    return receive_message(socket_.number(), wait);
+    while (true) {
+      Message message = receive_message(socket_.number(), wait);
+      if (message.header != kCompiling) {
+        return message;
+      }
+      deadline.note_compiling();
+    }
   } catch (const ChannelClosed& closed) {
     const auto ending = child_ ? child_->ending_within(kSecondsToExit) : std::nullopt;
     throw WorkerLost{WorkerLost::Cause::ended, ending ? ending->describe() : closed.what()};

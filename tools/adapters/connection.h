@@ -8,6 +8,7 @@
 
 #include "core/tensor.h"
 #include "tools/adapters/child.h"
+#include "tools/adapters/deadline.h"
 
 namespace attncheck::adapters {
 
@@ -25,8 +26,11 @@ class Connection {
   // To a process that is not ours to start or end.
   Connection(Descriptor socket, const std::atomic<bool>* interrupted);
 
-  // Throws WorkerLost.
-  Message ask(const std::string& header, const Pages& payload, double seconds);
+  // Throws WorkerLost. A process that is not ours is first asked to stop a call that hangs.
+  Message ask(const std::string& header, const Pages& payload, const Patience& patience);
+
+  // The number of a process that is not ours, so that it can be watched too.
+  void recognize(pid_t pid) { pid_ = child_ ? pid_ : pid; }
 
   // Lets it run its exit handlers, which may remove files of its own.
   void close();
@@ -35,8 +39,12 @@ class Connection {
   std::string take_output() { return child_ ? child_->take_output() : ""; }
 
  private:
+  // Returns false if the deadline passes first.
+  bool wait_for(short events, Deadline& deadline);
+
   Descriptor socket_;
   std::optional<Child> child_;
+  pid_t pid_ = 0;
   const std::atomic<bool>* interrupted_;
 };
 

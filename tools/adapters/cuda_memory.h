@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "tools/adapters/channel.h"
 
@@ -14,7 +15,22 @@ class NoRoom : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Throws std::runtime_error with the driver's message.
+// A call to the driver failed.
+class DriverError : public std::runtime_error {
+ public:
+  DriverError(int code, const std::string& message) : std::runtime_error(message), code_(code) {}
+
+  int code() const { return code_; }
+
+ private:
+  int code_;
+};
+
+// For a kernel that takes host memory, and may use a GPU by itself: waits for this thread's
+// context. Returns whether there is one. Throws DriverError.
+bool wait_for_own_context();
+
+// Throws DriverError, or std::runtime_error where there is no driver.
 class CudaMemory {
  public:
   // A copy in the order of the kernel's stream does not wait for work on other streams.
@@ -33,12 +49,6 @@ class CudaMemory {
   void wait() const;
 
  private:
-  template <class... Arguments>
-  int attempt(const char* function, Arguments... arguments) const;
-  void check(const char* function, int result) const;
-  template <class... Arguments>
-  void call(const char* function, Arguments... arguments) const;
-
   void* driver_;
   void* stream_ = nullptr;
 };

@@ -66,11 +66,11 @@ class Program final : public UserKernel {
 
     Launch launch = launch_;
     launch.command.insert(launch.command.end(), {case_file, result_file});
-    const double limit = time_limits().for_call(problem);
     const Stopwatch stopwatch;
     Child child(launch, janitor_);
     child.echo();
-    while (!child.ending() && stopwatch.seconds() < limit && !interrupted()) {
+    Deadline deadline(time_limits().for_call(problem), child.pid());
+    while (!child.ending() && !deadline.has_passed() && !interrupted()) {
       child.poll();
     }
     const std::optional<Ending> ending = child.ending();
@@ -80,8 +80,8 @@ class Program final : public UserKernel {
     }
     if (!ending) {
       time_limits().note_hang();
-      time_limits().note_loss(problem, limit);
-      return hang(limit, printed);
+      time_limits().note_loss(problem, stopwatch.seconds());
+      return hang(stopwatch.seconds(), printed);
     }
     if (!ending->by_signal && ending->code == kSkipStatus) {
       return declined(printed.empty() ? ending->describe() : printed);

@@ -18,7 +18,7 @@ StoredTensors read_pytorch_file(const std::filesystem::path& path, const std::st
   launch.command.push_back(path.string());
   Connection connection(launch, janitor, nullptr);
   try {
-    const Message message = connection.ask("{}", Pages(), INFINITY);
+    const Message message = connection.ask("{}", Pages(), {INFINITY});
     const nlohmann::json reply = parse_json(message.header);
     if (reply.contains("warning")) {
       tell(fmt::format("warning: {}: {}", path.string(), reply.at("warning").get<std::string>()));

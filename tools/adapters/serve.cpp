@@ -16,6 +16,7 @@
 #include <optional>
 #include <sstream>
 
+#include "core/cuda_errors.h"
 #include "tools/adapters/call_memory.h"
 #include "tools/adapters/library.h"
 #include "tools/adapters/stragglers.h"
@@ -126,11 +127,21 @@ class Call {
   attncheck_call call_;
 };
 
+// A kernel, and the way to the last error of its own copy of the CUDA runtime.
+struct Served {
+  const attncheck_kernel* kernel;
+  std::function<int(const char**)> take_cuda_error;
+};
+
 class Server {
  public:
   // Throws if the kernel cannot be served.
-  Server(const attncheck_kernel* kernel, const Json& setup)
-      : kernel_(kernel), poisons_(setup.at("poison")), untrusted_(setup.value("untrusted", false)) {
+  Server(const Served& served, const Json& setup)
+      : kernel_(served.kernel),
+        take_cuda_error_(served.take_cuda_error),
+        poisons_(setup.at("poison")),
+        untrusted_(setup.value("untrusted", false)) {
+    const attncheck_kernel* kernel = served.kernel;
     if (kernel != nullptr && kernel->abi_version != ATTNCHECK_ABI_VERSION) {
       throw std::runtime_error("its abi_version is " + std::to_string(kernel->abi_version) +
                                ", and this release takes ATTNCHECK_ABI_VERSION " +
@@ -168,13 +179,20 @@ class Server {
     const auto start = Clock::now();
     const int status = run(call, at_return);
     const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    const std::optional<std::string> refusal = take_refusal();
     const std::string code = "it returned " + std::to_string(status);
     if (status == ATTNCHECK_UNSUPPORTED) {
       return {{"status", "unsupported"},
               {"message", call.message().empty() ? "it does not say" : call.message()}};
     }
+    const std::string said = call.message().empty() ? code : call.message();
+    if (refusal) {
+      return failure(kRefusedLaunch,
+                     "a launch was refused: " + *refusal + "\n" +
+                         (status == ATTNCHECK_OK ? "it returned ATTNCHECK_OK" : said));
+    }
     if (status != ATTNCHECK_OK) {
-      return failure(code, call.message().empty() ? code : call.message());
+      return failure(code, said);
     }
     memory_.read(request.payload);
     if (untrusted_ &&
@@ -190,8 +208,10 @@ class Server {
     return reply;
   } catch (const NoRoom& refusal) {
     return {{"status", "unavailable"}, {"message", refusal.what()}};
+  } catch (const DriverError& error) {
+    return after(error);
   } catch (const std::exception& error) {
-    return failure("exception", error.what());
+    return after_exception(error);
   }
 
  private:
@@ -230,13 +250,49 @@ class Server {
     return status;
   }
 
-  Json failure(const std::string& kind, const std::string& message) const {
-    // Most CUDA errors stay with the context, so the next case gets a new process.
-    return {
-        {"status", "failed"}, {"kind", kind}, {"message", message}, {"poisoned", gpu_.has_value()}};
+  // A refused launch returns nothing and runs nothing: only the runtime's last error tells of it.
+  // Throws DriverError.
+  std::optional<std::string> take_refusal() const {
+    // Without a context there was no launch, and asking might start the runtime.
+    if (!gpu_ && !wait_for_own_context()) {
+      return std::nullopt;
+    }
+    const char* text = "";
+    const int code = take_cuda_error_(&text);
+    if (!refuses_launch(code)) {
+      return std::nullopt;
+    }
+    return "CUDA error " + std::to_string(code) + ": " + text +
+           " (see its grid, threads and shared memory)";
+  }
+
+  static Json failure(const std::string& kind, const std::string& message) {
+    return {{"status", "failed"}, {"kind", kind}, {"message", message}};
+  }
+
+  // The next case gets a new process, and so a new context.
+  static Json after(const DriverError& error) {
+    Json reply =
+        breaks_context(error.code())
+            ? failure(kBrokenContext, std::string("it broke its CUDA context: ") + error.what())
+            : failure("exception", error.what());
+    reply["poisoned"] = true;
+    return reply;
+  }
+
+  // What it had launched before it threw must not meet the next case.
+  Json after_exception(const std::exception& thrown) const try {
+    if (gpu_) {
+      gpu_->wait();
+    }
+    take_refusal();
+    return failure("exception", thrown.what());
+  } catch (const DriverError& error) {
+    return after(error);
   }
 
   const attncheck_kernel* kernel_;
+  std::function<int(const char**)> take_cuda_error_;
   bool poisons_;
   bool untrusted_;
   std::string device_name_;
@@ -250,7 +306,7 @@ void send(int socket, const Json& header, std::span<const std::byte> payload = {
   send_message(socket, header.dump(-1, ' ', false, Json::error_handler_t::replace), payload);
 }
 
-int serve(const std::function<const attncheck_kernel*()>& load) {
+int serve(const std::function<Served()>& load) {
   // Out of the way of a kernel that writes to descriptors by number, and of programs that it
   // starts.
   constexpr int kHighDescriptor = 100;
@@ -282,6 +338,18 @@ int serve(const std::function<const attncheck_kernel*()>& load) {
   return 2;
 }
 
+// A library may have been built with an earlier header, or may export nothing but its entry. Then
+// only a shared runtime can be asked.
+std::function<int(const char**)> cuda_errors_of(void* library) {
+  if (void* own = dlsym(library, "attncheck_take_cuda_error_")) {
+    return reinterpret_cast<decltype(&attncheck_take_cuda_error_)>(own);
+  }
+  const auto take = reinterpret_cast<int (*)()>(dlsym(library, "cudaGetLastError"));
+  const auto describe =
+      reinterpret_cast<const char* (*)(int)>(dlsym(library, "cudaGetErrorString"));
+  return [=](const char** text) { return attncheck_take_error_(take, describe, text); };
+}
+
 }  // namespace
 
 int library_main(const std::string& path) {
@@ -296,12 +364,14 @@ int library_main(const std::string& path) {
       throw std::runtime_error(
           "it does not export attncheck_entry. Include attncheck.h where that is defined");
     }
-    return reinterpret_cast<decltype(&attncheck_entry)>(entry)();
+    return Served{reinterpret_cast<decltype(&attncheck_entry)>(entry)(), cuda_errors_of(library)};
   });
 }
 
 }  // namespace attncheck::adapters
 
 int attncheck_serve(const attncheck_kernel* kernel) {
-  return attncheck::adapters::serve([=] { return kernel; });
+  return attncheck::adapters::serve([=] {
+    return attncheck::adapters::Served{kernel, attncheck_take_cuda_error_};
+  });
 }

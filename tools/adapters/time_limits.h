@@ -1,37 +1,28 @@
 // How long a call may take, and how much time a kernel's crashes and hangs have cost.
 #pragma once
 
-#include <chrono>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 
 #include "core/problem.h"
+#include "tools/adapters/deadline.h"
 
 namespace attncheck::adapters {
 
-// Long enough for a kernel that compiles itself again for a new shape.
+// Long enough for the largest case on a kernel that loops in Python.
 inline constexpr double kDefaultTimeout = 60;
-
-class Stopwatch {
- public:
-  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
-
- private:
-  using Clock = std::chrono::steady_clock;
-
-  Clock::time_point start_ = Clock::now();
-};
 
 class TimeLimits {
  public:
   explicit TimeLimits(std::optional<double> timeout);
 
-  double for_loading() const;
-  // With extra until a call in that variant and type has been answered, and for a large grid.
-  double for_call(const Problem& problem) const;
+  Patience for_loading() const;
+  // With extra for the first call of its kind, for a large grid and for a new shape.
+  Patience for_call(const Problem& problem) const;
 
   void note_answer(const Problem& problem, double seconds);
   void note_hang();
@@ -43,6 +34,9 @@ class TimeLimits {
 
  private:
   using Key = std::pair<const Variant*, DType>;
+  using Pass = std::tuple<const Variant*, DType, bool>;  // true for a backward one
+
+  static Pass pass_of(const Problem& problem);
 
   struct Losses {
     int count = 0;
@@ -53,9 +47,11 @@ class TimeLimits {
   mutable std::mutex mutex_;
   double timeout_;
   double extra_;
-  double longest_first_call_ = 0;
+  double more_if_busy_;
+  double longest_call_ = 0;
   double lost_seconds_ = 0;
-  std::set<Key> answered_;
+  std::set<Pass> answered_;
+  std::set<size_t> shapes_;  // their hashes
   std::map<Key, Losses> losses_;
 };
 

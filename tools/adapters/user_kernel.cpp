@@ -4,10 +4,12 @@
 #include <cctype>
 #include <cstdlib>
 
+#include "core/cuda_errors.h"
 #include "core/error.h"
 #include "core/presentations/presentation.h"
 #include "core/weighting.h"
 #include "properties/checks/sparse.h"
+#include "properties/gate/given_up.h"
 #include "reports/json.h"
 
 namespace attncheck::adapters {
@@ -253,8 +255,7 @@ std::optional<std::string> UserKernel::objection(const Problem& problem) const {
   if (!dims_.allows_case(problem)) {
     return problem.describe_dims() + " is outside " + join(dims_.items(), " ");
   }
-  const auto need = declaration_.unmet_need(problem);
-  return need ? need : time_limits_.reason_to_stop(problem);
+  return declaration_.unmet_need(problem);
 }
 
 RunResult UserKernel::run_turn(const Problem& problem, const TensorMap& outputs,
@@ -265,6 +266,9 @@ RunResult UserKernel::run_turn(const Problem& problem, const TensorMap& outputs,
   }
   if (const auto reason = interrupted() ? "interrupted" : objection(problem)) {
     return as_declared(skip(*reason));
+  }
+  if (const auto reason = time_limits_.reason_to_stop(problem)) {
+    return as_declared(give_up(*reason));
   }
   TensorMap inputs;
   for (const auto& [name, tensor] : problem.inputs) {
@@ -328,12 +332,16 @@ RunResult UserKernel::failure(const std::string& kind, const std::string& messag
 }
 
 RunResult UserKernel::hang(double seconds, const std::string& printed) {
-  return failure("hang", fmt::format("it hung: timed out after {:.3g} s (see --timeout)", seconds),
+  return failure(kHang, fmt::format("it hung: timed out after {:.3g} s (see --timeout)", seconds),
                  printed);
 }
 
 RunResult UserKernel::skip(const std::string& reason) {
   return {RunResult::Status::unsupported, excerpt(reason)};
+}
+
+RunResult UserKernel::give_up(const std::string& reason) {
+  return skip(kGivenUp + reason);
 }
 
 RunResult UserKernel::declined(const std::string& reason) const {

@@ -67,6 +67,9 @@ class UserKernel : public IsolatedImplementation {
   // A skip that is the kernel's own choice.
   RunResult declined(const std::string& reason) const;
 
+  // A skip that rules out a pass: after a crash or a hang, the case cannot be run.
+  static RunResult give_up(const std::string& reason);
+
   bool interrupted() const { return interrupted_ != nullptr && *interrupted_; }
   TimeLimits& time_limits() const { return time_limits_; }
 

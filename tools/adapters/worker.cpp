@@ -18,9 +18,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-// The calling process interrupts its own kernel at the time-out, and then needs time to say so.
-constexpr double kCallerGrace = 5;
-
 std::string text_of(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
@@ -70,6 +67,7 @@ class Starter {
     if (greeting_.contains("error")) {
       refuse("{}: {}", name_, excerpt(greeting_.at("error").get<std::string>()));
     }
+    connection->recognize(greeting_.value("pid", 0));
     connection->echo();
     seconds_ = stopwatch.seconds();
     return connection;
@@ -82,7 +80,7 @@ class Starter {
                         {"arrays", options_.arrays},
                         {"poison", !options_.timed},
                         {"untrusted", options_.untrusted}};
-    const double limit = TimeLimits(options_.timeout).for_loading();
+    const Patience limit = TimeLimits(options_.timeout).for_loading();
     try {
       greeting_ = parse_json(connection.ask(text_of(setup), Pages(), limit).header);
     } catch (const WorkerLost& lost) {
@@ -91,8 +89,9 @@ class Starter {
       }
       const std::string printed = excerpt(connection.take_output());
       refuse("{} did not load: {}{}", name_,
-             lost.cause == WorkerLost::Cause::ended ? lost.how
-                                                    : fmt::format("no answer in {:g} s", limit),
+             lost.cause == WorkerLost::Cause::ended
+                 ? lost.how
+                 : fmt::format("no answer in {:g} s", limit.seconds),
              printed.empty() ? "" : ". It printed:\n    " + printed);
     }
   }
@@ -149,10 +148,10 @@ Json params_for_worker(const Problem& problem, const Declaration& declaration) {
 }
 
 Json request_for(const Problem& problem, const Declaration& declaration, const Arena& arena,
-                 double timeout, const std::optional<Turn>& turn) {
+                 const Patience& patience, const std::optional<Turn>& turn) {
   Json request = {
       {"variant", problem.variant->name}, {"params", params_for_worker(problem, declaration)},
-      {"absent", problem.absent},         {"timeout", timeout},
+      {"absent", problem.absent},         {"interval", patience.interval()},
       {"inputs", Json::array()},          {"outputs", Json::array()}};
   for (const std::string& output : absent_outputs(problem)) {
     request["absent"].push_back(output);
@@ -237,19 +236,18 @@ class Worker final : public UserKernel {
     if (auto obstacle = restart_if_lost()) {
       return *obstacle;
     }
-    const double limit = time_limits().for_call(problem);
+    const Patience patience = time_limits().for_call(problem);
     const Stopwatch stopwatch;
     try {
-      const Message reply =
-          connection_->ask(text_of(request_for(problem, declaration(), arena, limit, turn)),
-                           payload, limit + (starter_->is_caller() ? kCallerGrace : 0));
-      RunResult result = read_reply(problem, reply, arena, outputs, limit);
+      const Message reply = connection_->ask(
+          text_of(request_for(problem, declaration(), arena, patience, turn)), payload, patience);
+      RunResult result = read_reply(problem, reply, arena, outputs, stopwatch.seconds());
       if (result.status == RunResult::Status::done) {
         time_limits().note_answer(problem, stopwatch.seconds());
       }
       return result;
     } catch (const WorkerLost& lost) {
-      return after_loss(problem, lost, limit);
+      return after_loss(problem, lost, stopwatch.seconds());
     }
   }
 
@@ -261,7 +259,7 @@ class Worker final : public UserKernel {
       return std::nullopt;
     }
     if (!gone_.empty()) {
-      return skip(gone_);
+      return give_up(gone_);
     }
     try {
       connection_ = starter_->start();
@@ -269,12 +267,12 @@ class Worker final : public UserKernel {
       return std::nullopt;
     } catch (const InputError& error) {
       gone_ = fmt::format("it could not be started again: {}", error.what());
-      return skip(gone_);
+      return give_up(gone_);
     }
   }
 
   RunResult read_reply(const Problem& problem, const Message& message, const Arena& arena,
-                       const TensorMap& outputs, double limit) const try {
+                       const TensorMap& outputs, double seconds) const try {
     const Json reply = parse_json(message.header);
     const std::string status = reply.at("status");
     const std::string printed = connection_->take_output();
@@ -284,14 +282,18 @@ class Worker final : public UserKernel {
     if (status == "unavailable") {
       return skip(reply.at("message"));
     }
+    const bool poisoned = reply.value("poisoned", false);
     if (status == "timed out") {
       time_limits().note_hang();
-      time_limits().note_loss(problem, limit);
-      return hang(limit, "");
+      time_limits().note_loss(problem, seconds);
+      if (poisoned) {
+        drop(problem, 0, "a case that hung may still occupy the GPU");
+      }
+      return hang(seconds, "");
     }
     if (status != "done") {
-      if (reply.value("poisoned", false)) {
-        drop(problem, 0, "its CUDA context no longer works");
+      if (poisoned) {
+        drop(problem, 0, "a case broke its CUDA context");
       }
       return failure(reply.at("kind"), reply.at("message"), printed);
     }
@@ -309,7 +311,7 @@ class Worker final : public UserKernel {
                      fmt::format("it damaged its worker's reply: {}", error.what())};
   }
 
-  RunResult after_loss(const Problem& problem, const WorkerLost& lost, double limit) const {
+  RunResult after_loss(const Problem& problem, const WorkerLost& lost, double seconds) const {
     const std::string printed = connection_->take_output();
     if (interrupted()) {
       connection_.reset();
@@ -319,7 +321,8 @@ class Worker final : public UserKernel {
     if (hung) {
       time_limits().note_hang();
     }
-    drop(problem, hung ? limit : 0, hung ? "it hangs where Python cannot stop it" : "it has ended");
+    drop(problem, hung ? seconds : 0,
+         hung ? "it hangs where Python cannot stop it" : "it has ended");
     if (starter_->is_caller()) {
       // The caller may never get to show the report.
       dprintf(starter_->last_resort(),
@@ -328,14 +331,17 @@ class Worker final : public UserKernel {
               name().c_str(), hung ? "hangs" : "has ended", name_of(problem.storage).c_str(),
               problem.variant->name.c_str(), problem.describe_dims().c_str());
     }
-    return hung ? hang(limit, printed) : failure(lost.how, lost.how, printed);
+    return hung ? hang(seconds, printed) : failure(lost.how, lost.how, printed);
   }
 
   void drop(const Problem& problem, double seconds, const std::string& why) const {
     connection_.reset();
     time_limits().note_loss(problem, seconds + starter_->seconds());
     if (starter_->is_caller()) {
-      gone_ = "the calling process cannot go on: " + why;
+      gone_ = fmt::format(
+          "the calling process cannot go on, because {}. Pass the kernel by name, as "
+          "\"py:FILE:FUNCTION\", and such a case costs only a worker",
+          why);
     }
   }
 

@@ -196,6 +196,20 @@ def test_a_hang_fails():
     assert "no answer in 0.2 s" in failure_of(check(hangs, timeout=0.2))["message"]
 
 
+def test_a_broken_context_is_one_failure_even_on_strided_inputs():
+    broken = []
+
+    def dense_only(q, k, v):
+        if broken or not q.is_contiguous():
+            broken.append(True)
+            raise RuntimeError("CUDA error: misaligned address")
+        return sdpa(q, k, v)
+
+    (failure,) = check(dense_only).data["gate"]["failures"]
+    assert (failure["property"], failure["fails_gate"]) == ("strides", True)
+    assert "it broke its CUDA context" in failure["message"]
+
+
 def test_a_cache_that_the_reference_writes_to_is_an_output():
     def decode(q, k, v, new, slot=-1):
         k[..., slot, :] = new

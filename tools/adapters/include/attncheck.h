@@ -118,6 +118,24 @@ static inline int attncheck_return(const attncheck_call* call, int status, const
   return status;
 }
 
+/* The rest is not for calling. nvcc gives each library a private copy of the CUDA runtime, so only
+ * code inside the library can ask whether a launch was refused. Without CUDA, these are null. */
+static int attncheck_last_error_(void) __attribute__((weakref("cudaGetLastError")));
+static const char* attncheck_error_text_(int) __attribute__((weakref("cudaGetErrorString")));
+
+static inline int attncheck_take_error_(int (*take)(void), const char* (*describe)(int),
+                                        const char** text) {
+  const int code = take != NULL ? take() : 0;
+  *text = code != 0 && describe != NULL ? describe(code) : "unknown";
+  return code;
+}
+
+__attribute__((weak, visibility("default"))) int attncheck_take_cuda_error_(const char** text);
+/* NOLINTNEXTLINE(misc-definitions-in-headers): it is weak. */
+int attncheck_take_cuda_error_(const char** text) {
+  return attncheck_take_error_(attncheck_last_error_, attncheck_error_text_, text);
+}
+
 /* NOLINTEND(modernize-*) */
 
 #ifdef __cplusplus

@@ -7,6 +7,8 @@ enum { kOutOfMemory = 2, kIllegalAddress = 700, kMostQueued = 16 };
 
 static int handle;
 static int streams[2];
+static int retained;
+static int sticky_error;
 
 /* Work runs only when something waits for its stream. */
 static struct {
@@ -48,7 +50,43 @@ int cuDeviceGet(int* device, int ordinal) {
 
 int cuDevicePrimaryCtxRetain(void** context, int device) {
   *context = &handle;
+  ++retained;
   return device;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int device) {
+  --retained;
+  return device;
+}
+
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
+  *flags = 0;
+  *active = retained > 0;
+  return device;
+}
+
+int cuDeviceGetCount(int* count) {
+  *count = 1;
+  return 0;
+}
+
+int cuCtxGetCurrent(void** context) {
+  *context = retained > 0 ? &handle : NULL;
+  return 0;
+}
+
+int cuCtxPushCurrent_v2(void* context) {
+  return context != &handle;
+}
+
+int cuCtxPopCurrent_v2(void** context) {
+  *context = &handle;
+  return 0;
+}
+
+/* Not the driver's: this is what an exception in a kernel does. */
+void stand_in_break_context(void) {
+  sticky_error = kIllegalAddress;
 }
 
 int cuCtxSetCurrent(void* context) {
@@ -63,7 +101,7 @@ int cuStreamCreate(void** stream, unsigned flags) {
 
 int cuStreamSynchronize(void* stream) {
   run_queued(stream);
-  return 0;
+  return sticky_error;
 }
 
 /* It has 10 GiB, which hold offsets past 2^31 in f32 but not past 2^32. */
@@ -79,12 +117,12 @@ int cuMemFree_v2(void* memory) {
 
 int cuMemcpyHtoD_v2(void* device, const void* host, size_t size) {
   memcpy(device, host, size);
-  return 0;
+  return sticky_error;
 }
 
 int cuMemcpyDtoH_v2(void* host, const void* device, size_t size) {
   memcpy(host, device, size);
-  return 0;
+  return sticky_error;
 }
 
 int cuMemcpyDtoHAsync_v2(void* host, const void* device, size_t size, void* stream) {
@@ -96,7 +134,7 @@ int cuMemcpyDtoHAsync_v2(void* host, const void* device, size_t size, void* stre
 int cuCtxSynchronize(void) {
   static int calls;
   run_queued(NULL);
-  return getenv("POISON") != NULL && ++calls > 4 ? kIllegalAddress : 0;
+  return getenv("POISON") != NULL && ++calls > 4 ? kIllegalAddress : sticky_error;
 }
 
 int cuGetErrorString(int error, const char** text) {

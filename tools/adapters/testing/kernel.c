@@ -64,6 +64,8 @@ static int run(const attncheck_call* call, void* context) {
     return attncheck_return(call, ATTNCHECK_FAILED, "the tile does not fit");
   } else if (strcmp(fault, "hang") == 0) {
     pause();
+  } else if (strcmp(fault, "child") == 0) {
+    return system("\"$CHILD\""); /* NOLINT(bugprone-command-processor): the test names it. */
   } else if (strcmp(fault, "skip") == 0) {
     return attncheck_return(call, ATTNCHECK_UNSUPPORTED, "odd widths are not done yet");
   } else if (strcmp(fault, "print") == 0) {

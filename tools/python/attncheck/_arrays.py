@@ -148,6 +148,11 @@ class TorchArrays(Arrays):
         return self._torch.from_dlpack(block).view(element).as_strided(shape, strides)
 
     def wait(self, result: Any = None) -> None:
+        if self._device.type == "cuda":
+            # Python can stop this loop if a kernel hangs, and could not stop the call below.
+            stream = self._torch.cuda.current_stream(self._device)
+            while not stream.query():
+                pass
         if self._device.type != "cpu":
             getattr(self._torch, self._device.type).synchronize()
 

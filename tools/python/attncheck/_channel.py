@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import select
 import socket
 import struct
 from collections.abc import Sequence
@@ -18,10 +19,12 @@ WORKER_SOCKET = 3
 HIGH_DESCRIPTOR = 100
 
 Header = dict[str, Any]
+# May be sent any number of times before a reply.
+COMPILING = {"compiling": True}
 
 
 class Channel:
-    """Both methods raise ConnectionError once the program has gone."""
+    """Receiving and sending raise ConnectionError once the program has gone."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -36,6 +39,12 @@ class Channel:
         start = SIZES.pack(len(text), sum(part.nbytes for part in payload)) + text
         for part in (memoryview(start), *payload):
             self._connection.sendall(part, socket.MSG_NOSIGNAL)
+
+    def has_message(self) -> bool:
+        """Or has been closed."""
+        poller = select.poll()
+        poller.register(self._connection, select.POLLIN)
+        return bool(poller.poll(0))
 
     def _fill(self, memory: memoryview) -> memoryview:
         done = 0

@@ -12,6 +12,7 @@ from attncheck._arrays import Arrays, Unavailable, is_array, is_plain, pack
 from attncheck._autograd import Detached, Tensors
 from attncheck._channel import Header, Parcel
 from attncheck._garbage import Garbage
+from attncheck._gpu_faults import GpuFaults
 from attncheck._memory import CallMemory
 from attncheck._mods import NAMES as MODS
 from attncheck._stragglers import Stragglers
@@ -36,6 +37,7 @@ class Kernel:
         self._memory = CallMemory(arrays)
         self._garbage = Garbage(in_numpy=setup["arrays"] == "numpy") if setup["poison"] else None
         self._stragglers = Stragglers() if setup.get("untrusted") else None
+        self._gpu_faults = GpuFaults()
         self._parameters = _keyword_parameters(function)
 
     def declaration(self) -> Header:
@@ -50,6 +52,18 @@ class Kernel:
         }
 
     def answer(self, request: Header, memory: memoryview) -> tuple[Header, list[memoryview]]:
+        reply, payload = self._attempt(request, memory)
+        exception = reply["message"] if reply["status"] == "failed" else ""
+        skipped = reply["status"] in ("unavailable", "unsupported")
+        fault = self._gpu_faults.after_call(exception, skipped=skipped)
+        if fault is None:
+            return reply, payload
+        if fault.kind == "unavailable":
+            return {"status": "unavailable", "message": fault.message}, []
+        poisoned = fault.kind == "broken context" or reply.get("poisoned", False)
+        return {"status": "failed", **fault._asdict(), "poisoned": poisoned}, []
+
+    def _attempt(self, request: Header, memory: memoryview) -> tuple[Header, list[memoryview]]:
         try:
             with self._arrays.ordinary_mode():
                 tensors = self._memory.load(request, memory)

@@ -1,21 +1,16 @@
 """Answers the program's calls with a Python function, in its own process or in the caller's."""
 
 import contextlib
-import signal
+import os
 import sys
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from attncheck._arrays import LIBRARIES, Arrays
-from attncheck._channel import PROTOCOL, Channel, Header, inherited_channel
+from attncheck._channel import COMPILING, PROTOCOL, Channel, inherited_channel
 from attncheck._kernel import Kernel
 from attncheck._loading import load_function
-
-
-class TimedOut(BaseException):
-    """Not an Exception, so that a kernel's own handlers let it through."""
+from attncheck._overseer import LONGEST_INTERVAL, Overseer, TimedOut
 
 
 def serve(
@@ -36,11 +31,33 @@ def serve(
             channel.send({"protocol": PROTOCOL, "error": str(error)})
             return
         greeting = {"protocol": PROTOCOL, "device": device, "replay": replay_function}
-        channel.send(greeting | kernel.declaration())
+        channel.send(greeting | {"pid": os.getpid()} | kernel.declaration())
+        _answer_requests(channel, kernel, device, in_caller)
+
+
+def _answer_requests(channel: Channel, kernel: Kernel, device: str, in_caller: bool) -> None:
+    """The program keeps the time. It ends a worker that hangs, and asks the caller to stop."""
+
+    def look(compiling: bool) -> bool:
+        # The call's own reply will meet the same error.
+        with contextlib.suppress(ConnectionError):
+            if compiling and reports_compiling:
+                channel.send(COMPILING)
+        return in_caller and channel.has_message()
+
+    with Overseer() as overseer:
         while True:
             request, memory = channel.receive()
-            answer = _answer_in_time if in_caller else Kernel.answer
-            channel.send(*answer(kernel, request, memory))
+            if "stop" in request:
+                continue
+            # An earlier release of the program would take that for the reply.
+            reports_compiling = "interval" in request
+            try:
+                with overseer.over_call(look, request.get("interval", LONGEST_INTERVAL)):
+                    reply = kernel.answer(request, memory)
+            except TimedOut:
+                reply = {"status": "timed out", "poisoned": device != "cpu"}, []
+            channel.send(*reply)
 
 
 def _open_arrays(library: str, device: str) -> Arrays:
@@ -53,40 +70,6 @@ def _open_arrays(library: str, device: str) -> Arrays:
         ) from None
     except (RuntimeError, AssertionError, IndexError) as error:
         raise ValueError(f"{library} cannot use the device '{device}': {error}") from None
-
-
-def _answer_in_time(
-    kernel: Kernel, request: Header, memory: memoryview
-) -> tuple[Header, list[memoryview]]:
-    try:
-        with alarm_after(request["timeout"]):
-            return kernel.answer(request, memory)
-    except TimedOut:
-        return {"status": "timed out"}, []
-
-
-@contextlib.contextmanager
-def alarm_after(seconds: float) -> Iterator[None]:
-    """Leaves an alarm that would ring sooner, such as pytest-timeout's, as it is."""
-    outer, interval = signal.getitimer(signal.ITIMER_REAL)
-    if threading.current_thread() is not threading.main_thread() or 0 < outer < seconds:
-        yield
-        return
-
-    def ring(_number: int, _frame: object) -> None:
-        raise TimedOut
-
-    start = time.monotonic()
-    previous = signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
-        if outer > 0:
-            left = max(outer - (time.monotonic() - start), sys.float_info.epsilon)
-            signal.setitimer(signal.ITIMER_REAL, left, interval)
 
 
 def main() -> None:

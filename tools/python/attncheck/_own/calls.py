@@ -13,14 +13,15 @@ import torch
 from attncheck._arrays import is_plain
 from attncheck._autograd import Detached
 from attncheck._garbage import Garbage
+from attncheck._gpu_faults import GpuFaults
 from attncheck._kernel import BadResult, LateWork, Unsupported, describe_exception
+from attncheck._overseer import Overseer, TimedOut, interval_for, stop_after
 from attncheck._own.absent import what_is_absent
 from attncheck._own.definition import Backward, gradients_of
 from attncheck._own.placement import Placed, dense_strides, same_bits, untidy_strides
 from attncheck._own.probes import Inputs
 from attncheck._own.results import named_outputs
 from attncheck._stragglers import Stragglers
-from attncheck._worker import TimedOut, alarm_after
 
 Tensors = dict[str, torch.Tensor]
 
@@ -48,7 +49,8 @@ class Request:
 
 @dataclass
 class Reply:
-    # "absent" is for a kernel that needs what this machine lacks, and "lost" for a crash or hang.
+    # "absent" is for a kernel that needs what this machine lacks, and "lost" for a crash, a hang
+    # or a broken CUDA context.
     status: Literal["done", "failed", "raised", "lost", "skipped", "absent", "no such memory"]
     outputs: Tensors = field(default_factory=dict)
     kind: str = ""
@@ -91,18 +93,37 @@ class LocalKernel:
         self._entry = entry
         self._garbage = Garbage(in_numpy=False)
         self._stragglers = Stragglers() if untrusted else None
+        self._gpu_faults = GpuFaults()
+        self._is_broken = False
         self._kept: dict[str, Placed] = {}
         # What the last call returned, each with a copy.
         self._earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def call(self, request: Request, seconds: float) -> Reply:
         try:
-            with alarm_after(seconds):
+            with (
+                Overseer() as overseer,
+                overseer.over_call(stop_after(seconds), interval_for(seconds)),
+            ):
                 return self.answer(request)
         except TimedOut:
             return hang(seconds)
 
     def answer(self, request: Request) -> Reply:
+        if self._is_broken:
+            return Reply("skipped", message="an earlier call broke this process's CUDA context")
+        reply = self._attempt(request)
+        skipped = reply.status == "skipped"
+        fault = self._gpu_faults.after_call("" if skipped else reply.message, skipped=skipped)
+        if fault is None:
+            return reply
+        if fault.kind == "unavailable":
+            return Reply("absent", message=fault.message)
+        self._is_broken = fault.kind == "broken context"
+        status: Literal["lost", "raised"] = "lost" if self._is_broken else "raised"
+        return Reply(status, kind=fault.kind, message=fault.message)
+
+    def _attempt(self, request: Request) -> Reply:
         places = self._place_inputs(request)
         if places is None:
             return Reply("no such memory")

@@ -12,14 +12,16 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from attncheck._channel import Channel
+from attncheck._channel import COMPILING, Channel
 from attncheck._garbage import NO_GLIBC_CACHE
 from attncheck._kernel import describe_exception
+from attncheck._overseer import Overseer, interval_for, seconds_for_compiling
 from attncheck._own.absent import what_is_absent
 from attncheck._own.calls import Entry, LocalKernel, Reply, Request, hang
 
@@ -63,8 +65,11 @@ class IsolatedKernel:
         if self._process is None:
             self._start(seconds)
         try:
-            header, payload = self._ask({}, message, seconds)
+            header, payload = self._ask({"interval": interval_for(seconds)}, message, seconds)
             outputs = torch.load(io.BytesIO(payload), weights_only=True)
+            if header["status"] == "lost":
+                # The next call gets a new process, and so a new context.
+                self._stop()
             return Reply(outputs=outputs, **header)
         except TimeoutError:
             self._stop()
@@ -108,7 +113,11 @@ class IsolatedKernel:
         self._socket.settimeout(seconds)
         channel = Channel(self._socket)
         channel.send(header, [memoryview(payload)])
-        return channel.receive()
+        begun = time.monotonic()
+        while (message := channel.receive())[0] == COMPILING:
+            if time.monotonic() - begun > seconds_for_compiling(seconds):
+                raise TimeoutError
+        return message
 
     def _ending(self) -> str:
         assert self._process is not None
@@ -156,9 +165,21 @@ def serve(descriptor: int) -> None:
             channel.send({"error": _why_not_loaded(error)})
             return
         channel.send({})
+        _answer_requests(channel, kernel)
+
+
+def _answer_requests(channel: Channel, kernel: LocalKernel) -> None:
+    def look(compiling: bool) -> bool:
+        if compiling:
+            channel.send(COMPILING)
+        return False
+
+    with Overseer() as overseer:
         while True:
-            _, payload = channel.receive()
-            reply = vars(kernel.answer(torch.load(io.BytesIO(payload), weights_only=False)))
+            header, payload = channel.receive()
+            request = torch.load(io.BytesIO(payload), weights_only=False)
+            with overseer.over_call(look, header["interval"]):
+                reply = vars(kernel.answer(request))
             outputs = _saved(reply.pop("outputs"))
             channel.send(reply, [memoryview(outputs)])
 
