@@ -1,0 +1,1 @@
+"""One visit to a GPU machine. See docs/gpu-machine.md."""

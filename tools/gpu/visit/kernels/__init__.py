@@ -1,0 +1,1 @@
+"""Other people's kernels, as the gate calls them. Each module imports only its own library."""
