@@ -20,6 +20,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # In a united build it takes each source file for a header.
   list(APPEND attncheck_cxx_options -Wno-subobject-linkage)
 endif()
+# For loops that are written for the auto-vectorizer. None of these changes a result.
+set(attncheck_vectorizing -ftree-vectorize -fno-trapping-math -fno-math-errno)
 set(attncheck_sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 if(ATTNCHECK_SANITIZE)
   list(APPEND attncheck_cxx_options ${attncheck_sanitizers})

@@ -6,9 +6,11 @@ attncheck_library(core
     case.cpp
     contract.cpp
     dtype.cpp
+    element_runs.cpp
     implementation.cpp
     key_selection.cpp
     layout.cpp
+    memory.cpp
     mods.cpp
     names.cpp
     npy.cpp
@@ -49,7 +51,8 @@ attncheck_library(core
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json
   PRIVATE OpenMP::OpenMP_CXX Libzip::Libzip)
 attncheck_variant_sources(core core/schemas/variants.inc schemas/NAME.cpp REQUIRED)
+target_compile_options(attncheck_core PRIVATE ${attncheck_vectorizing})
 
 attncheck_test(core SOURCES case_test.cpp problem_test.cpp schema_test.cpp tensor_test.cpp
-  expressions/expression_test.cpp
+  element_runs_test.cpp expressions/expression_test.cpp
   LIBRARIES attncheck_core)

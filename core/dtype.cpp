@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "core/codecs.h"
 #include "core/names.h"
 
 namespace attncheck {
@@ -89,29 +90,6 @@ double power_of_two(int exponent) {
                                << kDoubleFractionBits);
 }
 
-// Going through f32 would round twice, so this works on the double itself.
-template <DType kType>
-uint16_t to_16_bits(double value) {
-  constexpr int kFraction = info(kType).fraction_bits;
-  constexpr int kMinExponent = info(kType).min_exponent;
-  constexpr int kInfinity = 0x7fff >> kFraction << kFraction;
-  const int sign = std::signbit(value) ? 0x8000 : 0;
-  if (std::isnan(value)) {
-    return static_cast<uint16_t>(sign | kInfinity | 1 << (kFraction - 1));
-  }
-  const int exponent = std::max(exponent_of(value), kMinExponent);
-  if (exponent > 1 - kMinExponent) {
-    return static_cast<uint16_t>(sign | kInfinity);
-  }
-  // Adding a number whose last bit is worth one step makes the hardware do the rounding.
-  const double shifter = power_of_two(exponent - kFraction + kDoubleFractionBits);
-  const auto steps =
-      std::bit_cast<uint64_t>(std::abs(value) + shifter) - std::bit_cast<uint64_t>(shifter);
-  // The leading bit of `steps`, and any carry, lands in the exponent field.
-  const int magnitude = ((exponent - kMinExponent) << kFraction) + static_cast<int>(steps);
-  return static_cast<uint16_t>(sign | magnitude);
-}
-
 }  // namespace
 
 std::string name_of(DType dtype) {
@@ -161,21 +139,15 @@ DType accumulator_type(DType storage) {
 }
 
 uint16_t to_f16_bits(double value) {
-  return to_16_bits<DType::f16>(value);
+  return codecs::Half::store(value);
 }
 
 uint16_t to_bf16_bits(double value) {
-  return to_16_bits<DType::bf16>(value);
+  return codecs::Brain::store(value);
 }
 
 float from_f16_bits(uint16_t bits) {
-  const uint32_t sign = uint32_t{bits & 0x8000U} << 16;
-  const uint32_t shifted = uint32_t{bits & 0x7fffU} << 13;
-  if ((bits & 0x7c00) == 0x7c00) {
-    return std::bit_cast<float>(sign | 0x7f800000U | shifted);
-  }
-  // 112 is the difference between the two exponent biases.
-  return std::bit_cast<float>(sign | shifted) * 0x1p112F;
+  return codecs::Half::load(bits);
 }
 
 double round_to(DType dtype, double value) {
@@ -183,9 +155,9 @@ double round_to(DType dtype, double value) {
     case DType::f32:
       return static_cast<float>(value);
     case DType::f16:
-      return from_f16_bits(to_f16_bits(value));
+      return codecs::Half::load(codecs::Half::store(value));
     case DType::bf16:
-      return from_bf16_bits(to_bf16_bits(value));
+      return codecs::Brain::load(codecs::Brain::store(value));
     default:
       return value;
   }

@@ -213,12 +213,14 @@ Params Params::from_assignments(const Names& assignments) {
 
 const Json* Params::find(std::string_view name) const {
   const Json* value = object_.get();
-  for (const std::string& key : split(name, '.')) {
-    const auto found = value->find(key);
+  for (size_t begin = 0; begin <= name.size();) {
+    const size_t end = std::min(name.find('.', begin), name.size());
+    const auto found = value->find(name.substr(begin, end - begin));
     if (found == value->end()) {
       return nullptr;
     }
     value = &*found;
+    begin = end + 1;
   }
   return value;
 }
@@ -236,7 +238,8 @@ bool Params::has(std::string_view name) const {
 }
 
 bool Params::is_set(std::string_view name) const {
-  return has(name) && !at(name).is_null();
+  const Json* value = find(name);
+  return value != nullptr && !value->is_null();
 }
 
 bool Params::empty() const {

@@ -109,7 +109,11 @@ DType Problem::stored_type(std::string_view name) const {
 }
 
 int64_t Problem::dim(std::string_view name) const {
-  return dims.at(std::string(name));
+  const auto found = dims.find(name);
+  if (found == dims.end()) {
+    throw std::out_of_range(fmt::format("no dimension '{}'", name));
+  }
+  return found->second;
 }
 
 Origin Problem::origin(std::string_view dim_name) const {

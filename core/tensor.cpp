@@ -1,77 +1,34 @@
 #include "core/tensor.h"
 
 #include <fmt/format.h>
-#include <sys/mman.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <numeric>
 #include <stdexcept>
-#include <type_traits>
 
 #include "core/codecs.h"
+#include "core/element_runs.h"
 #include "core/error.h"
+#include "core/memory.h"
 
 namespace attncheck {
 namespace {
 
 using codecs::with_codec;
 
-// Evenly spaced elements, the first of which is at row-major `position`.
-struct Run {
-  std::byte* data;
-  int64_t stride;
-  int64_t count;
-  int64_t position;
-};
-
-void for_each_run(const Tensor& tensor, const std::function<void(const Run&)>& visit) {
-  const int64_t size = tensor.size();
-  if (size == 0) {
-    return;
-  }
-  if (tensor.is_contiguous()) {
-    visit({tensor.data(), 1, size, 0});
-    return;
-  }
-  const Shape& shape = tensor.shape();
-  const Shape& strides = tensor.strides();
-  Shape index(shape.size());
-  int64_t offset = 0;
-  for (int64_t position = 0; position < size; position += shape.back()) {
-    std::byte* first = tensor.data() + offset * byte_size(tensor.dtype());
-    visit({first, strides.back(), shape.back(), position});
-    for (int axis = tensor.rank() - 2; axis >= 0; --axis) {
-      offset += strides[axis];
-      if (++index[axis] < shape[axis]) {
-        break;
-      }
-      offset -= strides[axis] * shape[axis];
-      index[axis] = 0;
-    }
-  }
-}
-
 template <class T>
 void write_values(const Tensor& tensor, std::span<const T> values) {
   if (std::ssize(values) != tensor.size()) {
     throw std::logic_error("the number of values differs from the tensor's size");
   }
-  with_codec(tensor.dtype(), [&]<class Codec>(Codec) {
-    for_each_run(tensor, [&](const Run& run) {
-      auto* stored = reinterpret_cast<typename Codec::Stored*>(run.data);
-      for (int64_t i = 0; i < run.count; ++i) {
-        stored[i * run.stride] = Codec::store(values[run.position + i]);
-      }
-    });
-  });
+  for_each_run(tensor, [&](const ElementRun& run) { write_run(run, &values[run.position]); });
 }
 
 enum class Direction { pack, unpack };
 
 template <class Word>
-void transfer_words(const Run& run, std::byte* packed, Direction direction) {
+void transfer_words(const ElementRun& run, std::byte* packed, Direction direction) {
   auto* apart = reinterpret_cast<Word*>(run.data);
   Word* together = reinterpret_cast<Word*>(packed) + run.position;
   if (run.stride == 1) {
@@ -90,20 +47,12 @@ void transfer_words(const Run& run, std::byte* packed, Direction direction) {
 
 // Moves bits between a strided tensor and row-major memory.
 void transfer(const Tensor& tensor, std::byte* packed, Direction direction) {
-  with_codec(tensor.dtype(), [&]<class Codec>(Codec) {
-    for_each_run(tensor, [&](const Run& run) {
-      transfer_words<typename Codec::Stored>(run, packed, direction);
-    });
-  });
-}
-
-// Touching new memory for the first time costs several times what copying into it does, unless its
-// pages are huge.
-void prefer_huge_pages(void* start, size_t bytes) {
-  constexpr size_t kHugePage = size_t{1} << 21;
-  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
+  const int64_t width = byte_size(tensor.dtype());
+  const auto move = width == 1   ? transfer_words<uint8_t>
+                    : width == 2 ? transfer_words<uint16_t>
+                    : width == 4 ? transfer_words<uint32_t>
+                                 : transfer_words<uint64_t>;
+  for_each_run(tensor, [&](const ElementRun& run) { move(run, packed, direction); });
 }
 
 // Half a MiB of doubles stays in the cache.
@@ -121,23 +70,6 @@ void for_each_pair(const Tensor& a, const Tensor& b,
   const int64_t half = a.dim(axis) / 2;
   for_each_pair(a.slice(axis, 0, half), b.slice(axis, 0, half), visit);
   for_each_pair(a.slice(axis, half, a.dim(axis)), b.slice(axis, half, a.dim(axis)), visit);
-}
-
-// Visits views that follow each other in row-major order, each with the position of its first
-// element, so that a big tensor is never held as doubles all at once.
-void for_each_piece(const Tensor& tensor, const std::function<void(const Tensor&, int64_t)>& visit,
-                    int64_t position = 0) {
-  if (tensor.size() <= kPiece) {
-    visit(tensor, position);
-    return;
-  }
-  const int64_t inner = tensor.size() / tensor.dim(0);
-  const int64_t step = std::max<int64_t>(kPiece / inner, 1);
-  for (int64_t first = 0; first < tensor.dim(0); first += step) {
-    const Tensor piece = step == 1 ? tensor.select(0, first)
-                                   : tensor.slice(0, first, std::min(first + step, tensor.dim(0)));
-    for_each_piece(piece, visit, position + first * inner);
-  }
 }
 
 }  // namespace
@@ -192,18 +124,8 @@ Tensor::Tensor(DType dtype, Shape shape, Shape strides, std::byte* data,
       data_(data),
       owner_(std::move(owner)) {}
 
-Tensor Tensor::zeros(DType dtype, const Shape& shape) {
-  const int64_t count = std::max<int64_t>(element_count(shape), 1);
-  const std::shared_ptr<void> memory(std::calloc(count, byte_size(dtype)), std::free);
-  if (!memory) {
-    throw std::bad_alloc();
-  }
-  prefer_huge_pages(memory.get(), count * byte_size(dtype));
-  return {dtype, shape, row_major_strides(shape), static_cast<std::byte*>(memory.get()), memory};
-}
-
 Tensor Tensor::from_values(DType dtype, const Shape& shape, std::span<const double> values) {
-  Tensor tensor = zeros(dtype, shape);
+  Tensor tensor = uninitialized_tensor(dtype, shape);
   tensor.assign(values);
   return tensor;
 }
@@ -289,16 +211,16 @@ Tensor Tensor::cast(DType dtype) const {
   if (dtype == dtype_) {
     return *this;
   }
-  Tensor result = zeros(dtype, shape_);
-  const Tensor flat = result.reshape({size()});
-  for_each_piece(*this, [&](const Tensor& piece, int64_t first) {
-    flat.slice(0, first, first + piece.size()).assign(piece.values());
+  Tensor result = uninitialized_tensor(dtype, shape_);
+  const ElementRun all{dtype, result.data_, size()};
+  for_each_values(*this, [&](std::span<const double> values, int64_t position) {
+    write_run(all.part(position, std::ssize(values)), values.data());
   });
   return result;
 }
 
 Tensor Tensor::clone() const {
-  Tensor copy = zeros(dtype_, shape_);
+  Tensor copy = uninitialized_tensor(dtype_, shape_);
   transfer(*this, copy.data_, Direction::pack);
   return copy;
 }
@@ -326,14 +248,7 @@ void Tensor::set(const Shape& index, double value) const {
 
 template <class T>
 void Tensor::read_into(T* destination) const {
-  with_codec(dtype_, [&]<class Codec>(Codec) {
-    for_each_run(*this, [&](const Run& run) {
-      const auto* stored = reinterpret_cast<const typename Codec::Stored*>(run.data);
-      for (int64_t i = 0; i < run.count; ++i) {
-        destination[run.position + i] = static_cast<T>(Codec::load(stored[i * run.stride]));
-      }
-    });
-  });
+  for_each_run(*this, [&](const ElementRun& run) { read_run(run, destination + run.position); });
 }
 
 template <class T>
@@ -364,7 +279,11 @@ void Tensor::copy_from(const Tensor& source) const {
     throw std::logic_error("copy between different shapes");
   }
   const auto copy = [](const Tensor& to, const Tensor& from) {
-    transfer(to, from.cast(to.dtype_).contiguous().data_, Direction::unpack);
+    if (to.is_contiguous() && !from.is_contiguous() && to.dtype_ == from.dtype_) {
+      transfer(from, to.data_, Direction::pack);
+    } else {
+      transfer(to, from.cast(to.dtype_).contiguous().data_, Direction::unpack);
+    }
   };
   // Two views of one memory may overlap, so all is read before anything is written.
   const bool may_overlap = owner_ != nullptr && owner_ == source.owner_;
@@ -372,9 +291,9 @@ void Tensor::copy_from(const Tensor& source) const {
 }
 
 void Tensor::fill(double value) const {
-  with_codec(dtype_, [&]<class Codec>(Codec) {
-    const auto element = Codec::store(value);
-    for_each_run(*this, [&](const Run& run) {
+  with_codec(dtype_, [&]<class Codec>(Codec codec) {
+    const auto element = codec.store(value);
+    for_each_run(*this, [&](const ElementRun& run) {
       auto* stored = reinterpret_cast<typename Codec::Stored*>(run.data);
       for (int64_t i = 0; i < run.count; ++i) {
         stored[i * run.stride] = element;
@@ -401,11 +320,10 @@ Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
 
 std::optional<Shape> find_element(const Tensor& tensor, const std::function<bool(double)>& test) {
   std::optional<Shape> index;
-  for_each_piece(tensor, [&](const Tensor& piece, int64_t first) {
-    const std::vector<double> values = index ? std::vector<double>() : piece.values();
-    const auto found = std::find_if(values.begin(), values.end(), test);
+  for_each_values(tensor, [&](std::span<const double> values, int64_t position) {
+    const auto found = index ? values.end() : std::ranges::find_if(values, std::cref(test));
     if (found != values.end()) {
-      index = unravel(first + (found - values.begin()), tensor.shape());
+      index = unravel(position + (found - values.begin()), tensor.shape());
     }
   });
   return index;

@@ -18,9 +18,11 @@ struct KeyRows {
 
 void copy_key_rows(KeyRows from, KeyRows to, const Shape& shape, int64_t bytes) {
   const bool is_dense = from.strides[2] == 1 && to.strides[2] == 1;
-  const int64_t run = is_dense ? shape[2] : 1;
+  const bool rows_touch = is_dense && from.strides[1] == shape[2] && to.strides[1] == shape[2];
+  const int64_t keys_in_run = rows_touch ? shape[1] : 1;
+  const int64_t run = is_dense ? keys_in_run * shape[2] : 1;
   for (int64_t head = 0; head < shape[0]; ++head) {
-    for (int64_t key = 0; key < shape[1]; ++key) {
+    for (int64_t key = 0; key < shape[1]; key += keys_in_run) {
       for (int64_t channel = 0; channel < shape[2]; channel += run) {
         const auto place = [&](const KeyRows& rows) {
           return rows.data + bytes * (head * rows.strides[0] + key * rows.strides[1] +

@@ -8,8 +8,10 @@
 #include <numeric>
 
 #include "core/contract.h"
+#include "core/element_runs.h"
 #include "core/hash.h"
 #include "core/implementation.h"
+#include "core/memory.h"
 #include "core/presentations/page_pools.h"
 #include "core/stored/descales.h"
 #include "core/stored/formats.h"
@@ -20,11 +22,7 @@ namespace attncheck {
 namespace {
 
 double largest_size(const Tensor& tensor) {
-  double largest = 0;
-  find_element(tensor, [&](double x) {
-    largest = std::isfinite(x) ? std::max(largest, std::abs(x)) : largest;
-    return false;
-  });
+  const double largest = largest_finite(tensor);
   return largest > 0 ? largest : 1;
 }
 
@@ -75,14 +73,20 @@ void repeat_over(const Tensor& pool, const Tensor& pattern) {
   }
 }
 
-Tensor empty_pool(const Tensor& rows, int64_t pages, int64_t page_size) {
+// With `pattern` in every slot, or zeros if that is null.
+Tensor empty_pool(const Tensor& rows, int64_t pages, int64_t page_size, const Tensor* pattern) {
   // Twice the gate's largest inputs under --large.
   constexpr double kMostElements = 1.2e9;
   const Shape shape = {pages, rows.dim(1), page_size, rows.dim(3)};
   if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies()) > kMostElements) {
     throw Unsupported(fmt::format("a pool of {} would not fit in memory", to_string(shape)));
   }
-  return Tensor::zeros(rows.dtype(), shape);
+  if (pattern == nullptr) {
+    return Tensor::zeros(rows.dtype(), shape);
+  }
+  Tensor pool = uninitialized_tensor(rows.dtype(), shape);
+  repeat_over(pool, *pattern);
+  return pool;
 }
 
 double loudness_of(const std::string& input, Paging::Stale stale) {
@@ -116,10 +120,8 @@ TensorMap in_pools(const Problem& plain, const PageTable& table, int64_t pages,
     if (name.ends_with("_descale") && !pages_descales) {
       continue;
     }
-    const Tensor pool = empty_pool(stored.at(name), pages, table.page_size);
-    if (patterns.contains(name)) {
-      repeat_over(pool, patterns.at(name));
-    }
+    const Tensor* pattern = patterns.contains(name) ? &patterns.at(name) : nullptr;
+    const Tensor pool = empty_pool(stored.at(name), pages, table.page_size, pattern);
     scatter_pages(keys_by_sequence(stored.at(name), lengths, plain.find("cu_seqlens") != nullptr),
                   table, pool);
     stored[name] = pool;

@@ -5,6 +5,10 @@
 #include <bit>
 #include <cmath>
 
+#include "core/codecs.h"
+#include "core/stored/code_rows.h"
+#include "core/vector_loops.h"
+
 namespace attncheck {
 namespace {
 
@@ -18,15 +22,12 @@ size_t place_among_fp8(DType dtype) {
   return static_cast<size_t>(dtype) - static_cast<size_t>(DType::e4m3);
 }
 
-int binade_of(const CodeGrid& grid, double x) {
-  const auto field = static_cast<int>((std::bit_cast<uint64_t>(x) >> 52) & 0x7ff);
-  return std::max(field - 1023, grid.least_exponent);
+double with_exponent(int exponent) {
+  return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52);
 }
 
-// Without the sign. The leading bit of a normal number lands in the exponent field.
 int magnitude_bits(const CodeGrid& grid, double code) {
-  const int binades = binade_of(grid, code) - grid.least_exponent;
-  return (binades << grid.fraction_bits) + static_cast<int>(std::abs(code) / grid.step_at(code));
+  return static_cast<int>(codecs::magnitude_bits(code, grid.fraction_bits, grid.least_exponent));
 }
 
 double magnitude_of(const CodeGrid& grid, int bits) {
@@ -48,18 +49,40 @@ std::array<float, 256> all_values_of(const CodeGrid& grid) {
   return values;
 }
 
+codecs::Fp8 codec_for(size_t place) {
+  static const std::array kValues = {all_values_of(kFp8Grids[0]), all_values_of(kFp8Grids[1]),
+                                     all_values_of(kFp8Grids[2]), all_values_of(kFp8Grids[3])};
+  const CodeGrid& grid = kFp8Grids[place];
+  return {.fraction_bits = grid.fraction_bits,
+          .least_exponent = grid.least_exponent,
+          .overflow_bits = magnitude_bits(grid, grid.largest) + 1,
+          .nan_bits = grid.has_negative_zero ? 0x7f : 0x80,
+          .sign_of_zero = grid.has_negative_zero ? 0x80 : 0,
+          .values = kValues[place].data()};
+}
+
+// Takes the grid by value, so that the compiler sees that the loop leaves it alone.
+void round_finite_values(CodeGrid grid, std::span<double> values) {
+  for (double& value : values) {
+    const double raised = value < grid.lowest ? grid.lowest : value;
+    value = grid.round(raised > grid.largest ? grid.largest : raised);
+  }
+}
+
 }  // namespace
 
 double CodeGrid::step_at(double x) const {
-  const int exponent = binade_of(*this, x) - fraction_bits;
-  return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52);
+  // Infinity and NaN count as 2^1024.
+  const double binade = std::max(binade_of(x), with_exponent(least_exponent));
+  return std::bit_cast<double>(std::bit_cast<int64_t>(binade) - (int64_t{fraction_bits} << 52));
 }
 
 double CodeGrid::round(double x) const {
   // Adding a number whose last bit is worth one step makes the hardware do the rounding.
   const double shifter = step_at(x) * 0x1p52;
-  const double size = std::isfinite(shifter) ? (std::abs(x) + shifter) - shifter : std::abs(x);
-  return size == 0 && !has_negative_zero ? 0 : std::copysign(size, x);
+  const double size = shifter < INFINITY ? (std::abs(x) + shifter) - shifter : std::abs(x);
+  // −0 + 0 is 0.
+  return std::copysign(size, x) + (has_negative_zero ? -0.0 : 0.0);
 }
 
 double CodeGrid::nearest(double x) const {
@@ -76,27 +99,31 @@ const CodeGrid& fp8_codes(DType dtype) {
   return kFp8Grids.at(place_among_fp8(dtype));
 }
 
+void move_to_nearest_codes(const CodeGrid& grid, std::span<double> values) {
+  if (vectorized([values] { return all_finite(values); })) {
+    vectorized([&] { round_finite_values(grid, values); });
+    return;
+  }
+  for (double& value : values) {
+    value = grid.nearest(value);
+  }
+}
+
+const codecs::Fp8& codecs::Fp8::of(DType dtype) {
+  static const std::array kCodecs = {codec_for(0), codec_for(1), codec_for(2), codec_for(3)};
+  return kCodecs[place_among_fp8(dtype)];
+}
+
 uint8_t to_fp8_bits(DType dtype, double value) {
-  const CodeGrid& grid = fp8_codes(dtype);
-  const double code = grid.round(value);
-  const int sign = std::signbit(code) ? 0x80 : 0;
-  if (std::abs(code) <= grid.largest) {
-    return sign | magnitude_bits(grid, code);
-  }
-  if (grid.has_infinity && !std::isnan(code)) {
-    return sign | (magnitude_bits(grid, grid.largest) + 1);
-  }
-  return grid.has_negative_zero ? sign | 0x7f : 0x80;
+  return codecs::Fp8::of(dtype).store(value);
 }
 
 float from_fp8_bits(DType dtype, uint8_t bits) {
-  static const std::array kValues = {all_values_of(kFp8Grids[0]), all_values_of(kFp8Grids[1]),
-                                     all_values_of(kFp8Grids[2]), all_values_of(kFp8Grids[3])};
-  return kValues[place_among_fp8(dtype)][bits];
+  return codecs::Fp8::of(dtype).load(bits);
 }
 
 uint8_t to_e2m1_bits(double code) {
-  return (std::signbit(code) ? 8 : 0) | magnitude_bits(kE2m1Codes, code);
+  return codecs::sign_bit(code) << 3 | magnitude_bits(kE2m1Codes, code);
 }
 
 double from_e2m1_bits(uint8_t bits) {

@@ -6,6 +6,7 @@
 
 #include "core/contract.h"
 #include "core/stored/names.h"
+#include "core/vector_loops.h"
 
 namespace attncheck {
 namespace {
@@ -48,6 +49,12 @@ float unpack_ggml_block(DType type, const uint8_t* block, float* codes) {
   uint16_t half = 0;
   std::memcpy(&half, block, kScaleBytes);
   return from_f16_bits(half);
+}
+
+void pack_e2m1_pairs(std::span<const float> codes, uint8_t* __restrict bytes) {
+  for (size_t i = 0; i < codes.size() / 2; ++i) {
+    bytes[i] = to_e2m1_bits(codes[2 * i]) | to_e2m1_bits(codes[2 * i + 1]) << 4;
+  }
 }
 
 Tensor to_e8m0(const Tensor& scales) {
@@ -112,12 +119,11 @@ StoredRows StoredFormat::pack(const Codes& rows) const {
   }
   const Shape& shape = rows.codes.shape();
   const Tensor packed = Tensor::zeros(DType::u8, with_last(shape, width_for(shape.back())));
-  const std::vector<float> codes = rows.codes.values<float>();
+  const Tensor floats = rows.codes.cast(DType::f32).contiguous();
+  const std::span codes(reinterpret_cast<const float*>(floats.data()), floats.size());
   uint8_t* bytes = bytes_of(packed);
   if (scales_apart) {
-    for (size_t i = 0; i < codes.size(); i += 2) {
-      bytes[i / 2] = to_e2m1_bits(codes[i]) | to_e2m1_bits(codes[i + 1]) << 4;
-    }
+    vectorized([&] { pack_e2m1_pairs(codes, bytes); });
     const Tensor& scales = rows.block_scales;
     return {packed, type == DType::mxfp4 ? to_e8m0(scales) : scales.cast(*scales_apart)};
   }

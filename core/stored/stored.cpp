@@ -2,12 +2,20 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <optional>
+#include <span>
 
+#include "core/contract.h"
+#include "core/element_runs.h"
 #include "core/error.h"
 #include "core/implementation.h"
+#include "core/memory.h"
+#include "core/stored/code_rows.h"
 #include "core/stored/descales.h"
 #include "core/stored/formats.h"
 #include "core/stored/names.h"
+#include "core/vector_loops.h"
 
 namespace attncheck {
 namespace {
@@ -30,20 +38,20 @@ class RowScales {
     add(inputs, block_scales_of(name), stored_format(*type_named_for(name, params)).block);
   }
 
-  // visit(position, what a code of 1 is worth there), in row-major order. The product of two scales
-  // and a code has at most 48 bits, and so is exact.
+  // visit(the position of a row, what a code of 1 is worth in each of its channels), in row-major
+  // order. The product of two scales and a code has at most 48 bits, and so is exact.
   template <class Visit>
-  void for_each(Visit visit) const {
+  void for_each_row(Visit visit) const {
     const int64_t channels = shape_[3];
     std::vector<double> worth(channels);
     for (int64_t row = 0; row < shape_[0] * shape_[1] * shape_[2]; ++row) {
-      std::ranges::fill(worth, 1);
-      for (const Factor& factor : factors_) {
-        factor.apply(row, worth);
-      }
-      for (int64_t channel = 0; channel < channels; ++channel) {
-        visit(row * channels + channel, worth[channel]);
-      }
+      vectorized([&] {
+        std::ranges::fill(worth, 1);
+        for (const Factor& factor : factors_) {
+          factor.apply(row, worth);
+        }
+      });
+      visit(row * channels, std::span<const double>(worth));
     }
   }
 
@@ -56,8 +64,9 @@ class RowScales {
     void apply(int64_t row, std::vector<double>& worth) const {
       for (int64_t entry = 0; entry < in_row; ++entry) {
         const int64_t end = std::min((entry + 1) * channels_each, std::ssize(worth));
+        const double scale = entries[row * in_row + entry];
         for (int64_t channel = entry * channels_each; channel < end; ++channel) {
-          worth[channel] *= entries[row * in_row + entry];
+          worth[channel] *= scale;
         }
       }
     }
@@ -84,9 +93,63 @@ class RowScales {
   std::vector<Factor> factors_;
 };
 
-double code_for(const StoredFormat& format, double value, double worth) {
-  return worth == 0 || !std::isfinite(worth) ? 0 : format.nearest_code(value / worth);
-}
+// The codes that are nearest to one row of values at a time.
+class RowCodes {
+ public:
+  // `values` are f64.
+  RowCodes(const StoredFormat& format, const Tensor& values)
+      : format_(format), values_(values.contiguous()), codes_(values.dim(3)) {}
+
+  // Goes to the row at that position. Returns whether its codes stand for just its values.
+  bool read(int64_t first, std::span<const double> worth) {
+    const double* values = doubles_of(values_) + first;
+    vectorized([&] {
+      std::transform(values, values + worth.size(), worth.begin(), codes_.begin(), std::divides());
+    });
+    if (format_.grid != nullptr) {
+      move_to_nearest_codes(*format_.grid, codes_);
+    } else {
+      round_to_wide_codes();
+    }
+    return vectorized([&] { return finish(values, worth); });
+  }
+
+  const std::vector<double>& codes() const { return codes_; }
+  double value_at(int64_t position) const { return doubles_of(values_)[position]; }
+
+ private:
+  // As StoredFormat::nearest_code does, for a type of 16 bits or more.
+  void round_to_wide_codes() {
+    for (double& code : codes_) {
+      code = std::isfinite(code) ? std::clamp(code, -largest_, largest_) : code;
+    }
+    rounded_.resize(codes_.size());
+    const ElementRun run{format_.type, reinterpret_cast<std::byte*>(rounded_.data()),
+                         std::ssize(codes_)};
+    write_run(run, codes_.data());
+    read_run(run, codes_.data());
+  }
+
+  bool finish(const double* values, std::span<const double> worth) {
+    double* codes = codes_.data();
+    int64_t moved = 0;
+    for (size_t c = 0; c < worth.size(); ++c) {
+      const double size = std::abs(worth[c]);
+      const double nearest = codes[c];
+      const double if_finite = size < INFINITY ? nearest : 0;
+      codes[c] = size == 0 ? 0 : if_finite;
+      moved += codes[c] * worth[c] != values[c] ? 1 : 0;
+    }
+    return moved == 0;
+  }
+
+  const StoredFormat& format_;
+  double largest_ =
+      format_.grid != nullptr ? format_.grid->largest : format_of(format_.type).largest;
+  Tensor values_;
+  std::vector<double> codes_;
+  std::vector<uint32_t> rounded_;
+};
 
 // Servers keep 8-bit types in tensors of bytes.
 void require_element(TensorMap& inputs, const std::string& name, DType wanted,
@@ -170,9 +233,11 @@ void decode_input(Case& rows, const std::string& name, const StoredFormat& forma
   }
   inputs[name] = codes.codes.cast(DType::f64);
   double* values = doubles_of(inputs.at(name));
-  RowScales(inputs, rows.params, name).for_each([&](int64_t i, double worth) {
-    values[i] *= worth;
-  });
+  RowScales(inputs, rows.params, name)
+      .for_each_row([&](int64_t first, std::span<const double> worth) {
+        std::transform(worth.begin(), worth.end(), values + first, values + first,
+                       std::multiplies());
+      });
 }
 
 // A tensor that stays as it was is still the same view, by which a page table is kept.
@@ -197,14 +262,25 @@ void move_onto_grid(TensorMap& inputs, const Params& params, const std::string& 
   } else if (format.block > 0) {
     refuse("tensor '{}': expected the bytes of {} blocks, found f64", name, name_of(format.type));
   }
-  const Tensor moved = tensor.clone();
-  double* values = doubles_of(moved);
-  RowScales(inputs, params, name).for_each([&](int64_t i, double worth) {
-    const double value = code_for(format, values[i], worth) * worth;
-    values[i] =
-        value == values[i] || (std::isnan(value) && std::isnan(values[i])) ? values[i] : value;
+  RowCodes row(format, tensor);
+  std::optional<Tensor> moved;
+  RowScales(inputs, params, name).for_each_row([&](int64_t first, std::span<const double> worth) {
+    if (row.read(first, worth)) {
+      return;
+    }
+    if (!moved) {
+      moved = tensor.clone();
+    }
+    double* values = doubles_of(*moved) + first;
+    for (size_t c = 0; c < worth.size(); ++c) {
+      const double value = row.codes()[c] * worth[c];
+      values[c] =
+          value == values[c] || (std::isnan(value) && std::isnan(values[c])) ? values[c] : value;
+    }
   });
-  replace_if_changed(tensor, moved);
+  if (moved) {
+    replace_if_changed(tensor, *moved);
+  }
 }
 
 void take_values_from_keys(TensorMap& inputs, const Params& params) {
@@ -224,17 +300,24 @@ void take_values_from_keys(TensorMap& inputs, const Params& params) {
 
 void encode_input(const Problem& plain, const std::string& name, TensorMap& stored) {
   const StoredFormat& format = stored_format(plain.stored_type(name));
-  const std::vector<double> values = plain.input(name).values();
-  Codes rows{Tensor::zeros(DType::f32, plain.input(name).shape())};
-  auto* codes = reinterpret_cast<float*>(rows.codes.data());
-  RowScales(plain.inputs, plain.given, name).for_each([&](int64_t i, double worth) {
-    const double code = code_for(format, values[i], worth);
-    if (code * worth != values[i] && (std::isfinite(code * worth) || std::isfinite(values[i]))) {
-      throw Unsupported(fmt::format("{} cannot hold the {:g} in '{}'", stored_name_of(format.type),
-                                    values[i], name));
+  RowCodes row(format, plain.input(name).cast(DType::f64));
+  // Where the codes are the stored elements, pack() has nothing left to do.
+  const DType type = format.block == 0 ? format.type : DType::f32;
+  Codes rows{uninitialized_tensor(type, plain.input(name).shape())};
+  const ElementRun all{type, rows.codes.data(), rows.codes.size()};
+  const auto encode_row = [&](int64_t first, std::span<const double> worth) {
+    const bool is_exact = row.read(first, worth);
+    for (int64_t c = 0; !is_exact && c < std::ssize(worth); ++c) {
+      const double held = row.codes()[c] * worth[c];
+      const double value = row.value_at(first + c);
+      if (held != value && (std::isfinite(held) || std::isfinite(value))) {
+        throw Unsupported(fmt::format("{} cannot hold the {:g} in '{}'",
+                                      stored_name_of(format.type), value, name));
+      }
     }
-    codes[i] = static_cast<float>(code);
-  });
+    write_run(all.part(first, std::ssize(worth)), row.codes().data());
+  };
+  RowScales(plain.inputs, plain.given, name).for_each_row(encode_row);
   const Tensor* scales = plain.find(block_scales_of(name));
   rows.block_scales = scales != nullptr ? *scales : Tensor();
   const StoredRows packed = format.pack(rows);
@@ -372,14 +455,15 @@ Problem as_stored(const Problem& problem) {
 
 Tensor exact_units(const Problem& plain, const std::string& name) {
   const StoredFormat& format = stored_format(plain.stored_type(name));
-  const std::vector<double> values = plain.input(name).values();
-  std::vector<double> units(values.size());
+  RowCodes row(format, plain.input(name).cast(DType::f64));
+  std::vector<double> units;
   double top = 0;
-  RowScales(plain.inputs, plain.given, name).for_each([&](int64_t i, double worth) {
-    const double code = code_for(format, values[i], worth);
-    top = std::isfinite(code) ? std::max(top, std::abs(code)) : top;
-    units[i] = worth;
-  });
+  RowScales(plain.inputs, plain.given, name)
+      .for_each_row([&](int64_t first, std::span<const double> worth) {
+        row.read(first, worth);
+        top = std::max(top, largest_finite(row.codes()));
+        units.insert(units.end(), worth.begin(), worth.end());
+      });
   const double least = format.grid != nullptr ? format.grid->step_at(0) : 0x1p-14;
   const double code = std::ldexp(1.0, std::ilogb(std::max(top / 4, least)));
   for (double& unit : units) {
