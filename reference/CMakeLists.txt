@@ -12,6 +12,7 @@ attncheck_library(reference
     lattice.cpp
     perturber.cpp
     possible.cpp
+    products.cpp
     rope_plan.cpp
     selected_keys.cpp
     sequences.cpp
@@ -50,7 +51,7 @@ file(CONFIGURE OUTPUT ${ATTNCHECK_GENERATED}/reference/formulas/headers.inc CONT
 set_source_files_properties(fast/panel.cpp fast/softmax_sweep.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # The budgets' inner loops are written for the auto-vectorizer.
-target_compile_options(attncheck_reference PRIVATE -ftree-vectorize)
+target_compile_options(attncheck_reference PRIVATE ${attncheck_vectorizing})
 # Eigen takes long, so the other files do not wait for it.
 set_source_files_properties(evaluate_f64.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Time there goes into Boost's arithmetic or the tape, so -O2 would only compile more slowly.
@@ -58,5 +59,5 @@ set_source_files_properties(evaluate_digits50.cpp evaluate_extended.cpp gradient
   PROPERTIES COMPILE_OPTIONS -O1)
 
 attncheck_test(reference
-  SOURCES copies_test.cpp evaluate_test.cpp gradients/gradients_test.cpp
+  SOURCES copies_test.cpp evaluate_test.cpp products_test.cpp gradients/gradients_test.cpp
   LIBRARIES attncheck_reference hwy::hwy)

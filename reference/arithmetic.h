@@ -4,10 +4,11 @@
 
 #include <span>
 #include <type_traits>
+#include <utility>
 
-#include "reference/fast/panel.h"
 #include "reference/matrix.h"
 #include "reference/perturber.h"
+#include "reference/products.h"
 
 namespace attncheck::reference {
 
@@ -33,8 +34,15 @@ class Arithmetic {
   }
 
   // a · b
-  Matrix<T> product(Matrix<T> a, Matrix<T> b) const {
-    return sum_of_products(round(Role::operand, std::move(a)), round(Role::operand, std::move(b)));
+  template <class A, class B>
+  Matrix<T> product(A&& a, B&& b) const {
+    if constexpr (kIsDouble) {
+      if (perturber_ != nullptr && perturber_->changes(Role::operand)) {
+        return sum_of_products(round(Role::operand, std::forward<A>(a)),
+                               round(Role::operand, std::forward<B>(b)));
+      }
+    }
+    return sum_of_products(a, b);
   }
 
   // The sum of each row, as a column.
@@ -75,24 +83,23 @@ class Arithmetic {
     }
   }
 
-  static Matrix<T> multiply(const Matrix<T>& a, const Matrix<T>& b) {
-    if constexpr (kIsDouble) {
-      Matrix<T> c(a.rows(), b.cols());
-      fast::multiply(a.rows(), a.cols(), b.cols(), a.data(), b.data(), c.data());
-      return c;
-    } else {
-      return a.lazyProduct(b);
-    }
-  }
-
   Matrix<T> sum_of_products(const Matrix<T>& a, const Matrix<T>& b) const {
-    Matrix<T> sums = multiply(a, b);
-    perturb([&](auto& perturber) {
-      if (perturber.rounds()) {
-        Matrix<T> squares = multiply(a.cwiseProduct(a), b.cwiseProduct(b));
-        perturber.accumulate(a.cols(), elements(squares), elements(sums));
+    Matrix<T> sums(a.rows(), b.cols());
+    [[maybe_unused]] const ProductSize size{a.rows(), a.cols(), b.cols()};
+    if constexpr (kIsDouble) {
+      const bool rounds = perturber_ != nullptr && perturber_->rounds();
+      Matrix<T> squares(rounds ? a.rows() : 0, b.cols());
+      multiply_f64(size, a.data(), b.data(), sums.data(), rounds ? squares.data() : nullptr);
+      if (rounds) {
+        perturber_->accumulate(a.cols(), elements(squares), elements(sums));
       }
-    });
+    } else if constexpr (std::is_same_v<T, long double>) {
+      if (!multiply_in_pairs(size, a.data(), b.data(), Factor::as_it_is, sums.data())) {
+        sums = a.lazyProduct(b);
+      }
+    } else {
+      sums = a.lazyProduct(b);
+    }
     return step(std::move(sums));
   }
 

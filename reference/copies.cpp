@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/element_runs.h"
 #include "core/hash.h"
+#include "core/memory.h"
 #include "core/stored/names.h"
 
 namespace attncheck::reference {
@@ -19,15 +21,6 @@ Shape draw_sources(int64_t originals, int64_t count, uint64_t seed) {
     sources.push_back(is_original ? i : (sources.back() + 1 + step) % originals);
   }
   return sources;
-}
-
-void step_to_next_row(Shape& index, const Shape& shape) {
-  for (int axis = static_cast<int>(shape.size()) - 2; axis >= 0; --axis) {
-    if (++index[axis] < shape[axis]) {
-      return;
-    }
-    index[axis] = 0;
-  }
 }
 
 // Not so where blocks of channels share a scale, or where the values are some of the keys'
@@ -104,12 +97,18 @@ void Copies::for_each_run(const TensorSpec& spec,
   const bool is_state = last > 0 && spec.axes[last - 1] == "D";
   const int64_t elements = element_count(shape);
   Shape index(shape.size());
-  for (int64_t to = 0; to < elements; to += width, step_to_next_row(index, shape)) {
+  int64_t head_turn = 0;
+  for (int64_t to = 0, rest_of_head = 0; to < elements;
+       to += width, rest_of_head -= width, step_to_next_row(index, shape)) {
+    if ((rotates || is_state) && rest_of_head <= 0) {
+      head_turn = turn_of(spec, index);
+      rest_of_head = elements / (shape[0] * shape[1]);
+    }
     int64_t from = 0;
     for (size_t axis = 0; axis < last; ++axis) {
       int64_t source = sources[axis] != nullptr ? (*sources[axis])[index[axis]] : index[axis];
       if (is_state && axis == last - 1) {
-        source = (source + turn_of(spec, index)) % shape[axis];
+        source = (source + head_turn) % shape[axis];
       }
       from += source * strides[axis];
     }
@@ -119,7 +118,7 @@ void Copies::for_each_run(const TensorSpec& spec,
       }
       continue;
     }
-    const int64_t turn = rotates ? turn_of(spec, index) % (2 * width) : 0;
+    const int64_t turn = rotates ? head_turn % (2 * width) : 0;
     const int64_t shift = turn % width;
     visit({to, from + shift, width - shift, has_signs && turn >= width});
     visit({to + width - shift, from, shift, has_signs && turn < width});
@@ -131,14 +130,15 @@ Tensor Copies::whole_tensor(const TensorSpec& spec, const Tensor& original) cons
     return original;
   }
   const Tensor source = original.contiguous();
-  Tensor whole = Tensor::zeros(source.dtype(), whole_shape(spec));
+  Tensor whole = uninitialized_tensor(source.dtype(), whole_shape(spec));
   const int64_t bytes = byte_size(source.dtype());
   for_each_run(spec, [&](const Run& run) {
     std::byte* target = whole.data() + run.to * bytes;
     std::memcpy(target, source.data() + run.from * bytes, run.count * bytes);
     // The sign is the top bit of a number's last byte.
-    for (int64_t i = 1; run.negated && i <= run.count; ++i) {
-      target[i * bytes - 1] ^= std::byte{0x80};
+    const int64_t end = run.negated ? run.count * bytes : 0;
+    for (int64_t last = bytes - 1, step = bytes; last < end; last += step) {
+      target[last] ^= std::byte{0x80};
     }
   });
   return whole;

@@ -4,6 +4,7 @@
 #include <Eigen/Core>
 
 #include <cmath>
+#include <type_traits>
 #include <vector>
 
 #include "core/tensor.h"
@@ -37,7 +38,11 @@ Matrix<T> load(const Tensor& tensor) {
   }
   Matrix<double> values(rows, tensor.rank() == 0 ? 1 : tensor.dim(-1));
   tensor.read_into(values.data());
-  return values.cast<T>();
+  if constexpr (std::is_same_v<T, double>) {
+    return values;
+  } else {
+    return values.cast<T>();
+  }
 }
 
 template <class T>

@@ -6,13 +6,11 @@
 #include <utility>
 
 #include "core/hash.h"
+#include "core/vector_loops.h"
 #include "reference/budgets/error_model.h"
 
 namespace attncheck::reference {
 namespace {
-
-constexpr uint64_t kExponentBits = 0x7ff0000000000000U;
-constexpr uint64_t kSignBit = 0x8000000000000000U;
 
 // Real rounding errors are equal for values within a fraction of a step, so they add up on
 // constant data. Noise is therefore a function of the value, down to an eighth of a step.
@@ -28,8 +26,49 @@ int dropped_bits(const Format& format) {
 }
 
 double noise_for(uint64_t seed, double value, int dropped) {
-  const uint64_t magnitude = std::bit_cast<uint64_t>(value) & ~kSignBit;
-  return signed_unit(mix(seed, magnitude >> std::max(dropped - kBitsBelowStep, 0)));
+  const auto magnitude = std::bit_cast<uint64_t>(std::abs(value));
+  return signed_unit_in_vectors(mix(seed, magnitude >> std::max(dropped - kBitsBelowStep, 0)));
+}
+
+// Every value is worked on, and the result picked afterwards, so that the loop vectorizes.
+void add_rounding_noise(NoisyRounding rounding, std::span<double> values) {
+  const uint64_t low_bits = (uint64_t{1} << rounding.dropped) - 1;
+  const uint64_t forced_sign = rounding.truncates ? std::bit_cast<uint64_t>(-0.0) : 0;
+  for (double& value : values) {
+    const double size = std::abs(value);
+    const double half_step = binade_of(value) * rounding.unit;
+    const double noise = noise_for(rounding.seed, value, rounding.dropped);
+    const auto error = std::bit_cast<double>(std::bit_cast<uint64_t>(noise) | forced_sign);
+    const double step = half_step < rounding.least_step ? rounding.least_step : half_step;
+    const double moved = std::copysign(size + error * step, value);
+    const bool is_exact = ((std::bit_cast<uint64_t>(value) & low_bits) == 0) & (step == half_step);
+    const double rounded = size < rounding.underflow ? 0 : is_exact ? value : moved;
+    value = size < INFINITY ? rounded : value;
+  }
+}
+
+struct SummationNoise {
+  double drift;
+  double spread;
+  uint64_t seed;
+  int dropped;
+};
+
+double partial_sum(double sum, double squares) {
+  const double root = std::sqrt(squares);
+  return std::abs(sum) < root ? root : std::abs(sum);
+}
+
+void add_summation_noise(SummationNoise noise, const double* __restrict squares,
+                         std::span<double> sums) {
+  for (size_t i = 0; i < sums.size(); ++i) {
+    const double sum = sums[i];
+    const double partial = partial_sum(sum, squares[i]);
+    const double key = std::abs(sum) < kCancelled * partial ? partial : sum;
+    const double error =
+        noise.drift * sum + noise.spread * partial * noise_for(noise.seed, key, noise.dropped);
+    sums[i] = partial < INFINITY ? sum + error : sum;
+  }
 }
 
 double random_sign(uint64_t seed, uint64_t index) {
@@ -38,28 +77,44 @@ double random_sign(uint64_t seed, uint64_t index) {
 
 }  // namespace
 
+NoisyRounding::NoisyRounding(const Format& format, uint64_t member_seed)
+    : unit(format.unit),
+      underflow(one_underflow(format)),
+      least_step(format.flushes ? 0 : underflow),
+      truncates(format.truncates),
+      dropped(dropped_bits(format)),
+      seed(mix(member_seed, dropped)) {}
+
 Perturber::Perturber(const Fragility* fragility) : fragility_(fragility) {}
 
 Perturber::Perturber(const Precision& precision, uint64_t seed, const Fragility* fragility,
                      bool recomputes)
-    : precision_(precision), fragility_(fragility), seed_(seed), recomputes_(recomputes) {}
+    : precision_(precision), fragility_(fragility), seed_(seed), recomputes_(recomputes) {
+  const Format& accumulator = precision[Role::accumulator];
+  dropped_by_accumulator_ = dropped_bits(accumulator);
+  // One marked step stands for a few operations, some of them library functions.
+  const Format step{accumulator.name, 2 * accumulator.unit, accumulator.tiny, accumulator.largest};
+  for (size_t place = 0; place < kRoleCount; ++place) {
+    const auto role = static_cast<Role>(place);
+    if (precision[role].unit > accumulator.unit) {
+      roundings_[place].emplace(precision[role], seed);
+    } else if (role != Role::operand && role != Role::exp && role != Role::values) {
+      roundings_[place].emplace(step, seed);
+    }
+  }
+}
 
 void Perturber::round(Role role, std::span<double> values) {
-  if (!rounds()) {
+  if (!changes(role)) {
     return;
   }
   const Format& format = (*precision_)[role];
   const Format& accumulator = (*precision_)[Role::accumulator];
-  const bool plain_arithmetic = format.unit <= accumulator.unit;
-  if (!plain_arithmetic) {
-    if (role == Role::values) {
-      round_partial_sums(format, values);
-    }
-    round(format, values);
-  } else if (role != Role::operand && role != Role::exp && role != Role::values) {
-    // One marked step stands for a few operations, some of them library functions.
-    round({accumulator.name, 2 * accumulator.unit, accumulator.tiny, accumulator.largest}, values);
+  if (role == Role::values) {
+    round_partial_sums(format, values);
   }
+  round(*roundings_[static_cast<size_t>(role)],
+        format.unit > accumulator.unit ? format : accumulator, values);
 }
 
 // A narrow accumulator rounds partial sums, which are larger than the whole where terms cancel.
@@ -73,30 +128,18 @@ void Perturber::round_partial_sums(const Format& format, std::span<double> sums)
 }
 
 void Perturber::round(const Format& format, std::span<double> values) {
-  const int dropped = dropped_bits(format);
-  const uint64_t low_bits = (uint64_t{1} << dropped) - 1;
-  const double underflow = one_underflow(format);
-  const double least_step = format.flushes ? 0 : underflow;
-  const uint64_t seed = mix(seed_, dropped);
-  double largest = 0;
-  for (double& value : values) {
-    const double size = std::abs(value);
-    if (!std::isfinite(size)) {
-      continue;
-    }
-    largest = std::max(largest, size);
-    const auto bits = std::bit_cast<uint64_t>(value);
-    const double half_step = std::bit_cast<double>(bits & kExponentBits) * format.unit;
-    if (size < underflow) {
-      value = 0;
-    } else if ((bits & low_bits) != 0 || half_step < least_step) {
-      const double noise = noise_for(seed, value, dropped);
-      const double error = format.truncates ? -std::abs(noise) : noise;
-      value = std::copysign(size + error * std::max(half_step, least_step), value);
-    }
-  }
-  if (!overflow_) {
-    overflow_ = overflow_message("an intermediate", largest, format);
+  round(NoisyRounding(format, seed_), format, values);
+}
+
+void Perturber::round(const NoisyRounding& rounding, const Format& range,
+                      std::span<double> values) {
+  const double largest = vectorized([&] {
+    const double before = largest_finite(values);
+    add_rounding_noise(rounding, values);
+    return before;
+  });
+  if (largest > range.largest && !overflow_) {
+    overflow_ = overflow_message("an intermediate", largest, range);
   }
 }
 
@@ -107,22 +150,17 @@ void Perturber::accumulate(int64_t terms, std::span<const double> squares, std::
   const double drift = random_sign(seed_, ++sums_) * summation_drift(count, format.unit);
   // √3 turns a standard deviation into the half-width of a uniform variable.
   const double spread = std::sqrt(3 * summation_variance(count, format.unit));
-  const uint64_t seed = mix(seed_, sums_);
-  const int dropped = dropped_bits(format);
-  // A drift follows the whole sum, so only the rest of the error grows with the partial ones.
-  const double random_share =
-      std::sqrt(1 - square(summation_drift(count, 1)) / summation_variance(count, 1));
   last_excess_.clear();
-  for (size_t i = 0; i < sums.size(); ++i) {
-    const double partial = std::max(std::abs(sums[i]), std::sqrt(squares[i]));
-    if (has_narrow_sums) {
-      last_excess_.push_back(random_share * (partial - std::abs(sums[i])));
-    }
-    if (std::isfinite(partial)) {
-      const double key = std::abs(sums[i]) < kCancelled * partial ? partial : sums[i];
-      sums[i] += drift * sums[i] + spread * partial * noise_for(seed, key, dropped);
+  if (has_narrow_sums) {
+    // A drift follows the whole sum, so only the rest of the error grows with the partial ones.
+    const double random_share =
+        std::sqrt(1 - square(summation_drift(count, 1)) / summation_variance(count, 1));
+    for (size_t i = 0; i < sums.size(); ++i) {
+      last_excess_.push_back(random_share * (partial_sum(sums[i], squares[i]) - std::abs(sums[i])));
     }
   }
+  const SummationNoise noise{drift, spread, mix(seed_, sums_), dropped_by_accumulator_};
+  vectorized([&] { add_summation_noise(noise, squares.data(), sums); });
 }
 
 void Perturber::advance(std::span<double> state) {

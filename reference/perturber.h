@@ -1,6 +1,7 @@
 // One member of an ensemble: it stands in for a kernel that rounds wherever its contract allows.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -25,6 +26,18 @@ struct Fragility {
   std::vector<bool> fragile;
 };
 
+// What the loop that rounds needs to know of a format.
+struct NoisyRounding {
+  NoisyRounding(const Format& format, uint64_t member_seed);
+
+  double unit;
+  double underflow;
+  double least_step;
+  bool truncates;
+  int dropped;  // how many low bits of a double the format lacks
+  uint64_t seed;
+};
+
 class Perturber {
  public:
   // Rounds nothing. Guards that `fragility` marks give NaN, which shows what depends on them.
@@ -38,6 +51,9 @@ class Perturber {
 
   // It stands for a backward pass that works its operands out afresh.
   bool recomputes() const { return recomputes_; }
+
+  // Whether round() does anything in this role.
+  bool changes(Role role) const { return roundings_[static_cast<size_t>(role)].has_value(); }
 
   void round(Role role, std::span<double> values);
   void round(const Format& format, std::span<double> values);
@@ -59,10 +75,13 @@ class Perturber {
   const std::optional<std::string>& overflow() const { return overflow_; }
 
  private:
+  void round(const NoisyRounding& rounding, const Format& range, std::span<double> values);
   void round_partial_sums(const Format& format, std::span<double> sums);
   bool record(Branches::Kind kind, double margin);
 
   std::optional<Precision> precision_;
+  std::array<std::optional<NoisyRounding>, kRoleCount> roundings_;
+  int dropped_by_accumulator_ = 0;
   const Fragility* fragility_;
   uint64_t seed_ = 0;
   bool recomputes_ = false;

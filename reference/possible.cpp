@@ -278,12 +278,14 @@ class RotationLimits : public RowLimits {
   using RowLimits::RowLimits;
 
   std::optional<Impossible> check(const OutRow& row) override {
-    const double roundings = problem_.params.real("attention_factor") == 1 ? kFew : kFew + 1;
-    const double gain = 1 + 3 * model_.unit(Role::intermediate) + roundings * model_.a;
+    const double gain = 1 + 3 * model_.unit(Role::intermediate) + roundings_ * model_.a;
     const double underflow = model_.format(Role::intermediate).tiny;
     const auto size = [&](int64_t c) { return (gain + underflow) * row.magnitude[c] + underflow; };
     return larger_than(row, size, "the length of its pair");
   }
+
+ private:
+  double roundings_ = problem_.params.real("attention_factor") == 1 ? kFew : kFew + 1;
 };
 
 // Squares that overflow give 0. Otherwise no element is above √C times the root mean square.

@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "core/parallel.h"
+#include "core/vector_loops.h"
 #include "reference/budgets/budgets.h"
 #include "reference/budgets/delta_matrices.h"
 #include "reference/budgets/delta_noise.h"
@@ -46,14 +48,17 @@ class Head {
   }
 
   void run(Allowances& allowances) {
+    Allowance& out = allowances.outputs.at("out");
     for (int64_t t = 0; t < length_; ++t) {
       stop_if_cancelled();
       key_.assign(k_.begin() + t * d_, k_.begin() + (t + 1) * d_);
-      decay(t);
-      absorb(t);
+      vectorized([&] {
+        decay(t);
+        absorb(t);
+      });
       for (int64_t i = 0; i < heads_.queries.size(); ++i) {
         const int64_t row = (b_ * out_heads_ + heads_.first_out + i) * length_ + t;
-        answer(&queries_[i][t * d_], t, row * dv_, allowances.outputs.at("out"));
+        vectorized([&] { answer(&queries_[i][t * d_], t, row * dv_, out); });
       }
     }
     write_state(allowances.outputs.at("final_s"));
@@ -135,10 +140,7 @@ class Head {
         drift[e] = drift[e] * factor + unit * state[e];
         written[e] *= kKeptInChunk * factor;
       }
-      double largest = 0;
-      for (int64_t e = 0; e < dv_; ++e) {
-        largest = std::max(largest, std::abs(state[e]));
-      }
+      const double largest = largest_size_up_to(INFINITY, std::span(state, dv_));
       // On repeated tokens each element keeps rounding to a side of its own, which `drift` misses
       // where the correction takes out only what lies along the key.
       settled_.add_to_diagonal(c, rounding_variance(unit * largest) +
@@ -264,12 +266,12 @@ class Head {
 
   void write_state(Allowance& final_s) {
     const double relative = (corrects_ ? 2 * noise_.operand : noise_.summand) + noise_.lean;
+    const int64_t head = b_ * problem_.dim(state_heads(problem_)) + h_;
     for (int64_t c = 0; c < d_; ++c) {
       const double shared =
           std::max(settled_.diagonal(c) + (corrects_ ? open_.diagonal(c) : 0), 0.0);
       for (int64_t e = 0; e < dv_; ++e) {
-        const int64_t position =
-            ((b_ * problem_.dim(state_heads(problem_)) + h_) * d_ + c) * dv_ + e;
+        const int64_t position = (head * d_ + c) * dv_ + e;
         const double value = state_.row(c)[e];
         const double parts = std::max(square(value), square(written_.row(c)[e]));
         const double own = relative * parts + drift_variance(square(drift_.row(c)[e]));

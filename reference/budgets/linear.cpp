@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/parallel.h"
+#include "core/vector_loops.h"
 #include "reference/budgets/budgets.h"
 #include "reference/budgets/linear_model.h"
 #include "reference/table.h"
@@ -16,6 +17,17 @@ using Vector = std::vector<double>;
 // For each entry of the state, sums over the tokens so far.
 struct StateSums {
   explicit StateSums(size_t size) : value(size), sizes(size), errors(size), squares(size) {}
+
+  void add_row(int64_t first, Feature b, const Vector& v) {
+    for (size_t e = 0; e < v.size(); ++e) {
+      value[first + e] += b.value * v[e];
+      sizes[first + e] += std::abs(b.value * v[e]);
+    }
+    for (size_t e = 0; e < v.size(); ++e) {
+      errors[first + e] += b.error * std::abs(v[e]);
+      squares[first + e] += square(b.value * v[e]);
+    }
+  }
 
   Vector value;    // Σ b·v
   Vector sizes;    // Σ |b·v|
@@ -67,15 +79,16 @@ class HeadBudget {
 
   void run(Allowances& allowances) {
     const bool causal = problem_.params.flag("causal");
+    const auto take_in = [&](int64_t t) { vectorized([this, t] { absorb(t); }); };
     for (int64_t t = 0; !causal && t < length_; ++t) {
-      absorb(t);
+      take_in(t);
     }
     Allowance& out = allowances.outputs.at("out");
     for (int64_t t = 0; t < length_; ++t) {
       if (causal) {
-        absorb(t);
+        take_in(t);
       }
-      write_row(read(t), (head_ * length_ + t) * dv_, out);
+      write_row(vectorized([&] { return read(t); }), (head_ * length_ + t) * dv_, out);
     }
     write_states(allowances.outputs.at("final_s"), allowances.outputs.at("final_z"));
   }
@@ -95,13 +108,7 @@ class HeadBudget {
     for (int64_t c = 0; c < d_; ++c) {
       const Feature b = feature_.of(k_[t * d_ + c]);
       largest_b_[c] = std::max(largest_b_[c], std::abs(b.value));
-      for (int64_t e = 0; e < width_; ++e) {
-        const double term = b.value * v[e];
-        state_.value[c * width_ + e] += term;
-        state_.sizes[c * width_ + e] += std::abs(term);
-        state_.errors[c * width_ + e] += b.error * std::abs(v[e]);
-        state_.squares[c * width_ + e] += square(term);
-      }
+      state_.add_row(c * width_, b, v);
     }
     for (int64_t e = 0; e < width_; ++e) {
       v_sizes_[e] += std::abs(v[e]);
@@ -127,7 +134,6 @@ class HeadBudget {
     Vector own_errors(width_);  // from the features
     double a_sizes = 0;
     double largest_weight = 0;
-    double largest_state = 0;
     const double tiny = model_.format(Role::operand).tiny;
     for (int64_t c = 0; c < d_; ++c) {
       const Feature phi = feature_.of(q_[t * d_ + c]);
@@ -137,17 +143,20 @@ class HeadBudget {
       a_sizes += std::abs(a);
       largest_weight += std::abs(a) * largest_b_[c];
       const int64_t row = c * width_;
+      // In one loop, too many arrays might overlap for the compiler to vectorize it.
       for (int64_t e = 0; e < width_; ++e) {
         reading.value[e] += a * state_.value[row + e];
-        reading.sizes[e] += std::abs(a) * state_.sizes[row + e];
-        own_errors[e] += a_error * state_.sizes[row + e] + std::abs(a) * state_.errors[row + e];
-        squares[e] += square(a) * state_.squares[row + e];
         terms[e] += square(a * state_.value[row + e]);
       }
       for (int64_t e = 0; e < width_; ++e) {
-        largest_state = std::max(largest_state, std::abs(state_.value[row + e]));
+        reading.sizes[e] += std::abs(a) * state_.sizes[row + e];
+        own_errors[e] += a_error * state_.sizes[row + e] + std::abs(a) * state_.errors[row + e];
+      }
+      for (int64_t e = 0; e < width_; ++e) {
+        squares[e] += square(a) * state_.squares[row + e];
       }
     }
+    const double largest_state = largest_size_up_to(INFINITY, state_.value);
     range.note(Role::operand,
                std::max(largest_weight * std::max(1.0, 1 / std::abs(scale_)), largest_state));
     range.note(Role::state, largest_state);

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/parallel.h"
+#include "core/vector_loops.h"
 #include "reference/budgets/gradient_form.h"
 #include "reference/budgets/linear_model.h"
 
@@ -170,7 +171,7 @@ class UncertainScan {
     if (model_.format(Role::operand).largest > format_of(DType::f16).largest) {
       return 0;
     }
-    return std::abs(std::ranges::max(state_.value, {}, [](double x) { return std::abs(x); }));
+    return largest_size_up_to(INFINITY, state_.value);
   }
 
   const ErrorModel& model_;
@@ -257,15 +258,16 @@ class HeadGradients {
     UncertainScan sums(model_, tiny_, std::move(initial), range_);
     Uncertain out(length_, v.columns);
     const bool causal = problem_.params.flag("causal");
+    const auto absorb = [&](int64_t t) { vectorized([&] { sums.absorb(k, v, t); }); };
     for (int64_t t = 0; !causal && t < length_; ++t) {
-      sums.absorb(k, v, t);
+      absorb(t);
     }
     for (int64_t step = 0; step < length_; ++step) {
       const int64_t t = backward ? length_ - 1 - step : step;
       if (causal) {
-        sums.absorb(k, v, t);
+        absorb(t);
       }
-      sums.answer(q, t, out);
+      vectorized([&] { sums.answer(q, t, out); });
     }
     return {std::move(out), sums.final_state()};
   }

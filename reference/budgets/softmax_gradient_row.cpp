@@ -31,6 +31,7 @@ Grid PanelProducts::over_keys(const fast::Moments& by_key, const Grid& which,
 GradientRow::GradientRow(const GradientModel& shared, const KeyHead& head, const QueryRows& rows,
                          const PanelProducts& panel, int64_t i)
     : g_(shared), head_(head), rows_(rows), panel_(panel), i_(i) {
+  pairs_.reserve(std::max<int64_t>(rows_.end_visible(i) - rows_.first_visible(i), 0));
   for (int64_t j = rows_.first_visible(i); j < rows_.end_visible(i); ++j) {
     if (rows_.sees(i, j)) {
       pairs_.push_back({j, raw_score(j)});

@@ -2,7 +2,9 @@
 // m.round(role, x) and m.step(x) are x.
 #pragma once
 
+#include <algorithm>
 #include <string>
+#include <type_traits>
 
 #include "core/problem.h"
 #include "reference/arithmetic.h"
@@ -47,7 +49,17 @@ T as_constant(const T& x) {
 // x·Wᵀ
 template <class T>
 Matrix<T> project(const Arithmetic<T>& m, const Matrix<T>& x, const Matrix<T>& weight) {
-  return m.product(x, weight.transpose());
+  if constexpr (std::is_same_v<T, long double>) {
+    // Transposing it would take as long as a few rows of the product.
+    Matrix<T> sums(x.rows(), weight.rows());
+    if (!multiply_in_pairs({x.rows(), x.cols(), weight.rows()}, x.data(), weight.data(),
+                           Factor::transposed, sums.data())) {
+      sums = x.lazyProduct(weight.transpose());
+    }
+    return sums;
+  } else {
+    return m.product(x, weight.transpose());
+  }
 }
 
 template <class T>
@@ -67,11 +79,15 @@ Matrix<T> multiply_rows(const Arithmetic<T>& m, const Matrix<T>& x, const Matrix
 template <class T>
 Matrix<T> sum_over_visible(const Arithmetic<T>& m, const Matrix<T>& w, const Mask& visible,
                            const Matrix<T>& v) {
+  if (std::all_of(v.data(), v.data() + v.size(), [](const T& x) { return isfinite(x); })) {
+    return m.product(w, v);
+  }
   // 0·NaN is NaN, so values that are not finite are added apart, where they are visible.
   Matrix<T> out = m.product(w, each(v, [](const T& x) { return isfinite(x) ? x : T(0); }));
   for (Index j = 0; j < v.rows(); ++j) {
     for (Index c = 0; c < v.cols(); ++c) {
-      for (Index i = 0; !isfinite(v(j, c)) && i < w.rows(); ++i) {
+      const Index readers = isfinite(v(j, c)) ? 0 : w.rows();
+      for (Index i = 0; i < readers; ++i) {
         out(i, c) += visible(i, j) ? T(w(i, j) * v(j, c)) : T(0);
       }
     }

@@ -155,16 +155,13 @@ T in_lse_convention(const T& lse, const Params& params) {
   return params.word("lse_base") == "2" ? T(lse / log(T(2))) : lse;
 }
 
+// `k` and `v` are those of the head's group.
 template <class T>
 void softmax_head(const Arithmetic<T>& m, const Problem& problem, int64_t b, int64_t h,
-                  const TensorMap& outputs) {
+                  const Matrix<T>& k, const Matrix<T>& v, const TensorMap& outputs) {
   const Params& params = problem.params;
   const KeyRule rule = softmax_rule(problem, b);
-  const Origin heads = problem.origin("Hq");
-  const int64_t key_head = (heads.first + h) / (heads.whole / problem.dim("Hkv"));
   const Matrix<T> q = load<T>(head_of(problem.input("q"), b, h));
-  const Matrix<T> k = load<T>(head_of(problem.input("k"), b, key_head).slice(0, 0, rule.keys));
-  const Matrix<T> v = load<T>(head_of(problem.input("v"), b, key_head).slice(0, 0, rule.keys));
   const Shape full = {problem.dim("B"), problem.dim("Hq"), problem.dim("Lq"), problem.dim("Lk")};
   const auto mask = head_plane(problem, "mask", full, b, h);
   const auto bias = head_plane(problem, "bias", full, b, h);
@@ -215,9 +212,19 @@ void softmax_head(const Arithmetic<T>& m, const Problem& problem, int64_t b, int
 
 template <class T>
 void softmax(const Arithmetic<T>& m, const Problem& problem, const TensorMap& outputs) {
+  const Origin heads = problem.origin("Hq");
+  const int64_t group = heads.whole / problem.dim("Hkv");
   for (int64_t b = 0; b < problem.dim("B"); ++b) {
+    const int64_t keys = softmax_rule(problem, b).keys;
+    Matrix<T> k;
+    Matrix<T> v;
     for (int64_t h = 0; h < problem.dim("Hq"); ++h) {
-      softmax_head(m, problem, b, h, outputs);
+      if (h == 0 || (heads.first + h) % group == 0) {
+        const int64_t key_head = (heads.first + h) / group;
+        k = load<T>(head_of(problem.input("k"), b, key_head).slice(0, 0, keys));
+        v = load<T>(head_of(problem.input("v"), b, key_head).slice(0, 0, keys));
+      }
+      softmax_head(m, problem, b, h, k, v, outputs);
     }
   }
 }
