@@ -62,7 +62,7 @@ std::vector<Job> plan_jobs(const GenerateOptions& options) {
     const Limits limits{.params = with_type_params(variant, types, options.selection.params),
                         .needed = options.selection.always};
     for (const Design& design : family.designs) {
-      if (design.gradients && always_stores(limits)) {
+      if (design.gradients && always_stores(variant, limits)) {
         continue;
       }
       const bool is_asked_for =

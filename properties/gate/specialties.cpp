@@ -1,6 +1,7 @@
 #include "properties/gate/specialties.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "core/error.h"
 #include "core/stored/names.h"
@@ -61,7 +62,7 @@ bool is_side_batch(const Limits& limits) {
 
 std::vector<Limits> by_batch(const Variant& variant, const std::vector<Candidate>& candidates,
                              const Limits& limits, bool gradients) {
-  if (gradients && always_stores(limits)) {
+  if (gradients && always_stores(variant, limits)) {
     return {};
   }
   const auto keeping = [&](bool of_storage, bool others) {
@@ -72,7 +73,7 @@ std::vector<Limits> by_batch(const Variant& variant, const std::vector<Candidate
     return kept;
   };
   if (!is_side_batch(limits)) {
-    return {keeping(always_stores(limits), true)};
+    return {keeping(always_stores(variant, limits), true)};
   }
   std::vector<Limits> batches = {keeping(false, false)};
   for (const Limits& side : {keeping(false, true), keeping(true, false)}) {
@@ -86,13 +87,20 @@ std::vector<Limits> by_batch(const Variant& variant, const std::vector<Candidate
   return batches;
 }
 
-bool always_stores(const Limits& limits) {
-  const auto is_of_storage = [](const std::string& name) {
-    // A nested setting, such as scaling.rope_type, describes no tensor.
-    const bool is_nested = name.find('.') != std::string::npos;
-    return !is_nested &&
-           (name == kValueDim || name.ends_with("_type") || name.ends_with("_descale"));
-  };
+bool always_stores(const Variant& variant, const Limits& limits) {
+  Names of_storage;
+  for (const Specialty& specialty : variant.specialties) {
+    if (specialty.is_of_storage && variant.has_param(specialty.name)) {
+      of_storage.push_back(specialty.name);
+    }
+  }
+  std::ranges::transform(storable_inputs(variant), std::back_inserter(of_storage), type_param_of);
+  for (const TensorSchema& input : variant.inputs) {
+    if (variant.find_input(descale_of(input.name)) != nullptr) {
+      of_storage.push_back(descale_of(input.name));
+    }
+  }
+  const auto is_of_storage = [&](const std::string& name) { return contains(of_storage, name); };
   const auto is_fixed_for_storage = [&](const std::string& name) {
     return is_of_storage(name) && limits.params.is_set(name);
   };
@@ -101,7 +109,8 @@ bool always_stores(const Limits& limits) {
 }
 
 bool draws_storage(const Variant& variant, const Limits& limits) {
-  return always_stores(limits) || std::ranges::any_of(limits.specialties, [&](const auto& name) {
+  return always_stores(variant, limits) ||
+         std::ranges::any_of(limits.specialties, [&](const auto& name) {
            return variant.find_specialty(name)->is_of_storage;
          });
 }

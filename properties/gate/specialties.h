@@ -22,7 +22,7 @@ std::vector<Limits> by_batch(const Variant& variant, const std::vector<Candidate
                              const Limits& limits, bool gradients);
 
 // Whether all its cases have codes, scales or a latent cache, or else some.
-bool always_stores(const Limits& limits);
+bool always_stores(const Variant& variant, const Limits& limits);
 bool draws_storage(const Variant& variant, const Limits& limits);
 
 // What a program gets along with the later arguments that are asked for, such as dropout_p with
