@@ -98,6 +98,9 @@ attncheck_library(properties
   PRIVATE rapidcheck)
 attncheck_variant_sources(properties properties/variants/variants.inc variants/NAME.cpp REQUIRED)
 
+set_source_files_properties(generators/fill.cpp
+  PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2>;${attncheck_vectorizing}")
+
 attncheck_test(properties
   SOURCES
     diagnosis/diagnosis_test.cpp

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <string_view>
 #include <tuple>
 
 #include "core/variant.h"
@@ -61,7 +62,8 @@ Coverage& entry_for(std::vector<Coverage>& all, const Coverage& like) {
   static const Names kVariants = variant_names();
   const auto key = [](const Coverage& one) {
     const auto place = std::ranges::find(kVariants, one.variant) - kVariants.begin();
-    return std::tuple(place, one.variant, one.gradients, one.implementation);
+    return std::tuple(place, std::string_view(one.variant), one.gradients,
+                      std::string_view(one.implementation));
   };
   return found_or_inserted(all, {like.variant, like.implementation, like.gradients}, key);
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 #include <set>
 
 #include "core/stored/stored.h"
@@ -211,8 +212,9 @@ Protected protected_outputs(const Problem& problem, const Concealment& concealme
   }
   Protected result;
   for (const auto& [name, tensor] : reference::evaluate_f64(poisoned)) {
-    for (const double value : tensor.values()) {
-      result[name].push_back(!std::isnan(value));
+    if (tensor.size() > 0) {
+      std::ranges::transform(tensor.values(), std::back_inserter(result[name]),
+                             [](double value) { return !std::isnan(value); });
     }
   }
   // Gradients sum over the outputs, so they are safe only if every one of those is.

@@ -6,8 +6,10 @@
 #include <atomic>
 #include <chrono>
 #include <cstring>
+#include <cwchar>
 
 #include "core/hash.h"
+#include "core/memory.h"
 #include "core/presentations/presentation.h"
 #include "properties/checks/sparse.h"
 
@@ -25,19 +27,34 @@ std::optional<int64_t> first_marked(const std::byte* data, int64_t count) {
   return position < count ? std::optional(position) : std::nullopt;
 }
 
+// The C library's wide memset is as fast as the CPU allows. `first` is aligned for it.
+void write_marks(uint16_t* first, int64_t count) {
+  static_assert(sizeof(wchar_t) == 2 * sizeof(uint16_t));
+  const auto two_marks = static_cast<wchar_t>(0x0001'0001U * kUnwrittenMark);
+  std::wmemset(reinterpret_cast<wchar_t*>(first), two_marks, (count + 1) / 2);
+}
+
 class GuardedBuffer {
  public:
-  GuardedBuffer(DType dtype, const Shape& shape)
+  enum class Contents { marked, written_later };
+
+  GuardedBuffer(DType dtype, const Shape& shape, Contents contents = Contents::marked)
       : words_((element_count(shape) * byte_size(dtype) + 1) / 2),
-        memory_(Tensor::zeros(DType::u64, {(words_ + 2 * kGuardWords) / 4 + 1})),
+        memory_(uninitialized_tensor(DType::u64, {(words_ + 2 * kGuardWords) / 4 + 1})),
         tensor_(dtype, shape, row_major_strides(shape), memory_.data() + kGuardBytes,
                 std::make_shared<Tensor>(memory_)) {
-    mark();
+    if (contents == Contents::marked) {
+      mark();
+      return;
+    }
+    write_marks(start(), kGuardWords);
+    // The elements may end inside the last word.
+    std::fill_n(end() - 1, kGuardWords + 1, kUnwrittenMark);
   }
 
   const Tensor& tensor() const { return tensor_; }
 
-  void mark() const { std::fill_n(start(), words_ + 2 * kGuardWords, kUnwrittenMark); }
+  void mark() const { write_marks(start(), words_ + 2 * kGuardWords); }
 
   bool guards_intact() const {
     return std::count(start(), start() + kGuardWords, kUnwrittenMark) == kGuardWords &&
@@ -113,7 +130,9 @@ class CallBuffers {
       } else if (const auto seed = views.stride_seed) {
         inputs_[name] = strided_like(source, mix(*seed / kKindsOfView, name) + *seed);
       } else if (isolated_ == nullptr) {
-        inputs_[name] = GuardedBuffer(source.dtype(), source.shape()).tensor();
+        inputs_[name] =
+            GuardedBuffer(source.dtype(), source.shape(), GuardedBuffer::Contents::written_later)
+                .tensor();
       }
     }
     for (const TensorSpec& spec : problem.output_specs) {

@@ -164,6 +164,9 @@ void Trial::expect_near(const std::string& output, const Tensor& got, const Tens
   int64_t worst = -1;
   double worst_share = 1;
   for (int64_t i = 0; i < std::ssize(a); ++i) {
+    if (compared_ && a[i] == b[i]) {
+      continue;
+    }
     const double allowed = tolerance(i);
     if (!std::isfinite(allowed)) {
       continue;

@@ -211,7 +211,7 @@ class Examiner {
       return;
     }
     for (const auto& [name, tensor] : own.outputs) {
-      if (!other.outputs.contains(name)) {
+      if (!other.outputs.contains(name) || same_bits(tensor, other.outputs.at(name))) {
         continue;
       }
       const std::vector<double> a = tensor.values();

@@ -1,6 +1,7 @@
 #include "properties/gate/gate.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <semaphore>
 
@@ -103,6 +104,22 @@ class Tally {
   GateSummary& summary_;
   std::map<Key, Cell> cells_;
 };
+
+// For each candidate. They differ only in whether it gets the case in its presented form.
+std::vector<CaseTopics> topics_for(const std::vector<const Candidate*>& candidates, int64_t number,
+                                   const Problem& problem, const Recipe& recipe) {
+  const Names edges = edges_of(recipe);
+  std::map<bool, CaseTopics> by_form;
+  std::vector<CaseTopics> topics;
+  topics.reserve(candidates.size());
+  for (const Candidate* candidate : candidates) {
+    const Problem known = as_known_to(candidate->implementation->traits(), problem);
+    const bool form = known.example != nullptr;
+    by_form.try_emplace(form, number, known, recipe.probe.name, edges);
+    topics.push_back(by_form.at(form));
+  }
+  return topics;
+}
 
 // So that memory does not grow with the number of threads: each may hold half a GiB.
 constexpr int kBigCasesAtOnce = 2;
@@ -232,14 +249,15 @@ class Gate {
     const auto judged =
         std::ranges::find_if(exams, [](const Examination& exam) { return !exam.outputs.empty(); });
 
+    const std::vector<CaseTopics> topics = topics_for(active, number, subject.problem(), recipe);
+
     const std::lock_guard lock(mutex_);
     ++summary_.cases;
     if (judged != exams.end()) {
       tally_.add_case(subject, *judged, recipe);
     }
     for (size_t i = 0; i < active.size(); ++i) {
-      const Problem known = as_known_to(active[i]->implementation->traits(), subject.problem());
-      const CaseTopics case_topics(number, known, recipe.probe.name, edges_of(recipe));
+      const CaseTopics& case_topics = topics[i];
       tally_.add(number, batch, active[i] - candidates_.data(), *active[i], exams[i],
                  case_topics.is_empty);
       record_coverage(case_topics, *active[i], exams[i]);

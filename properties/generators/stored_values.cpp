@@ -6,25 +6,19 @@
 #include <unordered_map>
 
 #include "core/contract.h"
+#include "core/element_runs.h"
 #include "core/hash.h"
 #include "core/presentations/page_pools.h"
 #include "core/stored/descales.h"
 #include "core/stored/formats.h"
 #include "core/stored/names.h"
+#include "core/vector_loops.h"
 
 namespace attncheck {
 namespace {
 
 // Rounding to a 4-bit code adds up to a third, which still leaves this inside f16.
 constexpr double kLargestForF16 = 40'000;
-
-double largest_finite(std::span<const double> values) {
-  double largest = 0;
-  for (const double value : values) {
-    largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
-  }
-  return largest;
-}
 
 double power_of_two_below(double x) {
   return std::ldexp(1.0, std::ilogb(x));
@@ -78,7 +72,7 @@ class Scaler {
   // them.
   void leave_room_for(const Tensor& queries) {
     if (storing_.stays_in_f16 && range_ == CodeRange::subnormal && format_.grid != nullptr &&
-        largest_finite(queries.values()) * largest_finite(values_) > kLargestForF16 * top_code()) {
+        largest_finite(queries) * largest_finite(values_) > kLargestForF16 * top_code()) {
       range_ = CodeRange::loose;
     }
   }
@@ -225,8 +219,8 @@ class Scaler {
   void add_block_scales() {
     std::vector<double> scales;
     const int64_t count = format_.block;
+    std::vector<double> block(count);
     for (int64_t first = 0; first < std::ssize(values_); first += count) {
-      std::vector<double> block(count);
       std::transform(&values_[first], &values_[first] + count, &worth_[first], block.begin(),
                      std::divides());
       const double fitted = format_.fitted_block_scale(block);
@@ -288,7 +282,7 @@ void put_values_in_keys(Case& drawn) {
   const Tensor k = drawn.inputs.at("k");
   const Tensor v = drawn.inputs.at("v");
   const int64_t own = k.dim(3) - v.dim(3);
-  const double loudness = std::max(largest_finite(v.values()) / kLargestQuietValue, 1.0);
+  const double loudness = std::max(largest_finite(v) / kLargestQuietValue, 1.0);
   Tensor for_values = q.slice(3, own, q.dim(3));
   multiply(for_values, 1 / power_of_two_below(loudness));
   drawn.inputs["q"] = concatenate({for_values, q.slice(3, 0, own)}, 3);
