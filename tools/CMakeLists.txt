@@ -26,6 +26,9 @@ set_target_properties(attncheck PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BI
 # Nothing there is hot, and CLI11 takes long to optimize.
 target_compile_options(attncheck_cli PRIVATE -Og)
 target_compile_options(attncheck PRIVATE -O0)
+# The linker keeps the first copy of an inline function, so the optimized ones have to come first.
+target_link_options(attncheck PRIVATE LINKER:--whole-archive $<TARGET_FILE:attncheck_core>
+  $<TARGET_FILE:attncheck_reference> LINKER:--no-whole-archive)
 
 if(ATTNCHECK_PYTHON_PACKAGE)
   add_subdirectory(python)

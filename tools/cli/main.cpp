@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -27,6 +28,16 @@ using Command = int (*)(const Options&);
 
 // A billion cases of each variant is years of work.
 constexpr int64_t kMaxCases = 1'000'000'000;
+
+// One big case follows another, and memory that comes anew from the system costs more than filling
+// it does.
+void keep_freed_memory() {
+  // Before 2.35, glibc refuses more than the first.
+  for (const int mebibytes : {32, 512}) {
+    mallopt(M_MMAP_THRESHOLD, mebibytes << 20);
+  }
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+}
 
 // For generated cases, --dtype TENSOR=f32 is another name for the specialty that widens the tensor.
 void name_wide_tensors_as_specialties(Options& options) {
@@ -205,6 +216,9 @@ class Grammar {
     }
     if (options_.command == "check" || options_.command == "golden generate") {
       name_wide_tensors_as_specialties(options_);
+    }
+    if ((options_.command == "check" && !options_.large) || options_.command == "selftest") {
+      keep_freed_memory();
     }
     if (options_.threads) {
       set_thread_count(*options_.threads);
