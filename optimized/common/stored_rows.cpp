@@ -1,5 +1,6 @@
 #include "optimized/common/stored_rows.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace attncheck {
@@ -12,7 +13,8 @@ double small_float(int bits, int exponent_bits, int fraction_bits, int bias) {
   const int fraction = bits & ((1 << fraction_bits) - 1);
   const int exponent = bits >> fraction_bits & ((1 << exponent_bits) - 1);
   const int digits = exponent == 0 ? 2 * fraction : fraction | 1 << fraction_bits;
-  const double size = std::ldexp(digits, exponent - bias - fraction_bits);
+  const double size =
+      static_cast<double>(int64_t{digits} << exponent) / (1 << (bias + fraction_bits));
   return (bits >> (exponent_bits + fraction_bits) & 1) != 0 ? -size : size;
 }
 
@@ -31,24 +33,8 @@ double one_byte_code(DType type, uint8_t byte) {
   }
 }
 
-uint8_t byte_at(const Tensor& row, int64_t place) {
-  return static_cast<uint8_t>(row.data()[place * row.strides()[0]]);
-}
-
-double ggml_value(DType type, const Tensor& row, int64_t channel) {
-  const int64_t block_bytes = 2 + (type == DType::q8_0 ? kGgmlBlock : kGgmlBlock / 2);
-  const int64_t start = channel / kGgmlBlock * block_bytes;
-  const int64_t j = channel % kGgmlBlock;
-  const double scale = from_f16_bits(byte_at(row, start) | byte_at(row, start + 1) << 8);
-  if (type == DType::q8_0) {
-    return scale * static_cast<int8_t>(byte_at(row, start + 2 + j));
-  }
-  const uint8_t pair = byte_at(row, start + 2 + j % 16);
-  return scale * ((j < 16 ? pair & 15 : pair >> 4) - 8);
-}
-
-Tensor row_at(const Tensor& tensor, int64_t outer, int64_t head, int64_t row) {
-  return tensor.select(0, outer).select(0, head).select(0, row);
+bool has_half_bytes(DType type) {
+  return type == DType::mxfp4 || type == DType::nvfp4;
 }
 
 }  // namespace
@@ -66,39 +52,66 @@ StoredRowReader::StoredRowReader(const Problem& stored, const std::string& name)
     descale_block_ = stored.params.integers("descale_block");
     descale_block_.resize(4, descale_block_[0]);
   }
+  for (int code = 0; code < std::ssize(code_values_) && !is_float(type_); ++code) {
+    code_values_[code] = static_cast<float>(has_half_bytes(type_) ? small_float(code & 15, 2, 1, 1)
+                                                                  : one_byte_code(type_, code));
+  }
+}
+
+StoredRowReader::Row::Row(const Tensor& tensor, int64_t outer, int64_t head, int64_t row)
+    : step(tensor.strides()[3]) {
+  const Shape& strides = tensor.strides();
+  const int64_t offset = outer * strides[0] + head * strides[1] + row * strides[2];
+  first = tensor.data() + offset * byte_size(tensor.dtype());
 }
 
 void StoredRowReader::read(int64_t sequence, int64_t outer, int64_t head, int64_t row,
                            double* values) const {
-  read_codes(row_at(codes_, outer, head, row), values);
+  read_codes(Row(codes_, outer, head, row), values);
   if (block_scales_ != nullptr) {
-    apply_block_scales(row_at(*block_scales_, outer, head, row), values);
+    apply_block_scales(Row(*block_scales_, outer, head, row), values);
   }
   if (descale_ != nullptr) {
     apply_descale(sequence, {outer, head, row}, values);
   }
 }
 
-void StoredRowReader::read_codes(const Tensor& row, double* values) const {
+void StoredRowReader::read_codes(const Row& row, double* values) const {
   if (is_float(type_)) {
-    std::ranges::copy(row.values(), values);
-    return;
-  }
-  for (int64_t channel = 0; channel < channels_; ++channel) {
-    if (type_ == DType::q8_0 || type_ == DType::q4_0) {
-      values[channel] = ggml_value(type_, row, channel);
-    } else if (type_ == DType::mxfp4 || type_ == DType::nvfp4) {
-      values[channel] = small_float(byte_at(row, channel / 2) >> (channel % 2 * 4) & 15, 2, 1, 1);
-    } else {
-      values[channel] = one_byte_code(type_, byte_at(row, channel));
+    Tensor(codes_.dtype(), {codes_.dim(3)}, {row.step}, row.first, nullptr).read_into(values);
+  } else if (type_ == DType::q8_0 || type_ == DType::q4_0) {
+    read_ggml_blocks(row, values);
+  } else if (has_half_bytes(type_)) {
+    for (int64_t channel = 0; channel < channels_; ++channel) {
+      values[channel] = code_values_[row.byte_at(channel / 2) >> (channel % 2 * 4)];
+    }
+  } else {
+    for (int64_t channel = 0; channel < channels_; ++channel) {
+      values[channel] = code_values_[row.byte_at(channel)];
     }
   }
 }
 
-void StoredRowReader::apply_block_scales(const Tensor& scales, double* values) const {
+void StoredRowReader::read_ggml_blocks(const Row& row, double* values) const {
+  const int64_t block_bytes = 2 + (type_ == DType::q8_0 ? kGgmlBlock : kGgmlBlock / 2);
+  for (int64_t first = 0; first < channels_; first += kGgmlBlock) {
+    const int64_t start = first / kGgmlBlock * block_bytes;
+    const double scale = from_f16_bits(row.byte_at(start) | row.byte_at(start + 1) << 8);
+    for (int64_t j = 0; j < std::min(kGgmlBlock, channels_ - first); ++j) {
+      if (type_ == DType::q8_0) {
+        values[first + j] = scale * static_cast<int8_t>(row.byte_at(start + 2 + j));
+      } else {
+        const uint8_t pair = row.byte_at(start + 2 + j % 16);
+        values[first + j] = scale * ((j < 16 ? pair & 15 : pair >> 4) - 8);
+      }
+    }
+  }
+}
+
+void StoredRowReader::apply_block_scales(const Row& scales, double* values) const {
   const int64_t block = type_ == DType::mxfp4 ? 32 : 16;
   for (int64_t first = 0; first < channels_; first += block) {
-    const uint8_t byte = byte_at(scales, first / block);
+    const uint8_t byte = scales.byte_at(first / block);
     const double power = byte == 0xff ? NAN : std::ldexp(1.0, byte - 127);
     const double scale = type_ == DType::mxfp4 ? power : one_byte_code(DType::e4m3, byte);
     for (int64_t channel = first; channel < first + block; ++channel) {

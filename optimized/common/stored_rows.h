@@ -1,6 +1,7 @@
 // Reads q, k or v as a kernel is given them: codes, block scales and a descale.
 #pragma once
 
+#include <array>
 #include <string>
 
 #include "core/problem.h"
@@ -17,8 +18,19 @@ class StoredRowReader {
   void read(int64_t sequence, int64_t outer, int64_t head, int64_t row, double* values) const;
 
  private:
-  void read_codes(const Tensor& row, double* values) const;
-  void apply_block_scales(const Tensor& scales, double* values) const;
+  // The elements at one index of a tensor's first three axes.
+  struct Row {
+    Row(const Tensor& tensor, int64_t outer, int64_t head, int64_t row);
+
+    uint8_t byte_at(int64_t place) const { return static_cast<uint8_t>(first[place * step]); }
+
+    std::byte* first;
+    int64_t step;
+  };
+
+  void read_codes(const Row& row, double* values) const;
+  void read_ggml_blocks(const Row& row, double* values) const;
+  void apply_block_scales(const Row& scales, double* values) const;
   void apply_descale(int64_t sequence, const Shape& index, double* values) const;
 
   const Tensor& codes_;
@@ -29,6 +41,7 @@ class StoredRowReader {
   int64_t heads_for_each_descale_;
   std::string descale_kind_;
   Shape descale_block_;
+  std::array<float, 256> code_values_ = {};  // of codes of a byte, or of half of one
 };
 
 }  // namespace attncheck

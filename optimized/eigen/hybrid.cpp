@@ -10,7 +10,7 @@ namespace {
 template <class T>
 Matrix<T> linear_path(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& v,
                       const Flags& visible) {
-  const Matrix<T> weights = visible.select(Ops<T>::project(a, b), T{0});
+  const Matrix<T> weights = Ops<T>::where(visible, Ops<T>::project(a, b), 0);
   return Ops<T>::divide_rows(Ops<T>::visible_product(weights, visible, v),
                              Ops<T>::row_sums(weights) + static_cast<T>(kHybridEpsilon));
 }

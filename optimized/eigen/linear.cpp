@@ -98,7 +98,7 @@ Matrix<T> LinearState<T>::attend(const LinearOptions& options, const Matrix<T>& 
     const Matrix<T> own_b = b.middleRows(first, rows).transpose();
     const Matrix<T> own_values = values.middleRows(first, rows);
     const Flags past = band(rows, rows, -rows, 0);
-    const Matrix<T> weights = past.select(Ops<T>::product(own_a, own_b), T{0});
+    const Matrix<T> weights = Ops<T>::where(past, Ops<T>::product(own_a, own_b), 0);
     sums.middleRows(first, rows) =
         Ops<T>::product(own_a, sums_) + Ops<T>::visible_product(weights, past, own_values);
     sums_ += Ops<T>::product(own_b, own_values);

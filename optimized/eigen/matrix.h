@@ -17,6 +17,9 @@ using Matrix = Eigen::Array<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 template <class T>
 using Column = Eigen::Array<T, Eigen::Dynamic, 1>;
 using Flags = Matrix<bool>;
+// A matrix, or some of its rows, without a copy.
+template <class T>
+using View = Eigen::Ref<const Matrix<T>>;
 
 // Queries are taken this many at a time, so memory grows with the keys and not with their square.
 inline constexpr Index kQueryBlock = 128;
@@ -27,18 +30,21 @@ struct Ops {
   static Matrix<T> read(const Tensor& tensor);
   static void write(const Matrix<T>& matrix, const Tensor& tensor);
 
-  static Matrix<T> product(const Matrix<T>& a, const Matrix<T>& b);
+  static Matrix<T> product(const View<T>& a, const View<T>& b);
   // x·weightᵀ
-  static Matrix<T> project(const Matrix<T>& x, const Matrix<T>& weight);
+  static Matrix<T> project(const View<T>& x, const View<T>& weight);
   // weights·values over the visible pairs. The other weights must be 0.
   static Matrix<T> visible_product(const Matrix<T>& weights, const Flags& visible,
-                                   const Matrix<T>& values);
+                                   const View<T>& values);
+  // x where `visible`, and `hidden` elsewhere.
+  static Matrix<T> where(const Flags& visible, Matrix<T> x, T hidden);
 
   static Column<T> row_sums(const Matrix<T>& x);
-  static Matrix<T> divide_rows(const Matrix<T>& x, const Column<T>& divisors);
+  static Matrix<T> divide_rows(Matrix<T> x, const Column<T>& divisors);
+  static Matrix<T> subtract_from_rows(Matrix<T> x, const Column<T>& amounts);
   static Matrix<T> add_to_rows(const Matrix<T>& x, const Matrix<T>& row);
 
-  static Matrix<T> exp(const Matrix<T>& x);
+  static Matrix<T> exp(Matrix<T> x);
   static Matrix<T> elu1(const Matrix<T>& x);
   static Matrix<T> sigmoid(const Matrix<T>& x);
   static Matrix<T> softmax_rows(const Matrix<T>& x);

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <numbers>
+#include <utility>
 
 #include "core/parallel.h"
 #include "optimized/common/parallel.h"
+#include "optimized/common/quick_tanh.h"
 #include "optimized/eigen/kernels.h"
 
 namespace attncheck::eigen {
@@ -28,11 +30,12 @@ Index diagonal_of(const SoftmaxHead<T>& head, Index query) {
 }
 
 template <class T>
-Matrix<T> scores_of(const SoftmaxHead<T>& head, const Window& window, const Matrix<T>& products) {
-  Matrix<T> scores = products * static_cast<T>(head.options.scale);
+Matrix<T> scores_of(const SoftmaxHead<T>& head, const Window& window, Matrix<T> products) {
+  Matrix<T> scores = std::move(products);
+  scores *= static_cast<T>(head.options.scale);
   if (const auto cap = static_cast<T>(head.options.softcap); cap > 0) {
     // Eigen's own tanh is a few roundings less accurate.
-    scores = scores.unaryExpr([cap](T score) { return cap * std::tanh(score / cap); });
+    scores = scores.unaryExpr([cap](T score) { return cap * quick_tanh(score / cap); });
   }
   if (head.bias) {
     scores += part_of(head.bias, window);
@@ -44,7 +47,7 @@ Matrix<T> scores_of(const SoftmaxHead<T>& head, const Window& window, const Matr
     };
     scores -= head.slope * Matrix<T>::NullaryExpr(scores.rows(), scores.cols(), distance);
   }
-  return window.visible.select(scores, kHidden<T>);
+  return Ops<T>::where(window.visible, std::move(scores), kHidden<T>);
 }
 
 template <class T>
@@ -59,27 +62,36 @@ void run_softmax(const Problem& problem, const TensorMap& outputs) {
   const auto sinks = values_or<T>(problem.find("sinks"), heads, kHidden<T>);
 
   const double work = static_cast<double>(problem.input("q").size()) * problem.dim("Lk");
-  parallel_for(batch * heads, work, [&](Index index) {
-    const Index b = index / heads;
-    const Index h = index % heads;
-    const Index key_head = h * problem.dim("Hkv") / heads;
-    const Matrix<T> q = Ops<T>::read(head_of(problem.input("q"), b, h));
-    const Matrix<T> k = Ops<T>::read(head_of(problem.input("k"), b, key_head));
-    const Matrix<T> v = Ops<T>::read(head_of(problem.input("v"), b, key_head));
-    const SoftmaxHead<T> head{.options = options,
-                              .query_count = q.rows(),
-                              .key_count = static_cast<Index>(key_counts[b]),
-                              .mask = mask.at(b, h),
-                              .bias = bias.at(b, h),
-                              .slope = slopes[h],
-                              .sink = sinks[h]};
-    for (Index first = 0; first < q.rows(); first += kQueryBlock) {
-      stop_if_cancelled();
-      const Attended<T> block = head.attend(head.window_at(first), q, k, v);
-      const Index end = first + block.out.rows();
-      Ops<T>::write(block.out, head_of(outputs.at("out"), b, h).slice(0, first, end));
-      Ops<T>::write(block.lse, head_of(outputs.at("lse"), b, h).slice(0, first, end));
-    }
+  const Index key_heads = problem.dim("Hkv");
+  const Index group = heads / key_heads;
+  parallel_for(batch * key_heads, work, [&](Index index) {
+    const Index b = index / key_heads;
+    const Index key_head = index % key_heads;
+    const auto key_count = static_cast<Index>(key_counts[b]);
+    const auto cached = [&](const char* name) {
+      return Ops<T>::read(head_of(problem.input(name), b, key_head).slice(0, 0, key_count));
+    };
+    const Matrix<T> k = cached("k");
+    const Matrix<T> v = cached("v");
+    // This loop has the threads if there is only one key head.
+    parallel_for(group, work, [&](Index member) {
+      const Index h = key_head * group + member;
+      const Matrix<T> q = Ops<T>::read(head_of(problem.input("q"), b, h));
+      const SoftmaxHead<T> head{.options = options,
+                                .query_count = q.rows(),
+                                .key_count = key_count,
+                                .mask = mask.at(b, h),
+                                .bias = bias.at(b, h),
+                                .slope = slopes[h],
+                                .sink = sinks[h]};
+      for (Index first = 0; first < q.rows(); first += kQueryBlock) {
+        stop_if_cancelled();
+        const Attended<T> block = head.attend(head.window_at(first), q, k, v);
+        const Index end = first + block.out.rows();
+        Ops<T>::write(block.out, head_of(outputs.at("out"), b, h).slice(0, first, end));
+        Ops<T>::write(block.lse, head_of(outputs.at("lse"), b, h).slice(0, first, end));
+      }
+    });
   });
 }
 
@@ -112,17 +124,18 @@ Attended<T> SoftmaxHead<T>::attend(const Window& window, const Matrix<T>& q, con
                                    const Matrix<T>& v) const {
   const Index rows = window.visible.rows();
   const Index keys = window.visible.cols();
-  const Matrix<T> products =
-      Ops<T>::project(q.middleRows(window.first_query, rows), k.middleRows(window.first_key, keys));
+  Matrix<T> scores = scores_of(*this, window,
+                               Ops<T>::project(q.middleRows(window.first_query, rows),
+                                               k.middleRows(window.first_key, keys)));
   // The sink is one more key, whose value is 0.
-  Matrix<T> scores = Matrix<T>::Constant(rows, keys + 1, sink);
-  scores.leftCols(keys) = scores_of(*this, window, products);
-
-  const Column<T> highest = scores.rowwise().maxCoeff();
-  const Matrix<T> terms = Ops<T>::exp(scores.colwise() - highest);
-  const Column<T> totals = Ops<T>::row_sums(terms);
+  Column<T> highest = Column<T>::Constant(rows, sink);
+  if (keys > 0) {
+    highest = highest.max(scores.rowwise().maxCoeff());
+  }
+  Matrix<T> terms = Ops<T>::exp(Ops<T>::subtract_from_rows(std::move(scores), highest));
+  const Column<T> totals = Ops<T>::row_sums(terms) + Ops<T>::exp(sink - highest).col(0);
   const Matrix<T> weights =
-      window.visible.select(Ops<T>::divide_rows(terms.leftCols(keys), totals), T{0});
+      Ops<T>::where(window.visible, Ops<T>::divide_rows(std::move(terms), totals), 0);
 
   const T unit = options.lse_base_2 ? std::numbers::log2e_v<T> : 1;
   const T without_keys = sink == kHidden<T> ? static_cast<T>(options.lse_empty) : sink * unit;

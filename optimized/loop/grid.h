@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <span>
 #include <vector>
@@ -57,17 +58,32 @@ struct Grid {
   }
 };
 
+// Partial sums that do not wait for each other, which a compiler can keep in vectors. Their number
+// is fixed, so the result is the same on every CPU.
 template <class T>
 T dot(const T* a, const T* b, int64_t count) {
+  constexpr int64_t kParts = 8;
+  std::array<T, kParts> parts = {};
+  int64_t i = 0;
+  for (; i + kParts <= count; i += kParts) {
+#pragma omp simd
+    for (int64_t part = 0; part < kParts; ++part) {
+      parts[part] += a[i + part] * b[i + part];
+    }
+  }
   T sum = 0;
-  for (int64_t i = 0; i < count; ++i) {
+  for (; i < count; ++i) {
     sum += a[i] * b[i];
+  }
+  for (int64_t part = 0; part < kParts / 2; ++part) {
+    sum += parts[part] + parts[part + kParts / 2];
   }
   return sum;
 }
 
 template <class T>
 void add_scaled(T* sum, T factor, const T* term, int64_t count) {
+#pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
     sum[i] += factor * term[i];
   }

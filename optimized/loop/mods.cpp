@@ -167,8 +167,7 @@ Sloped run_steps(const expressions::Expression& expression, const expressions::P
 }  // namespace
 
 bool HeadMods::hides(int64_t query, int64_t key) const {
-  return mods != nullptr && mods->mask &&
-         run_steps(*mods->mask, {item, head, query, key}, 0, DType::f64).value == 0;
+  return hides_keys() && run_steps(*mods->mask, {item, head, query, key}, 0, DType::f64).value == 0;
 }
 
 Sloped HeadMods::modify(int64_t query, int64_t key, double score, DType type) const {

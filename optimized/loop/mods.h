@@ -18,6 +18,7 @@ struct HeadMods {
   int64_t head = 0;
 
   bool changes_scores() const { return mods != nullptr && mods->score; }
+  bool hides_keys() const { return mods != nullptr && mods->mask; }
   bool hides(int64_t query, int64_t key) const;
 
   // What depends on the score is held in `type`.

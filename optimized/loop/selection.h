@@ -1,7 +1,10 @@
 // The keys that `indices`, `block_mask` and `attention_chunk` offer to a query.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <iterator>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -18,19 +21,25 @@ struct HeadSelection {
   BlockShape block = {1, 1};
   std::optional<int64_t> chunk = {};
 
-  // In the order of the query's list, if it has one.
-  std::vector<int64_t> keys_for(int64_t query, int64_t position, int64_t key_count) const {
-    const int64_t count = lists != nullptr ? list_length : key_count;
+  // Those from `first` to before `end`, in the order of the query's list if it has one.
+  std::vector<int64_t> keys_for(int64_t query, int64_t position, int64_t first, int64_t end) const {
+    if (chunk) {
+      const int64_t start = position - position % *chunk;
+      first = std::max(first, start);
+      end = position < 0 ? first : start + std::min(end - start, *chunk);
+    }
     std::vector<int64_t> keys;
-    keys.reserve(count);
-    for (int64_t entry = 0; entry < count; ++entry) {
-      const int64_t key = lists != nullptr ? lists[query * list_length + entry] : entry;
-      const bool is_offered = key >= 0 &&
-                              (!chunk || (position >= 0 && key / *chunk == position / *chunk)) &&
-                              (!blocks || blocks(query / block.queries, key / block.keys) != 0);
-      if (is_offered) {
-        keys.push_back(key);
-      }
+    if (lists != nullptr) {
+      std::copy_if(lists + query * list_length, lists + (query + 1) * list_length,
+                   std::back_inserter(keys),
+                   [&](int64_t key) { return key >= first && key < end; });
+    } else if (first < end) {
+      keys.resize(end - first);
+      std::iota(keys.begin(), keys.end(), first);
+    }
+    if (blocks) {
+      const int64_t row = query / block.queries;
+      std::erase_if(keys, [&](int64_t key) { return blocks(row, key / block.keys) == 0; });
     }
     return keys;
   }

@@ -30,8 +30,7 @@ struct SoftmaxHead {
   std::vector<int64_t> visible_keys(int64_t query) const;
 
   // Without those whose scores score_mod takes to −∞.
-  template <class Rows>
-  std::vector<int64_t> scored_keys(int64_t query, const T* q, const Rows& k) const {
+  std::vector<int64_t> scored_keys(int64_t query, const T* q, const Grid<T>& k) const {
     std::vector<int64_t> keys = visible_keys(query);
     if (mods.changes_scores()) {
       std::erase_if(keys, [&](int64_t key) {
@@ -44,17 +43,16 @@ struct SoftmaxHead {
   // scale·product after score_mod.
   Sloped modified(int64_t query, int64_t key, T product) const;
 
-  // From q·k to the score, and the derivative of that.
-  T score(int64_t query, int64_t key, T product) const;
+  // From q·k to the score, for each of the keys, and the derivative of that for one.
+  std::vector<T> scores_of(int64_t query, const std::vector<int64_t>& keys,
+                           std::vector<T> products) const;
   T score_slope(int64_t query, int64_t key, T product) const;
 
   // What dropout multiplies a weight by.
   T dropout_factor(int64_t query, int64_t key) const;
 
   // Writes one query's result to `out`, which holds zeros, and returns its `lse`, if it has one.
-  // Rows is Grid<T> or PagedRows<T>.
-  template <class Rows>
-  T attend(int64_t query, const T* q, const Rows& k, const Rows& v, T* out) const;
+  T attend(int64_t query, const T* q, const Grid<T>& k, const Grid<T>& v, T* out) const;
 };
 
 // The heads of a case of the variant `softmax`.

@@ -4,6 +4,7 @@
 #include "optimized/common/gradients.h"
 #include "optimized/common/parallel.h"
 #include "optimized/loop/kernels.h"
+#include "optimized/loop/listed_rows.h"
 #include "optimized/loop/softmax.h"
 
 namespace attncheck::loop {
@@ -36,8 +37,6 @@ class KeyHeadBackward {
 
  private:
   struct Term {
-    int64_t key;
-    T product;
     T weight;  // the score, until the row's maximum is known
     T grad_weight;
     T grad_score = 0;
@@ -73,14 +72,16 @@ class KeyHeadBackward {
 
   void add_row(const SoftmaxHead<T>& head, int64_t h, int64_t query, const T* q, const T* grad_out,
                T* grad_q) {
-    std::vector<Term> terms;
-    for (const int64_t key : head.scored_keys(query, q, k_)) {
-      const T product = dot(q, k_[key], k_.columns);
-      terms.push_back({key, product, head.score(query, key, product),
-                       head.dropout_factor(query, key) * dot(grad_out, v_[key], v_.columns)});
-    }
-    if (terms.empty()) {
+    const std::vector<int64_t> keys = head.scored_keys(query, q, k_);
+    if (keys.empty()) {
       return;
+    }
+    const std::vector<T> products = dots_with(q, k_, keys);
+    const std::vector<T> grad_weights = dots_with(grad_out, v_, keys);
+    const std::vector<T> scores = head.scores_of(query, keys, products);
+    std::vector<Term> terms(keys.size());
+    for (size_t i = 0; i < keys.size(); ++i) {
+      terms[i] = {scores[i], head.dropout_factor(query, keys[i]) * grad_weights[i]};
     }
     T grad_sink = 0;
     if (head.options.sigmoid) {
@@ -88,15 +89,17 @@ class KeyHeadBackward {
     } else {
       grad_sink = differentiate_softmax(terms, head.sink);
     }
-    for (const Term& term : terms) {
-      const T grad_score = term.grad_score;
-      options_.add(b_, h, query, term.key, std::abs(head.position(query) - term.key), grad_score);
-      const T grad_product = grad_score * head.score_slope(query, term.key, term.product);
-      add_scaled(grad_q, grad_product, k_[term.key], k_.columns);
-      add_scaled(grad_k_[term.key], grad_product, q, k_.columns);
-      add_scaled(grad_v_[term.key], term.weight * head.dropout_factor(query, term.key), grad_out,
-                 v_.columns);
+    std::vector<T> grad_products(keys.size());
+    std::vector<T> weights(keys.size());
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const T grad_score = terms[i].grad_score;
+      options_.add(b_, h, query, keys[i], std::abs(head.position(query) - keys[i]), grad_score);
+      grad_products[i] = grad_score * head.score_slope(query, keys[i], products[i]);
+      weights[i] = terms[i].weight * head.dropout_factor(query, keys[i]);
     }
+    add_weighted_rows(grad_q, grad_products, k_, keys);
+    add_to_listed_rows(grad_k_, keys, grad_products, q);
+    add_to_listed_rows(grad_v_, keys, weights, grad_out);
     if (!options_.sinks.empty()) {
       options_.sinks[h] += grad_sink;
     }
