@@ -45,6 +45,6 @@ attncheck_variant_sources(faults selftest/faults/backward_variants.inc NAME_back
 attncheck_variant_sources(faults selftest/faults/autograd/variants.inc autograd/NAME.cpp)
 attncheck_variant_sources(faults selftest/faults/tables.inc NAME_table.cpp)
 
-target_compile_options(attncheck_faults PRIVATE -ftree-vectorize)
+target_compile_options(attncheck_faults PRIVATE ${attncheck_vectorizing})
 
 attncheck_test(faults SOURCES catalogue_test.cpp LIBRARIES attncheck_faults)

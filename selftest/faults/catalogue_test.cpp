@@ -3,11 +3,13 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <set>
 
 #include "core/presentations/pager.h"
 #include "core/presentations/presentation.h"
+#include "selftest/faults/quirks.h"
 
 namespace attncheck {
 namespace {
@@ -160,6 +162,23 @@ TEST(Catalogue, EachFaultIsConfinedToItsVariant) {
       if (kernel.variant != stored.variant) {
         EXPECT_EQ(kernel.implementation->run(problem, outputs).status, Status::unsupported)
             << kernel.name << " on " << name;
+      }
+    }
+  }
+}
+
+// Every value of 16 bits and every tie between two, and the f32 numbers beside those.
+TEST(QuirkRoundings, AreThoseOfCore) {
+  for (uint64_t high = 0; high < uint64_t{1} << 32; high += 1 << 12) {
+    for (const uint64_t bits : {high - 1, high, high + 1}) {
+      const auto x = std::bit_cast<float>(static_cast<uint32_t>(bits));
+      for (const DType dtype : {DType::f16, DType::bf16}) {
+        const auto wanted = static_cast<float>(round_to(dtype, x));
+        const float got = faults::nearest_in(dtype, x);
+        if (std::bit_cast<uint32_t>(got) != std::bit_cast<uint32_t>(wanted) &&
+            !(std::isnan(got) && std::isnan(wanted))) {
+          FAIL() << got << " for " << x << " in " << name_of(dtype);
+        }
       }
     }
   }

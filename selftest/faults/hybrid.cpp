@@ -31,8 +31,8 @@ Matrix softmax_path(const Matrix& q, const HybridContext& context, const Params&
   const bool drops_causal =
       quirks.has(softcap_drops_causal) && softcap > 0 && context.mask.data == nullptr;
   SoftmaxHead head{.q = as_operand(q, quirks),
-                   .k_transposed = as_operand(context.keys, quirks).transposed(),
-                   .v = as_operand(context.values, quirks),
+                   .k_transposed = shared(as_operand(context.keys, quirks).transposed()),
+                   .v = shared(as_operand(context.values, quirks)),
                    .mask = drops_mask ? Plane() : context.mask,
                    .key_count = context.keys.rows,
                    .first_position = quirks.has(always_top_left) ? 0 : context.keys.rows - q.rows,

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+
+#include "core/vector_loops.h"
 
 namespace attncheck::faults {
 namespace {
@@ -15,35 +18,77 @@ float truncate_to_f32(double value) {
       std::bit_cast<double>(std::bit_cast<uint64_t>(value) & ~kExtraFractionBits));
 }
 
-// A block's sums stay in registers, as `Sum`, and are then truncated to f32. Returns the first
+// A block's sums stay in registers, in f64, and are then truncated to f32. Returns the first
 // channel that is left.
-template <class Sum, size_t kWidth>
+template <size_t kWidth>
 size_t add_in_blocks(std::span<float> sum, size_t first, std::span<const Term> terms) {
   for (; first + kWidth <= sum.size(); first += kWidth) {
-    std::array<Sum, kWidth> block;
+    std::array<double, kWidth> block;
     std::copy_n(&sum[first], kWidth, block.begin());
     for (const Term term : terms) {
 #pragma GCC unroll 32
       for (size_t c = 0; c < kWidth; ++c) {
-        block[c] += static_cast<Sum>(term.weight) * term.row[first + c];
+        block[c] += double{term.weight} * term.row[first + c];
       }
     }
-    if constexpr (std::is_same_v<Sum, float>) {
-      std::ranges::copy(block, &sum[first]);
-    } else {
-      std::ranges::transform(block, &sum[first], truncate_to_f32);
-    }
+    std::ranges::transform(block, &sum[first], truncate_to_f32);
   }
   return first;
 }
 
-template <class Sum>
-void add_in(std::span<float> sum, std::span<const Term> terms) {
-  // Eight registers of 16 bytes.
-  size_t done = add_in_blocks<Sum, 128 / sizeof(Sum)>(sum, 0, terms);
-  done = add_in_blocks<Sum, 8>(sum, done, terms);
-  done = add_in_blocks<Sum, 4>(sum, done, terms);
-  add_in_blocks<Sum, 1>(sum, done, terms);
+void add_and_truncate(std::span<float> sum, std::span<const Term> terms) {
+  size_t done = add_in_blocks<32>(sum, 0, terms);
+  done = add_in_blocks<8>(sum, done, terms);
+  done = add_in_blocks<4>(sum, done, terms);
+  add_in_blocks<1>(sum, done, terms);
+}
+
+using Floats4 = float __attribute__((vector_size(16)));
+using Floats8 = float __attribute__((vector_size(32)));
+
+// The channels from `first` to `end`, in one pass whose sums stay in registers. Parts that would
+// pass the end overlap the one before, and work out the same numbers again.
+template <class Part, size_t kLanes, size_t kParts>
+void add_in_parts(float* sum, size_t first, size_t end, std::span<const Term> terms) {
+  static_assert(sizeof(Part) == kLanes * sizeof(float));
+  size_t starts[kParts];
+  Part parts[kParts];
+#pragma GCC unroll 8
+  for (size_t p = 0; p < kParts; ++p) {
+    starts[p] = std::min(first + p * kLanes, end - kLanes);
+    Part part;
+    std::memcpy(&part, sum + starts[p], sizeof part);
+    parts[p] = part;
+  }
+  for (const Term term : terms) {
+#pragma GCC unroll 8
+    for (size_t p = 0; p < kParts; ++p) {
+      Part row;
+      std::memcpy(&row, term.row + starts[p], sizeof row);
+      parts[p] += term.weight * row;
+    }
+  }
+#pragma GCC unroll 8
+  for (size_t p = 0; p < kParts; ++p) {
+    const Part part = parts[p];
+    std::memcpy(sum + starts[p], &part, sizeof part);
+  }
+}
+
+void add_in_f32(std::span<float> sum, std::span<const Term> terms) {
+  constexpr size_t kWidest = 64;
+  for (size_t first = 0; first < sum.size(); first += kWidest) {
+    const size_t end = std::min(first + kWidest, sum.size());
+    if (end - first > 32) {
+      add_in_parts<Floats8, 8, 8>(sum.data(), first, end, terms);
+    } else if (end - first >= 8) {
+      add_in_parts<Floats8, 8, 4>(sum.data(), first, end, terms);
+    } else if (end - first >= 4) {
+      add_in_parts<Floats4, 4, 2>(sum.data(), first, end, terms);
+    } else {
+      add_in_parts<float, 1, 3>(sum.data(), first, end, terms);
+    }
+  }
 }
 
 // As CUTLASS splits an operand: the larger part is truncated to TF32, and the rest is rounded.
@@ -54,15 +99,47 @@ std::pair<float, float> tf32_parts(float x) {
 }
 
 void add_in_three_tf32(std::span<float> sum, std::span<const Term> terms) {
-  for (const Term& term : terms) {
+  for (const Term term : terms) {
     const auto [big, small] = tf32_parts(term.weight);
     for (size_t c = 0; c < sum.size(); ++c) {
       const auto [other_big, other_small] = tf32_parts(term.row[c]);
       const float parts = small * other_big + big * other_small + big * other_big;
       // An infinity has no smaller part.
-      sum[c] += std::isfinite(parts) ? parts : term.weight * term.row[c];
+      const float whole = term.weight * term.row[c];
+      sum[c] += std::isfinite(parts) ? parts : whole;
     }
   }
+}
+
+template <class Function>
+Matrix mapped_in_vectors(Matrix matrix, Function function) {
+  vectorized([values = std::span(matrix.values), function] {
+    for (float& value : values) {
+      value = function(value);
+    }
+  });
+  return matrix;
+}
+
+// Quirks::cut and Quirks::stored of every element. The usual kernels need no choice for each.
+Matrix as_cut(Matrix matrix, const Quirks& quirks) {
+  if (!quirks.cuts()) {
+    return matrix;
+  }
+  return mapped(std::move(matrix), [&](float x) { return quirks.cut(x); });
+}
+
+Matrix as_stored(Matrix matrix, const Quirks& quirks) {
+  if (quirks.storage == DType::f32) {
+    return matrix;
+  }
+  if (quirks.truncates_operands || quirks.cuts()) {
+    return mapped(std::move(matrix), [&](float x) { return quirks.stored(x); });
+  }
+  if (quirks.storage == DType::bf16) {
+    return mapped_in_vectors(std::move(matrix), [](float x) { return nearest_bf16(x); });
+  }
+  return mapped_in_vectors(std::move(matrix), [](float x) { return nearest_f16(x); });
 }
 
 }  // namespace
@@ -96,34 +173,49 @@ void Matrix::paste(const Matrix& block, int64_t first_row, int64_t first_col) {
 }
 
 Matrix Matrix::transposed() const {
+  // A band fills a cache line in each row of the result, whose rows may lie far apart.
+  constexpr int64_t kBand = 16;
   Matrix result(cols, rows);
-  for (int64_t i = 0; i < rows; ++i) {
+  for (int64_t first = 0; first < rows; first += kBand) {
+    const int64_t end = std::min(first + kBand, rows);
     for (int64_t j = 0; j < cols; ++j) {
-      result.at(j, i) = at(i, j);
+      for (int64_t i = first; i < end; ++i) {
+        result.at(j, i) = at(i, j);
+      }
     }
   }
   return result;
 }
 
 Matrix as_operand(Matrix matrix, const Quirks& quirks) {
-  return mapped(std::move(matrix), [&](float x) { return quirks.operand(x); });
+  return quirks.rounds_operands ? as_cut(as_stored(std::move(matrix), quirks), quirks)
+                                : std::move(matrix);
 }
 
 Matrix as_summand(Matrix matrix, const Quirks& quirks) {
-  return mapped(std::move(matrix), [&](float x) { return quirks.summand(x); });
+  return quirks.rounds_summands ? as_cut(as_stored(std::move(matrix), quirks), quirks)
+                                : std::move(matrix);
 }
 
 Matrix as_intermediate(Matrix matrix, const Quirks& quirks) {
-  return mapped(std::move(matrix), [&](float x) { return quirks.intermediate(x); });
+  return quirks.rounds_intermediates ? as_stored(std::move(matrix), quirks) : std::move(matrix);
 }
 
 Matrix load_operand(const Tensor& tensor, const Quirks& quirks) {
-  return mapped(Matrix(tensor), [&](float x) { return quirks.cut(quirks.flushed(x)); });
+  Matrix matrix(tensor);
+  if (quirks.flush_to_zero) {
+    matrix = mapped(std::move(matrix), [&](float x) { return quirks.flushed(x); });
+  }
+  return as_cut(std::move(matrix), quirks);
 }
 
 void store(const Tensor& output, Matrix matrix, const Quirks& quirks) {
   const bool converts =
       byte_size(output.dtype()) == 2 && (quirks.truncates_outputs || quirks.flushes_f16);
+  if (!converts && !quirks.flush_to_zero && !quirks.has(Fault::nan_stored_as_zero)) {
+    output.assign(matrix.values);
+    return;
+  }
   const auto written = [&](float x) {
     if (quirks.has(Fault::nan_stored_as_zero) && std::isnan(x)) {
       return 0.0F;
@@ -135,15 +227,16 @@ void store(const Tensor& output, Matrix matrix, const Quirks& quirks) {
 
 void add_terms(std::span<float> sum, std::span<const Term> terms, const Quirks& quirks) {
   if (quirks.three_tf32 && quirks.storage == DType::f32) {
-    add_in_three_tf32(sum, terms);
+    vectorized([=] { add_in_three_tf32(sum, terms); });
     return;
   }
   if (!quirks.truncating_sums) {
-    add_in<float>(sum, terms);
+    vectorized([=] { add_in_f32(sum, terms); });
     return;
   }
   for (size_t first = 0; first < terms.size(); first += kProductsPerStep) {
-    add_in<double>(sum, terms.subspan(first, std::min(kProductsPerStep, terms.size() - first)));
+    const auto step = terms.subspan(first, std::min(kProductsPerStep, terms.size() - first));
+    vectorized([=] { add_and_truncate(sum, step); });
   }
 }
 
@@ -152,7 +245,8 @@ void add_product(std::span<float> sum, std::span<const float> left, const Matrix
   if (sum.empty()) {
     return;
   }
-  std::array<Term, kProductsPerStep> terms;
+  // Whole steps of a tensor core.
+  std::array<Term, 4 * kProductsPerStep> terms;
   for (size_t first = 0; first < left.size(); first += terms.size()) {
     const size_t count = std::min(terms.size(), left.size() - first);
     for (size_t i = 0; i < count; ++i) {

@@ -197,7 +197,7 @@ class QuantizedRow {
     std::vector<Scored> scored;
     for (const ScoredKey& offset : visible) {
       // The blank head's values have one channel.
-      const int64_t key = offset.value - blank_.v.values.data();
+      const int64_t key = offset.value - blank_.v->values.data();
       const float descale = head_.q.row_scales[row_] * head_.k.row_scales[key];
       const float dot = dots[key - tile.begin];
       const float score = scheme_.slip == Slip::descale_after_softcap
@@ -255,10 +255,10 @@ class QuantizedCall {
     const bool empty_is_inf = problem_.params.word("lse_empty") == "inf";
     for_each_head(problem_, {}, [&](int64_t b, int64_t h, SoftmaxHead head) {
       encode(b, h, head);
-      Matrix out(head.q.rows, head.v.cols);
+      Matrix out(head.q.rows, head.v->cols);
       Matrix lse(head.q.rows, 1);
       head.q = Matrix(head.q.rows, 0);
-      head.v = Matrix(head.v.rows, 1);
+      head.v = shared(Matrix(head.v->rows, 1));
       for (int64_t row = 0; row < out.rows; ++row) {
         float value = QuantizedRow(head, head_, scheme_, row).run(out.row(row));
         value -= scheme_.slip == Slip::mean_left_out_of_lse ? head_.shifts[row] * head.scale : 0;
@@ -304,13 +304,13 @@ class QuantizedCall {
       std::ranges::copy(whole_.means.row(b * problem_.dim("Hkv") + key_head), mean.begin());
     }
     if (h % group == 0) {
-      Matrix keys = head.k_transposed.transposed();
+      Matrix keys = head.k_transposed->transposed();
       for (int64_t key = 0; key < keys.rows; ++key) {
         std::ranges::transform(keys.row(key), mean, keys.row(key).begin(), std::minus());
       }
       head_.k = coded("k", scheme_.k, b, key_head, std::move(keys));
       head_.k.codes = head_.k.codes.transposed();
-      head_.v = coded("v", scheme_.v, b, key_head, head.v);
+      head_.v = coded("v", scheme_.v, b, key_head, *head.v);
       misread_scales(b, key_head);
     }
     head_.q = coded("q", scheme_.q, b, h, head.q);

@@ -8,6 +8,10 @@ float truncated_to(DType dtype, float x) {
   if (!std::isfinite(x)) {
     return x;
   }
+  if (byte_size(dtype) == 2 && std::abs(x) >= 0x1p-14F && std::abs(x) < 0x1p16F) {
+    const int dropped = dtype == DType::bf16 ? 16 : 13;
+    return std::bit_cast<float>(std::bit_cast<uint32_t>(x) >> dropped << dropped);
+  }
   const double step = ulp_of(dtype, x);
   return static_cast<float>(round_to(dtype, std::trunc(x / step) * step));
 }

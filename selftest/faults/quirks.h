@@ -13,15 +13,32 @@ namespace attncheck::faults {
 // Toward zero.
 float truncated_to(DType dtype, float x);
 
-// In a 16-bit type. Normal numbers, which are nearly all, take a few instructions.
-inline float nearest_in(DType dtype, float x) {
-  if (!(std::abs(x) >= (dtype == DType::bf16 ? FLT_MIN : 0x1p-14F) && std::abs(x) < 0x1p15F)) {
-    return static_cast<float>(round_to(dtype, x));
-  }
-  const int dropped = dtype == DType::bf16 ? 16 : 13;
+// To the nearest number with so many fewer fraction bits, with ties to even. Not for NaN.
+inline float without_last_bits(int dropped, float x) {
   const auto bits = std::bit_cast<uint32_t>(x);
   const uint32_t half_to_even = (1U << (dropped - 1)) - 1 + (bits >> dropped & 1U);
   return std::bit_cast<float>((bits + half_to_even) >> dropped << dropped);
+}
+
+// These two only select, so that loops over them are vectorized.
+inline float nearest_bf16(float x) {
+  const float rounded = without_last_bits(16, x);
+  return std::isnan(x) ? std::copysign(NAN, x) : rounded;
+}
+
+inline float nearest_f16(float x) {
+  const float size = std::abs(x);
+  // The steps of an f32 from 0.5 to 1 are those of f16's subnormal numbers.
+  const float subnormal = size + 0.5F - 0.5F;
+  const float normal = without_last_bits(13, size);
+  const float rounded = size < 0x1p-14F ? subnormal : normal;
+  const float limited = rounded < 0x1p16F ? rounded : INFINITY;
+  return std::copysign(std::isnan(x) ? NAN : limited, x);
+}
+
+// In a 16-bit type.
+inline float nearest_in(DType dtype, float x) {
+  return dtype == DType::bf16 ? nearest_bf16(x) : nearest_f16(x);
 }
 
 // 2^x, to within 8.8e-5 of itself.
@@ -76,11 +93,16 @@ struct Quirks {
 
   bool has(Fault candidate) const { return fault == candidate; }
 
-  float stored(float x) const {
+  [[gnu::always_inline]] float stored(float x) const {
     if (storage == DType::f32) {
       return x;
     }
     return cut(truncates_operands ? truncated_to(storage, x) : nearest_in(storage, x));
+  }
+
+  // Whether cut() changes anything.
+  bool cuts() const {
+    return storage == DType::f32 ? bf16_products || tf32 : storage == DType::f16 && flushes_f16;
   }
 
   // What a matrix unit keeps of an operand that is already in the storage type.
@@ -90,7 +112,7 @@ struct Quirks {
       return 0;
     }
     if (bf16_products && storage == DType::f32) {
-      return static_cast<float>(round_to(DType::bf16, x));
+      return nearest_bf16(x);
     }
     if (!tf32 || storage != DType::f32 || std::isnan(x)) {
       return x;

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <bit>
 #include <numbers>
+#include <utility>
 
 #include "selftest/faults/kernels.h"
 #include "selftest/faults/softmax_head.h"
@@ -80,8 +81,8 @@ class Heads {
       : problem_(problem),
         quirks_(quirks),
         q_(load_operand(queries(problem, quirks), quirks)),
-        k_(load_operand(problem.input("k"), quirks)),
-        v_(load_operand(values(problem, quirks), quirks)),
+        k_(problem.input("k")),
+        v_(values(problem, quirks)),
         mask_(problem.find("mask")),
         bias_(problem.find("bias")) {
     if (quirks.has(channel_tail_dropped) && q_.cols > 64) {
@@ -89,19 +90,18 @@ class Heads {
     }
   }
 
-  SoftmaxHead of(int64_t batch, int64_t head) const {
+  SoftmaxHead of(int64_t batch, int64_t head) {
     const Params& params = problem_.params;
     const int64_t heads = problem_.dim("Hq");
     const int64_t kv_heads = problem_.dim("Hkv");
     const int64_t rows = problem_.dim("Lq");
-    const int64_t keys = problem_.dim("Lk");
     const int64_t kv_head = key_head_of(head, heads / kv_heads, kv_heads);
-    const int64_t first_key = (batch * kv_heads + kv_head) * keys;
+    load_key_head(batch, kv_head);
     const float scale = scale_of(problem_, quirks_);
     const float sink = of_head(problem_, "sinks", head, -INFINITY);
     return {.q = q_.row_block((batch * heads + head) * rows, rows),
-            .k_transposed = k_.row_block(first_key, keys).transposed(),
-            .v = v_.row_block(first_key, keys),
+            .k_transposed = keys_transposed_,
+            .v = values_,
             .mask = mask_of(batch, head),
             .bias = bias_.of(batch, quirks_.has(bias_of_key_head) ? kv_head : head),
             .key_count = key_count(problem_, batch, quirks_),
@@ -117,6 +117,16 @@ class Heads {
   }
 
  private:
+  void load_key_head(int64_t batch, int64_t kv_head) {
+    if (std::exchange(loaded_, {batch, kv_head}) != std::pair(batch, kv_head)) {
+      const auto load = [&](const Tensor& tensor) {
+        return load_operand(tensor.select(0, batch).select(0, kv_head), quirks_);
+      };
+      keys_transposed_ = shared(load(k_).transposed());
+      values_ = shared(load(v_));
+    }
+  }
+
   int64_t key_head_of(int64_t head, int64_t group, int64_t kv_heads) const {
     if (quirks_.has(group_taken_as_power_of_two) && group > quirks_.limit) {
       return head / static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(group)));
@@ -135,10 +145,13 @@ class Heads {
   const Problem& problem_;
   const Quirks& quirks_;
   Matrix q_;
-  Matrix k_;
-  Matrix v_;
+  Tensor k_;
+  Tensor v_;
   Planes mask_;
   Planes bias_;
+  std::pair<int64_t, int64_t> loaded_ = {-1, -1};
+  SharedMatrix keys_transposed_;
+  SharedMatrix values_;
 };
 
 // Any tile size is correct, but each rounds differently.
@@ -188,7 +201,7 @@ Matrix in_convention(Matrix lse, const Params& params, const Quirks& quirks) {
 
 void for_each_head(const Problem& problem, const Quirks& quirks,
                    const std::function<void(int64_t, int64_t, SoftmaxHead)>& visit) {
-  const Heads heads(problem, quirks);
+  Heads heads(problem, quirks);
   for (int64_t b = 0; b < problem.dim("B"); ++b) {
     for (int64_t h = 0; h < problem.dim("Hq"); ++h) {
       visit(b, h, heads.of(b, h));

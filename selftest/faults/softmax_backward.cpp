@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <numbers>
+#include <utility>
 
 #include "selftest/faults/kernels.h"
 #include "selftest/faults/softmax_head.h"
@@ -36,11 +37,13 @@ class SoftmaxBackward {
     change_view(head);
     const int64_t group = problem_.dim("Hq") / problem_.dim("Hkv");
     if (h % group == 0 || quirks_.has(group_not_summed)) {
-      grad_k_ = Matrix(head.v.rows, head.q.cols);
-      grad_v_ = Matrix(head.v.rows, head.v.cols);
+      grad_k_ = Matrix(head.v->rows, head.q.cols);
+      grad_v_ = Matrix(head.v->rows, head.v->cols);
     }
-    k_ = head.k_transposed.transposed();
-    v_transposed_ = head.v.transposed();
+    if (std::exchange(v_, head.v) != head.v) {
+      k_ = head.k_transposed->transposed();
+      v_transposed_ = head.v->transposed();
+    }
     Matrix grad_q(head.q.rows, head.q.cols);
     for (int64_t i = 0; i < head.q.rows; ++i) {
       add_row(head, {b, h, i, (b * problem_.dim("Hq") + h) * head.q.rows + i}, grad_q.row(i));
@@ -83,7 +86,7 @@ class SoftmaxBackward {
   void change_view(SoftmaxHead& head) const {
     head.causal = head.causal && !quirks_.has(backward_not_causal);
     head.first_position = quirks_.has(backward_top_left) ? 0 : head.first_position;
-    head.key_count = quirks_.has(backward_ignores_kv_len) ? head.v.rows : head.key_count;
+    head.key_count = quirks_.has(backward_ignores_kv_len) ? head.v->rows : head.key_count;
     head.slope = quirks_.has(backward_without_alibi) ? 0 : head.slope;
     if (quirks_.has(backward_window_too_narrow) && head.window_left > 0) {
       --*head.window_left;
@@ -135,6 +138,7 @@ class SoftmaxBackward {
     const float lse = natural_lse(row.index);
     const float mean = mean_of(row.index);
     std::vector<Term> terms;
+    terms.reserve(keys.size());
     for (const ScoredKey& scored : keys) {
       const int64_t key = head.key_of(scored);
       const auto [weight, grad_score] =
@@ -209,6 +213,7 @@ class SoftmaxBackward {
   Matrix grad_bias_ = sums_for(problem_, "bias");
   Matrix grad_sinks_ = sums_for(problem_, "sinks");
   Matrix grad_slopes_ = sums_for(problem_, "alibi_slopes");
+  SharedMatrix v_;  // of the key head that the next two belong to
   Matrix k_;
   Matrix v_transposed_;
   Matrix grad_k_;

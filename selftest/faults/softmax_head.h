@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "core/problem.h"
@@ -14,10 +15,16 @@ struct ScoredKey {
   const float* value;
 };
 
+using SharedMatrix = std::shared_ptr<const Matrix>;
+
+inline SharedMatrix shared(Matrix matrix) {
+  return std::make_shared<const Matrix>(std::move(matrix));
+}
+
 struct SoftmaxHead {
   Matrix q;
-  Matrix k_transposed;
-  Matrix v;
+  SharedMatrix k_transposed;  // the query heads of a group share this and `v`
+  SharedMatrix v;
   Plane mask;
   Plane bias;
   int64_t key_count = 0;       // kv_len, or all of them
@@ -32,7 +39,7 @@ struct SoftmaxHead {
   const SoftmaxHead* first_head = nullptr;  // only for a faulty kernel that reads its lse
 
   int64_t key_of(const ScoredKey& scored) const {
-    return (scored.value - v.values.data()) / v.cols;
+    return (scored.value - v->values.data()) / v->cols;
   }
 };
 
@@ -64,6 +71,7 @@ class RowScores {
   float capped(float score) const;
   float score_of(float dot, int64_t key) const;
   bool only_scales() const;
+  void add_plain_tile(KeyRange tile);
   void add(float score, int64_t key);
   void add_hidden(float dot, int64_t key);
 

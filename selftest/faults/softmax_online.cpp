@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numbers>
 
+#include "core/vector_loops.h"
 #include "selftest/faults/softmax_head.h"
 
 namespace attncheck::faults {
@@ -24,7 +25,7 @@ struct Partial {
   float lse() const { return total == 0 ? -INFINITY : maximum + std::log(total); }
 };
 
-float weight_of(float score, float maximum, const Quirks& quirks) {
+[[gnu::always_inline]] inline float weight_of(float score, float maximum, const Quirks& quirks) {
   if (score == -INFINITY) {
     return 0;
   }
@@ -46,7 +47,10 @@ void raise_maximum(Partial& partial, float candidate, const Quirks& quirks) {
     return;
   }
   for (float& element : partial.sum) {
-    element = quirks.values_in_f16 ? round_to(DType::f16, element * factor) : element * factor;
+    element *= factor;
+  }
+  if (quirks.values_in_f16) {
+    std::ranges::transform(partial.sum, partial.sum.begin(), nearest_f16);
   }
 }
 
@@ -73,11 +77,13 @@ void follow_maximum(Partial& partial, float tile_maximum, const Quirks& quirks) 
 }
 
 void add_in_f16(std::span<float> sum, std::span<const Term> terms) {
-  for (const Term& term : terms) {
-    for (size_t c = 0; c < sum.size(); ++c) {
-      sum[c] = round_to(DType::f16, sum[c] + term.weight * term.row[c]);
+  vectorized([=] {
+    for (const Term term : terms) {
+      for (size_t c = 0; c < sum.size(); ++c) {
+        sum[c] = nearest_f16(sum[c] + term.weight * term.row[c]);
+      }
     }
-  }
+  });
 }
 
 // From 2^16 on, the steps of an f32 are too coarse for exp(s − lse) to give weights that sum to 1.
@@ -152,7 +158,8 @@ class RowSoftmax {
   void add_tile(Partial& partial, KeyRange tile) {
     const std::span<const ScoredKey> keys = scores_.score(tile);
     follow_maximum(partial, scores_.tile_maximum(), quirks_);
-    terms_.clear();
+    terms_.resize(keys.size());
+    Term* term = terms_.data();
     float total = 0;
     for (const ScoredKey& key : keys) {
       float weight = weight_of(key.score, partial.maximum, quirks_);
@@ -163,7 +170,7 @@ class RowSoftmax {
         weight = 0;
       }
       total += quirks_.summand(weight);
-      terms_.push_back({quirks_.operand(weight), key.value});
+      *term++ = {quirks_.operand(weight), key.value};
     }
     partial.total += total;
     if (quirks_.has(output_summed_in_f16) || quirks_.values_in_f16) {
@@ -174,7 +181,7 @@ class RowSoftmax {
   }
 
   Partial walk(KeyRange keys) {
-    Partial partial{initial_maximum(quirks_), 0, std::vector<float>(head_.v.cols)};
+    Partial partial{initial_maximum(quirks_), 0, std::vector<float>(head_.v->cols)};
     for (const KeyRange tile : tiles(keys)) {
       const bool after_empty_tile = tile.begin > keys.begin && partial.maximum == -INFINITY;
       add_tile(partial, tile);
@@ -203,7 +210,7 @@ class RowSoftmax {
     for (int64_t begin = 0; begin < head_.key_count; begin += split_keys()) {
       splits.push_back(walk_split(begin));
     }
-    Partial merged = merged_through_lse(splits, head_.v.cols, quirks_.merge);
+    Partial merged = merged_through_lse(splits, head_.v->cols, quirks_.merge);
     return resolves_weights(merged.lse()) ? merged : merge_by_softmax();
   }
 
@@ -216,7 +223,7 @@ class RowSoftmax {
 
   // Each split is normalized by itself, then enters a second softmax with its lse as the score.
   Partial merge_by_softmax() {
-    Partial merged{.sum = std::vector<float>(head_.v.cols)};
+    Partial merged{.sum = std::vector<float>(head_.v->cols)};
     for (int64_t begin = 0; begin < head_.key_count; begin += split_keys()) {
       Partial split = walk_split(begin);
       if (quirks_.has(sink_in_every_split) && begin > 0) {
@@ -244,7 +251,7 @@ class RowSoftmax {
 
   // Only the faulty kernel lets the zeros that fill its last tile count as keys.
   void add_padding(Partial& row) const {
-    const int64_t keys = head_.v.rows;
+    const int64_t keys = head_.v->rows;
     const int64_t padding = round_up(keys, quirks_.tile_keys) - keys;
     if (quirks_.has(padding_takes_weight) && keys > quirks_.tile_keys && padding > 0 &&
         !head_.causal && scores_.visited().end == keys) {
@@ -263,8 +270,8 @@ class RowSoftmax {
   void finish_empty(const Partial& row, std::span<float> out) const {
     std::copy(row.sum.begin(), row.sum.end(), out.begin());
     if (quirks_.has(empty_row_averages)) {
-      const std::vector<float> uniform(head_.v.rows, 1.0F / head_.v.rows);
-      add_product(out, uniform, head_.v, 0, quirks_);
+      const std::vector<float> uniform(head_.v->rows, 1.0F / head_.v->rows);
+      add_product(out, uniform, *head_.v, 0, quirks_);
     }
   }
 
@@ -308,7 +315,7 @@ SoftmaxResult attend(SoftmaxHead head, const Quirks& quirks) {
     head.q = mapped(std::move(head.q), [&](float x) { return quirks.stored(x * head.scale); });
     head.scale = 1;
   }
-  SoftmaxResult result{Matrix(head.q.rows, head.v.cols), Matrix(head.q.rows, 1)};
+  SoftmaxResult result{Matrix(head.q.rows, head.v->cols), Matrix(head.q.rows, 1)};
   for (int64_t row = 0; row < head.q.rows; ++row) {
     result.lse.at(row, 0) = RowSoftmax(head, row, quirks).run(result.out.row(row));
   }

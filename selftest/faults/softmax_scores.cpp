@@ -45,8 +45,8 @@ int64_t end_of_keys(const SoftmaxHead& head, int64_t position, const Quirks& qui
 }
 
 bool is_zero_key(const SoftmaxHead& head, int64_t key) {
-  for (int64_t c = 0; c < head.k_transposed.rows; ++c) {
-    if (head.k_transposed.at(c, key) != 0) {
+  for (int64_t c = 0; c < head.k_transposed->rows; ++c) {
+    if (head.k_transposed->at(c, key) != 0) {
       return false;
     }
   }
@@ -89,9 +89,9 @@ KeyRange RowScores::visited() const {
     case hidden_keys_nudge_maximum:
       // These faults need hidden keys, which a kernel meets in the tiles that it cannot skip.
       return {band_.begin / quirks_.tile_keys * quirks_.tile_keys,
-              std::min(round_up(band_.end, quirks_.tile_keys), head_.v.rows)};
+              std::min(round_up(band_.end, quirks_.tile_keys), head_.v->rows)};
     case block_tail_times_zero:
-      return {band_.begin, std::min(round_up(band_.end, 16), head_.v.rows)};
+      return {band_.begin, std::min(round_up(band_.end, 16), head_.v->rows)};
     default:
       return band_;
   }
@@ -124,8 +124,23 @@ bool RowScores::only_scales() const {
 }
 
 [[gnu::always_inline]] inline void RowScores::add(float score, int64_t key) {
-  keys_.push_back({score, head_.v.row(key).data()});
+  keys_.push_back({score, head_.v->row(key).data()});
   tile_maximum_ = std::max(tile_maximum_, score);
+}
+
+// As add() for each key, with all that changes kept in registers.
+void RowScores::add_plain_tile(KeyRange tile) {
+  const float scale = head_.scale;
+  const Matrix& values = *head_.v;
+  float maximum = -INFINITY;
+  keys_.resize(dots_.size());
+  for (int64_t i = 0; i < std::ssize(dots_); ++i) {
+    const float score = dots_[i] * scale;
+    keys_[i] = {score, values.row(tile.begin + i).data()};
+    maximum = std::max(maximum, score);
+  }
+  tile_maximum_ = maximum;
+  any_visible_ = any_visible_ || !keys_.empty();
 }
 
 // A correct kernel does nothing here.
@@ -148,13 +163,12 @@ void RowScores::add_hidden(float dot, int64_t key) {
 
 std::span<const ScoredKey> RowScores::score(KeyRange tile) {
   dots_.assign(tile.end - tile.begin, 0);
-  add_product(dots_, head_.q.row(row_), head_.k_transposed, tile.begin, quirks_);
+  add_product(dots_, head_.q.row(row_), *head_.k_transposed, tile.begin, quirks_);
   keys_.clear();
   tile_maximum_ = -INFINITY;
   const bool is_plain = only_scales() && band_.begin <= tile.begin && tile.end <= band_.end;
-  for (int64_t key = tile.begin; key < tile.end && is_plain; ++key) {
-    add(dots_[key - tile.begin] * head_.scale, key);
-    any_visible_ = true;
+  if (is_plain) {
+    add_plain_tile(tile);
   }
   for (int64_t key = tile.begin; key < tile.end && !is_plain; ++key) {
     const float dot = dots_[key - tile.begin];

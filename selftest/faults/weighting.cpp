@@ -19,7 +19,7 @@ class WeightedPasses {
   void forward(const TensorMap& outputs) const {
     for_each_head(problem_, quirks_, [&](int64_t b, int64_t h, SoftmaxHead head) {
       adjust(head);
-      Matrix out(head.q.rows, head.v.cols);
+      Matrix out(head.q.rows, head.v->cols);
       Matrix lse(head.q.rows, 1);
       for (int64_t query = 0; query < out.rows; ++query) {
         lse.at(query, 0) = attend_row(head, keep_.of(b, h), query, out.row(query));
@@ -93,7 +93,7 @@ class WeightedPasses {
   RowWeights by_sigmoid(const SoftmaxHead& head, std::span<const ScoredKey> keys, float top) const {
     const float shift = has(Misstep::maximum_subtracted) ? top
                         : has(Misstep::length_bias_added)
-                            ? std::log(static_cast<float>(head.v.rows))
+                            ? std::log(static_cast<float>(head.v->rows))
                             : 0;
     RowWeights row;
     float total = 0;
@@ -144,13 +144,13 @@ class WeightedPasses {
     }
     if (has(Misstep::hidden_keys_weigh_half)) {
       for (int64_t key = scores.visited().end; key < head.key_count; ++key) {
-        row.terms.push_back({0.5F, head.v.row(key).data()});
+        row.terms.push_back({0.5F, head.v->row(key).data()});
       }
     }
     add_terms(out, row.terms, quirks_);
     for (int64_t c = 0; c < std::ssize(out); ++c) {
       const bool drops_it = has(Misstep::output_dropped) && !keys.empty();
-      out[c] *= factor_left(row.divisor) * (drops_it ? keep.at_or(query, c % head.v.rows, 1) : 1);
+      out[c] *= factor_left(row.divisor) * (drops_it ? keep.at_or(query, c % head.v->rows, 1) : 1);
     }
     return row.lse;
   }
