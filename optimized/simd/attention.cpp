@@ -9,6 +9,7 @@
 #include "optimized/common/parallel.h"
 #include "optimized/simd/attention_tasks.h"
 #include "optimized/simd/key_sight.h"
+#include "optimized/simd/pair_products.h"
 #include "optimized/simd/visible_sum.h"
 
 namespace attncheck::simd {
@@ -86,6 +87,9 @@ class BlockPass {
       key_features_ = Buffer(kKeyTile, keys_.width(), 0);
     }
     load_queries(block);
+    if (!decoding_ && PairProducts::serve(attention)) {
+      pairs_.emplace(queries_, lanes_, keys_.width(), values_.width());
+    }
   }
 
   const KeySight& sight() const { return sight_; }
@@ -166,6 +170,10 @@ class BlockPass {
 
   // When decoding, each product fetches its rows of the next tile.
   void compute_scores(int64_t first, int64_t count, const NextTile& next) {
+    if (pairs_) {
+      pairs_->score(keys_, first, count, scores_, values_.upcoming(first, count));
+      return;
+    }
     if (!decoding_) {
       multiply({count, lanes_, keys_.width(), as_is(load_keys(first, count)), queries_, scores_},
                values_.upcoming(first, count));
@@ -197,9 +205,14 @@ class BlockPass {
       add_listed_values(list_rows(values, count, addresses_), next);
       return;
     }
+    const Upcoming upcoming = next.keys.upcoming(next.first, kKeyTile);
+    if (pairs_) {
+      pairs_->add_values(values, scores_, count, sums_, rescales_.data(), upcoming);
+      return;
+    }
     multiply({values_.width(), lanes_, count, transposed(values), scores_, sums_, sums_,
               rescales_.data()},
-             next.keys.upcoming(next.first, kKeyTile));
+             upcoming);
   }
 
   void add_listed_values(RowList values, const NextTile& next) {
@@ -228,6 +241,7 @@ class BlockPass {
   LaneValues rescales_;
   Buffer queries_;  // [D, lanes], or [queries, D] when decoding
   Buffer key_features_;
+  std::optional<PairProducts> pairs_;
   RowAddresses<float> addresses_ = {};
 };
 

@@ -25,11 +25,8 @@ class AxialBlock {
 
   void run(const Rows& x, const Rows& out) const {
     read(x, norm_of("norms", 0));
-    int64_t index = 0;
     for (int64_t layer = 0; layer < options_.layers; ++layer) {
-      for (const int64_t axis : options_.axes) {
-        attend_along(cells_, axis, options_, weights_, index++, h_);
-      }
+      attend_along_axes(cells_, options_, weights_, layer, h_);
       const bool last = layer + 1 == options_.layers;
       const Handover next = last ? Handover([](int64_t, int64_t) {}) : norm_of("norms", layer + 1);
       if (options_.mixer == AxialOptions::Mixer::none) {
@@ -53,7 +50,7 @@ class AxialBlock {
     int64_t own = first % frame_rows_;
     for (int64_t row = first; row < first + count; ++row) {
       const int64_t cell = cells_.kept[own];
-      if (cells_.present[cell]) {
+      if (cells_.present[cell] != 0) {
         task(row, frame * cells_.shape.cells + cell);
       } else {
         std::fill_n(x_[row], channels_, 0.0F);
@@ -103,7 +100,8 @@ class AxialBlock {
     const Projection projection(own["weight"], &own["bias"]);
     for_each_row_block(cells_.rows(), channels_ * channels_, [&](int64_t first, int64_t count) {
       const Buffer block = Buffer::uninitialized(count, channels_);
-      projection.apply(h_.from(first), count, block);
+      projection.apply(h_.from(first), count, block,
+                       Rows::of(x_.from(first), count, x_.stride()).upcoming(0, count));
       for_present_rows(first, count, [&](int64_t row, int64_t /*stored_row*/) {
         if (options_.residual) {
           add_scaled(block[row - first], 1, channels_, x_[row]);

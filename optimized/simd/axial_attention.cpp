@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 
 #include "optimized/common/parallel.h"
+#include "optimized/simd/axial_pool.h"
 #include "optimized/simd/projection.h"
 
 namespace attncheck::simd {
@@ -14,44 +16,43 @@ namespace {
 // own keys sum to less than this takes them again, so that none that matters has underflowed.
 constexpr float kFaintestSum = 1e-4F;
 
-// Where a line's cells are.
-struct Line {
-  int64_t size() const { return std::ssize(places); }
-
-  std::vector<float*> rows;     // for every place; null for a cell without a row
-  std::vector<int64_t> places;  // of the present cells
-  std::vector<float*> present_rows;
-};
+// Except along the last axis, each cell of the next line lies just after this one's. Fetching two
+// lines ahead leaves time for memory to answer.
+constexpr int64_t kLinesAhead = 2;
 
 // What a task needs to contract a line.
 class LineWork {
  public:
-  LineWork(int64_t length, int64_t channels)
-      : kernel(length),
-        values(Buffer::uninitialized(length, channels)),
-        result_(Buffer::uninitialized(length, channels)),
-        value_rows_(row_starts(values, length)),
-        result_rows_(row_starts(result_, length)) {}
+  LineWork(const Lines& lines, int64_t channels)
+      : kernel(lines.length),
+        values(Buffer::uninitialized(lines.length, channels)),
+        value_rows_(row_starts(values, lines.length)),
+        ahead_((lines.step == 1 ? lines.length : kLinesAhead) * values.stride()) {}
 
-  void gather(const Line& line) const {
-    transfer_rows(Transfer::copy, line.present_rows.data(), value_rows_.data(), line.size(),
+  void gather(const LineCells& keys) const {
+    transfer_rows(Transfer::copy, keys.rows.data(), value_rows_.data(), keys.size(),
                   values.stride());
   }
 
-  // Each lane of the kernel goes to one of `targets`.
-  void contract(const Line& line, const std::vector<float*>& targets) const {
-    kernel.apply(line.size(), std::ssize(targets), values, values.stride(), result_);
-    transfer_rows(Transfer::copy, result_rows_.data(), targets.data(), std::ssize(targets),
-                  values.stride());
+  // Each of `targets` gets one lane of the kernel: that of its place if `lanes` lists them, or else
+  // the next.
+  void contract(int64_t keys, const LineCells& targets, const int64_t* lanes) const {
+    multiply({.rows = targets.size(),
+              .columns = values.stride(),
+              .depth = keys,
+              .left = transposed(kernel.weights()),
+              .right = values,
+              .left_rows = lanes,
+              .out_rows = targets.rows.data(),
+              .ahead = ahead_});
   }
 
   const LineKernel kernel;
   const Buffer values;
 
  private:
-  Buffer result_;
   std::vector<float*> value_rows_;
-  std::vector<float*> result_rows_;
+  int64_t ahead_;
 };
 
 struct Embeddings {
@@ -71,9 +72,9 @@ class AxisPass {
            int64_t index, const Buffer& h)
       : cells_(cells),
         options_(options),
-        lines_(Lines::along(cells.shape.axes, axis)),
+        walk_(cells, axis, h),
+        lines_(walk_.lines()),
         channels_(cells.shape.channels),
-        h_(h),
         to_q_(weights.nested("q", index)["weight"]),
         to_k_(weights.nested("k", index)["weight"]),
         bias_by_key_(lines_.length, lines_.length, 0),
@@ -82,80 +83,50 @@ class AxisPass {
   }
 
   void run_per_line() const {
-    for_each_task(lines_.length + 2 * channels_, [&](const Task& task) {
-      const LineWork work(lines_.length, channels_);
+    walk_.for_each_task(lines_.length + 2 * channels_, [&](const LineWalk::Task& task) {
+      const LineWork work(lines_, channels_);
       const Embeddings embeddings(lines_.length, channels_);
-      for_each_line(task, [&](const Line& line) {
-        work.gather(line);
-        score(work.values, line.places, embeddings, work.kernel.weights());
-        gate(work.kernel, line.size(), line.size());
+      walk_.for_each_line(task, [&](const Line& line) {
+        const int64_t count = line.present.size();
+        work.gather(line.present);
+        score(work.values, line.present.places, embeddings, work.kernel.weights());
+        gate(work.kernel, count, count);
         if (renormalizes()) {
-          work.kernel.renormalize(line.size(), line.size());
+          work.kernel.renormalize(count, count);
         }
-        work.contract(line, line.present_rows);
+        work.contract(count, line.present, nullptr);
       });
     });
   }
 
-  void run_pooled() const {
+  const LineWalk& walk() const { return walk_; }
+
+  // The results go on to the `next` axis's pool, if there is one, while they are in the cache.
+  void run_pooled(AxisPool& own, AxisPool* next) const {
     const Buffer scores(cells_.frames() * lines_.length, lines_.length, 0);
     const Buffer gated = Buffer::uninitialized(cells_.frames() * lines_.length, lines_.length);
-    build_pooled_kernels(scores, gated);
-    for_each_task(lines_.length, [&](const Task& task) {
-      const LineWork work(lines_.length, channels_);
+    build_pooled_kernels(own, scores, gated);
+    walk_.for_each_task(lines_.length, [&](const LineWalk::Task& task) {
+      const LineWork work(lines_, channels_);
       const int64_t first = task.frame * lines_.length;
-      for_each_line(task, [&](const Line& line) {
-        work.gather(line);
+      std::optional<AxisPool::Part> part;
+      if (next != nullptr) {
+        part.emplace(*next, task);
+      }
+      walk_.for_each_line(task, [&](const Line& line) {
+        work.gather(line.present);
         take_pooled_kernel(scores.from(first), gated.from(first), line, work.kernel);
-        work.contract(line, line.rows);
+        work.contract(line.present.size(), line.kept, line.kept.places.data());
+        if (part) {
+          part->add(line);
+        }
       });
     });
   }
 
  private:
-  // Up to kLinesPerTask lines of one frame.
-  struct Task {
-    int64_t index;
-    int64_t frame;
-    int64_t first_line;
-  };
-
   // The softmax gate leaves its division to the contraction.
   bool renormalizes() const { return options_.softmax_gate || cells_.sparse; }
-
-  int64_t tasks_per_frame() const { return blocks_of(kLinesPerTask, lines_.count); }
-
-  void for_each_task(int64_t work_per_element, const std::function<void(const Task&)>& run) const {
-    const double work = static_cast<double>(cells_.rows()) * channels_ * work_per_element;
-    parallel_runs(cells_.frames() * tasks_per_frame(), work, [&](int64_t index) {
-      run({index, index / tasks_per_frame(), index % tasks_per_frame() * kLinesPerTask});
-    });
-  }
-
-  void for_each_line(const Task& task, const std::function<void(const Line&)>& visit) const {
-    const Target rows = h_.from(task.frame * std::ssize(cells_.kept));
-    const int64_t end = std::min(lines_.count, task.first_line + kLinesPerTask);
-    Line line{.rows = std::vector<float*>(lines_.length)};
-    for (int64_t number = task.first_line; number < end; ++number) {
-      const int64_t first_cell = lines_.cell(number, 0);
-      line.places.resize(lines_.length);
-      line.present_rows.resize(lines_.length);
-      // Without branches, which a random lattice would mispredict.
-      int64_t count = 0;
-      for (int64_t place = 0; place < lines_.length; ++place) {
-        const int64_t cell = first_cell + place * lines_.step;
-        const int64_t row = cells_.row_of[cell];
-        float* const choices[] = {nullptr, rows[std::max<int64_t>(row, 0)]};
-        line.rows[place] = choices[static_cast<int>(row != Cells::kNoRow)];
-        line.present_rows[count] = line.rows[place];
-        line.places[count] = place;
-        count += static_cast<int64_t>(cells_.present[cell]);
-      }
-      line.places.resize(count);
-      line.present_rows.resize(count);
-      visit(line);
-    }
-  }
 
   // The scores among the features of some places, a row for each key.
   void score(Source features, std::span<const int64_t> places, const Embeddings& embeddings,
@@ -195,44 +166,13 @@ class AxisPass {
     }
   }
 
-  // Each task's sums, and its number of present cells, for each place along the axis.
-  void pool_by_task(const Buffer& sums, std::vector<int64_t>& counts) const {
-    for_each_task(1, [&](const Task& task) {
-      const int64_t first = task.index * lines_.length;
-      const std::vector<float*> targets = row_starts(sums.from(first), lines_.length);
-      for_each_line(task, [&](const Line& line) {
-        transfer_rows(Transfer::add, line.rows.data(), targets.data(), lines_.length,
-                      sums.stride());
-        for (const int64_t place : line.places) {
-          ++counts[first + place];
-        }
-      });
-    });
-  }
-
-  void build_pooled_kernels(const Buffer& scores, const Buffer& gated) const {
+  void build_pooled_kernels(AxisPool& pool, const Buffer& scores, const Buffer& gated) const {
     const int64_t length = lines_.length;
-    const int64_t frame_rows = tasks_per_frame() * length;
-    const Buffer sums(cells_.frames() * frame_rows, channels_, 0);
-    std::vector<int64_t> task_counts(cells_.frames() * frame_rows);
-    pool_by_task(sums, task_counts);
-
     std::vector<int64_t> places(length);
     std::iota(places.begin(), places.end(), 0);
     const double work = static_cast<double>(cells_.frames()) * length * channels_ * channels_;
     parallel_for(cells_.frames(), work, [&](int64_t frame) {
-      const Target features = sums.from(frame * frame_rows);
-      int64_t* counts = &task_counts[frame * frame_rows];
-      for (int64_t row = length; row < frame_rows; ++row) {
-        add_scaled(features[row], 1, channels_, features[row % length]);
-        counts[row % length] += counts[row];
-      }
-      for (int64_t place = 0; place < length; ++place) {
-        const auto divisor = static_cast<float>(std::max<int64_t>(counts[place], 1));
-        for (int64_t channel = 0; channel < channels_; ++channel) {
-          features[place][channel] /= divisor;
-        }
-      }
+      const auto [features, counts] = pool.finish(frame);
       const int64_t first = frame * length;
       score(features, places, Embeddings(length, channels_), scores.from(first));
       // No line reads a key whose place has no present cell, so it must not set the maximum.
@@ -249,27 +189,25 @@ class AxisPass {
   void take_pooled_kernel(Source scores, Source gated, const Line& line,
                           const LineKernel& kernel) const {
     const int64_t length = lines_.length;
-    kernel.take_rows(gated, line.places, length);
+    const LineCells& keys = line.present;
+    kernel.take_rows(gated, keys.places, length);
     if (!renormalizes()) {
       return;
     }
-    const float* sums = kernel.renormalize(line.size(), length);
-    bool sound = true;
-    for (int64_t place = 0; options_.softmax_gate && place < length; ++place) {
-      sound &= sums[place] >= kFaintestSum || line.rows[place] == nullptr;
-    }
-    if (!sound) {
-      kernel.take_rows(scores, line.places, length);
-      kernel.exponentiate(line.size(), length);
-      kernel.renormalize(line.size(), length);
+    const float* sums = kernel.renormalize(keys.size(), length);
+    const auto is_sound = [&](int64_t place) { return sums[place] >= kFaintestSum; };
+    if (options_.softmax_gate && !std::ranges::all_of(line.kept.places, is_sound)) {
+      kernel.take_rows(scores, keys.places, length);
+      kernel.exponentiate(keys.size(), length);
+      kernel.renormalize(keys.size(), length);
     }
   }
 
   const Cells& cells_;
   const AxialOptions& options_;
+  LineWalk walk_;
   Lines lines_;
   int64_t channels_;
-  const Buffer& h_;
   Projection to_q_;
   Projection to_k_;
   Buffer bias_by_key_;
@@ -278,26 +216,21 @@ class AxisPass {
 
 }  // namespace
 
-Cells::Cells(const Problem& problem, bool keep_absent)
-    : shape(LatticeShape::of(problem)),
-      sparse(problem.find("valid") != nullptr),
-      present(presence_of(problem.find("valid"), shape.cells)),
-      row_of(shape.cells, kNoRow) {
-  for (int64_t cell = 0; cell < shape.cells; ++cell) {
-    if (keep_absent || present[cell]) {
-      row_of[cell] = std::ssize(kept);
-      kept.push_back(cell);
+void attend_along_axes(const Cells& cells, const AxialOptions& options, const Scope& weights,
+                       int64_t layer, const Buffer& h) {
+  const int64_t count = std::ssize(options.axes);
+  std::optional<AxisPool> pool;
+  for (int64_t turn = 0; turn < count; ++turn) {
+    const AxisPass pass(cells, options.axes[turn], options, weights, layer * count + turn, h);
+    if (options.per_line) {
+      pass.run_per_line();
+      continue;
     }
-  }
-}
-
-void attend_along(const Cells& cells, int64_t axis, const AxialOptions& options,
-                  const Scope& weights, int64_t index, const Buffer& h) {
-  const AxisPass pass(cells, axis, options, weights, index, h);
-  if (options.per_line) {
-    pass.run_per_line();
-  } else {
-    pass.run_pooled();
+    AxisPool own = pool ? std::move(*pool) : AxisPool::of_all(cells, options.axes[turn], h);
+    if (turn + 1 < count) {
+      pool.emplace(cells, options.axes[turn + 1], pass.walk());
+    }
+    pass.run_pooled(own, turn + 1 < count ? &*pool : nullptr);
   }
 }
 

@@ -40,7 +40,7 @@ void contract_slabs(const Rows& x, const Rows& kernel, const Lines& lines, const
 
 void contract_lines(const Rows& x, const Tensor& kernel, const Tensor* valid, const Lines& lines,
                     const Rows& out) {
-  const std::vector<bool> present = presence_of(valid, lines.count * lines.length);
+  const std::vector<uint8_t> present = presence_of(valid, lines.count * lines.length);
   const int64_t kernel_stride = kernel.rank() == 3 ? kernel.strides()[0] : 0;
   const int64_t count = x.count / lines.length;
   const double work = static_cast<double>(x.count) * x.width * lines.length;
@@ -59,7 +59,7 @@ void contract_lines(const Rows& x, const Tensor& kernel, const Tensor* valid, co
       const int64_t first_cell = first_row % std::ssize(present);
       places.clear();
       for (int64_t place = 0; place < lines.length; ++place) {
-        if (present[first_cell + place * lines.step]) {
+        if (present[first_cell + place * lines.step] != 0) {
           x.slice(first_row + place * lines.step, 1).read(values.from(std::ssize(places)));
           places.push_back(place);
         }

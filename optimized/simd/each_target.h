@@ -8,7 +8,7 @@
 
 namespace attncheck::simd {
 
-class EachTarget : public testing::TestWithParam<int64_t> {
+class EachTarget : public ::testing::TestWithParam<int64_t> {
  protected:
   void SetUp() override {
     hwy::SetSupportedTargetsForTest(GetParam());
@@ -19,10 +19,10 @@ class EachTarget : public testing::TestWithParam<int64_t> {
 };
 
 inline auto machine_targets() {
-  return testing::ValuesIn(hwy::SupportedAndGeneratedTargets());
+  return ::testing::ValuesIn(hwy::SupportedAndGeneratedTargets());
 }
 
-inline std::string name_of_target(const testing::TestParamInfo<int64_t>& info) {
+inline std::string name_of_target(const ::testing::TestParamInfo<int64_t>& info) {
   return hwy::TargetName(info.param);
 }
 

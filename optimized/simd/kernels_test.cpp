@@ -10,6 +10,7 @@
 
 #include "optimized/loop/kernels.h"
 #include "optimized/simd/each_target.h"
+#include "optimized/simd/tiles/pairs.h"
 
 namespace attncheck::simd {
 namespace {
@@ -121,6 +122,10 @@ TensorMap run(const KernelTable& table, const Problem& problem) {
 void expect_close_to_loop(const Problem& problem) {
   SCOPED_TRACE(problem.variant->name + " " + problem.describe_dims());
   const TensorMap got = run(kernels(), problem);
+  // A CPU that multiplies pairs rounds the weights. No value here is past 5.
+  const bool rounds_weights =
+      problem.variant->name == "softmax" && problem.storage == DType::bf16 && has_pair_products();
+  const double weight_roundings = rounds_weights ? 5 * 0x1p-8 : 0;
   for (const auto& [name, exact] : run(loop::kernels(), with_types(problem, {DType::f64}))) {
     const std::vector<double> expected = exact.values();
     const std::vector<double> found = got.at(name).values();
@@ -128,7 +133,8 @@ void expect_close_to_loop(const Problem& problem) {
     for (const double value : expected) {
       largest = std::max(largest, std::isfinite(value) ? std::abs(value) : 0);
     }
-    const double tolerance = largest * (200 * 0x1p-24 + ulp_of(got.at(name).dtype(), 1) / 2);
+    const double tolerance =
+        weight_roundings + largest * (200 * 0x1p-24 + ulp_of(got.at(name).dtype(), 1) / 2);
     for (size_t i = 0; i < expected.size(); ++i) {
       ASSERT_TRUE(found[i] == expected[i] || std::abs(found[i] - expected[i]) <= tolerance)
           << name << " at " << i << ": " << found[i] << " for " << expected[i];

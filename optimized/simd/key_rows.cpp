@@ -110,6 +110,12 @@ RowList KeyRows::list(int64_t first, int64_t rows) {
   return RowList(listed_).first(rows);
 }
 
+void KeyRows::read_pairs(int64_t first, int64_t rows, Target to) const {
+  each_run(first, rows, [&](std::byte* start, int64_t row, int64_t count) {
+    run_at(start, count).read_pairs(to.from(row));
+  });
+}
+
 Upcoming KeyRows::upcoming(int64_t first, int64_t rows) const {
   if (first >= count_) {
     return {};

@@ -45,6 +45,9 @@ class KeyRows {
   // As padded floats too, but in place even across pages.
   RowList list(int64_t first, int64_t rows);
 
+  // As Rows::read_pairs.
+  void read_pairs(int64_t first, int64_t rows, Target to) const;
+
   // These may reach past the last row. The first gives only what lies in the page of `first`.
   Upcoming upcoming(int64_t first, int64_t rows) const;
   UpcomingRows upcoming_rows(int64_t first, int64_t rows);

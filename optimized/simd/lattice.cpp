@@ -9,7 +9,7 @@
 
 namespace attncheck::simd {
 
-std::vector<bool> presence_of(const Tensor* valid, int64_t cells) {
+std::vector<uint8_t> presence_of(const Tensor* valid, int64_t cells) {
   const std::vector<float> values = values_or<float>(valid, cells, 1);
   return {values.begin(), values.end()};
 }

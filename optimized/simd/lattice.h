@@ -8,8 +8,8 @@
 
 namespace attncheck::simd {
 
-// Which cells of a lattice are present.
-std::vector<bool> presence_of(const Tensor* valid, int64_t cells);
+// 1 for each present cell of a lattice, and 0 for the others.
+std::vector<uint8_t> presence_of(const Tensor* valid, int64_t cells);
 
 // The lines along one axis of one batch item and time step.
 struct Lines {

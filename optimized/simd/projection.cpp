@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/parallel.h"
 #include "optimized/common/parallel.h"
 
 namespace attncheck::simd {
@@ -47,18 +48,24 @@ Projection::Projection(const Rows& weight, const Tensor* bias)
   }
 }
 
-void Projection::apply(Source x, int64_t rows, Target y) const {
+void Projection::apply(Source x, int64_t rows, Target y, Upcoming upcoming) const {
   for (int64_t first = 0; first < outputs_; first += kPanel) {
     const Source bias = {bias_.data() != nullptr ? bias_.data() + first : nullptr, 0};
     multiply({rows, padded(std::min(kPanel, outputs_ - first)), inputs_, as_is(x),
-              panels_.from(first / kPanel * inputs_), y.from(0, first), bias});
+              panels_.from(first / kPanel * inputs_), y.from(0, first), bias},
+             first == 0 ? upcoming : Upcoming());
   }
 }
 
 void for_each_row_block(int64_t rows, double work_per_row,
                         const std::function<void(int64_t, int64_t)>& task) {
-  parallel_runs(blocks_of(kRowBlock, rows), rows * work_per_row, [&](int64_t index) {
-    task(index * kRowBlock, std::min(kRowBlock, rows - index * kRowBlock));
+  // Equal shares of the rows, not of the blocks. No row's result depends on its block.
+  const int64_t shares = std::min<int64_t>(thread_count(), blocks_of(kRowBlock, rows));
+  parallel_for(shares, rows * work_per_row, [&](int64_t share) {
+    const int64_t end = rows * (share + 1) / shares;
+    for (int64_t first = rows * share / shares; first < end; first += kRowBlock) {
+      task(first, std::min(kRowBlock, end - first));
+    }
   });
 }
 

@@ -18,7 +18,7 @@ class Projection {
   int64_t outputs() const { return outputs_; }
 
   // Writes padded(outputs()) columns.
-  void apply(Source x, int64_t rows, Target y) const;
+  void apply(Source x, int64_t rows, Target y, Upcoming upcoming = {}) const;
 
  private:
   int64_t inputs_;

@@ -37,20 +37,24 @@ Rotation::Rotation(const RopeOptions& options, int64_t length, const double* pos
     frequencies[pair] = std::pow(options.base, -static_cast<double>(pair) / pairs_);
     steps[pair] = Turn::by(frequencies[pair]);
   }
-  std::vector<Turn> turns(pairs_);
-  double previous = 0;
-  for (int64_t token = 0; token < length; ++token) {
-    const double position =
-        (positions != nullptr ? positions[token] : token) + options.position_offset;
-    const bool follows = token % kRun != 0 && position - previous == 1;
-    for (int64_t pair = 0; pair < pairs_; ++pair) {
-      turns[pair] =
-          follows ? turns[pair].then(steps[pair]) : Turn::by(position * frequencies[pair]);
-      cosines_[token][pair] = static_cast<float>(turns[pair].cosine);
-      sines_[token][pair] = static_cast<float>(turns[pair].sine);
+  // A turn in double costs about as much as this many multiply-adds in vectors.
+  constexpr double kWorkPerTurn = 32;
+  parallel_runs(blocks_of(kRun, length), kWorkPerTurn * length * pairs_, [&](int64_t run) {
+    std::vector<Turn> turns(pairs_);
+    double previous = 0;
+    for (int64_t token = run * kRun; token < std::min(length, (run + 1) * kRun); ++token) {
+      const double position =
+          (positions != nullptr ? positions[token] : token) + options.position_offset;
+      const bool follows = token % kRun != 0 && position - previous == 1;
+      for (int64_t pair = 0; pair < pairs_; ++pair) {
+        turns[pair] =
+            follows ? turns[pair].then(steps[pair]) : Turn::by(position * frequencies[pair]);
+        cosines_[token][pair] = static_cast<float>(turns[pair].cosine);
+        sines_[token][pair] = static_cast<float>(turns[pair].sine);
+      }
+      previous = position;
     }
-    previous = position;
-  }
+  });
 }
 
 void Rotation::apply(int64_t token, float* x) const {

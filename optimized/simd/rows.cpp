@@ -1,10 +1,11 @@
 #include "optimized/simd/rows.h"
 
-#include <hwy/aligned_allocator.h>
-
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <new>
+
+#include "core/memory.h"
 
 namespace attncheck::simd {
 namespace {
@@ -57,16 +58,22 @@ Buffer::Buffer(int64_t rows, int64_t columns, float fill) : Buffer(uninitialized
 Buffer Buffer::uninitialized(int64_t rows, int64_t columns) {
   Buffer buffer;
   buffer.stride_ = padded(columns);
-  const int64_t count = std::max<int64_t>(rows * buffer.stride_, 1);
-  buffer.data_.reset(hwy::AllocateAligned<float>(count).release());
+  const int64_t bytes = std::max<int64_t>(rows * buffer.stride_, 1) * int64_t{sizeof(float)};
+  // Whole huge pages, since the small ones at the ends would take most of the page faults.
+  constexpr int64_t kHugePage = int64_t{1} << 21;
+  constexpr int64_t kCacheLine = 64;
+  const int64_t unit = bytes >= kHugePage ? kHugePage : kCacheLine;
+  const int64_t size = blocks_of(unit, bytes) * unit;
+  buffer.data_.reset(static_cast<float*>(std::aligned_alloc(unit, size)));
   if (!buffer.data_) {
     throw std::bad_alloc();
   }
+  prefer_huge_pages(buffer.data(), size);
   return buffer;
 }
 
 void Buffer::Release::operator()(float* data) const {
-  hwy::AlignedFreer()(data);
+  std::free(data);
 }
 
 Rows Rows::of(const Tensor& tensor) {
@@ -136,6 +143,17 @@ void Rows::read_transposed(Target to) const {
       part.read(piece);
       transpose(piece, part.count, part.width, to.from(column, row));
     });
+  }
+}
+
+void Rows::read_pairs(Target to) const {
+  for (int64_t row = 0; row < count; ++row) {
+    const std::byte* from = data + row * stride * int64_t{sizeof(uint16_t)};
+    if (step == 1) {
+      std::memcpy(to[row], from, width * sizeof(uint16_t));
+    } else {
+      gather<uint16_t>(from, step, width, reinterpret_cast<std::byte*>(to[row]));
+    }
   }
 }
 

@@ -55,6 +55,8 @@ struct Rows {
 
   void read(Target to) const;
   void read_transposed(Target to) const;
+  // For a type of 16 bits: the elements as they are stored, two in the place of each float.
+  void read_pairs(Target to) const;
   // The rows as padded floats: in place where they are stored so, or else copied to `spare`.
   Source floats(Target spare) const;
   bool is_padded_floats() const;

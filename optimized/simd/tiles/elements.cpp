@@ -1,11 +1,11 @@
 // Moving, converting and mapping elements. The compiler vectorizes the plain loops.
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "optimized/simd/tiles/elements.cpp"
-#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 
 #include "optimized/simd/tiles/math-inl.h"
@@ -90,20 +90,31 @@ HWY_INLINE float sum_about(const float* x, int64_t count, float mean) {
   return sum;
 }
 
+HWY_INLINE void normalize_row(const Norm& norm, const float* x, int64_t count, float mean,
+                              float deviation, float* y) {
+  const float* gains = norm.gains;
+  const float* shifts = norm.shifts;
+  int64_t i = 0;
+  for (; i + kWidth <= count; i += kWidth) {
+    const Vector unit = (load(x + i) - splat(mean)) / splat(deviation);
+    const Vector scaled = gains != nullptr ? unit * load(gains + i) : unit;
+    store(shifts != nullptr ? scaled + load(shifts + i) : scaled, y + i);
+  }
+  for (; i < count; ++i) {
+    const float unit = (x[i] - mean) / deviation;
+    const float scaled = gains != nullptr ? unit * gains[i] : unit;
+    y[i] = shifts != nullptr ? scaled + shifts[i] : scaled;
+  }
+}
+
 }  // namespace
 
 void transfer_rows(Transfer transfer, const float* const* from, float* const* to, int64_t rows,
                    int64_t columns) {
-  // Two lines ahead leaves time for memory to answer.
-  const int64_t ahead = 2 * columns;
   for (int64_t row = 0; row < rows; ++row) {
     const float* source = from[row];
     float* target = to[row];
-    if (source == nullptr || target == nullptr) {
-      continue;
-    }
     for (int64_t column = 0; column < columns; column += kWidth) {
-      hwy::Prefetch(source + column + ahead);
       const Vector value = load(source + column);
       store(transfer == Transfer::add ? value + load(target + column) : value, target + column);
     }
@@ -174,15 +185,21 @@ bool all_finite(Source tile, int64_t rows, int64_t columns) {
 
 void normalize_rows(const Norm& norm, Source from, int64_t rows, int64_t columns, Target to) {
   const auto count = static_cast<float>(columns);
-  for (int64_t row = 0; row < rows; ++row) {
-    const float* x = from[row];
-    float* y = to[row];
-    const float mean = norm.centre ? sum_about<false>(x, columns, 0) / count : 0;
-    const float deviation = std::sqrt(sum_about<true>(x, columns, mean) / count + norm.epsilon);
-    for (int64_t i = 0; i < columns; ++i) {
-      const float unit = (x[i] - mean) / deviation;
-      const float scaled = norm.gains != nullptr ? unit * norm.gains[i] : unit;
-      y[i] = norm.shifts != nullptr ? scaled + norm.shifts[i] : scaled;
+  // Each step waits long for its sum, so several rows take it in turn.
+  constexpr int64_t kRowsAtOnce = 8;
+  for (int64_t first = 0; first < rows; first += kRowsAtOnce) {
+    const int64_t band = std::min(kRowsAtOnce, rows - first);
+    float means[kRowsAtOnce] = {};
+    float deviations[kRowsAtOnce];
+    for (int64_t row = 0; norm.centre && row < band; ++row) {
+      means[row] = sum_about<false>(from[first + row], columns, 0) / count;
+    }
+    for (int64_t row = 0; row < band; ++row) {
+      const float squares = sum_about<true>(from[first + row], columns, means[row]);
+      deviations[row] = std::sqrt(squares / count + norm.epsilon);
+    }
+    for (int64_t row = 0; row < band; ++row) {
+      normalize_row(norm, from[first + row], columns, means[row], deviations[row], to[first + row]);
     }
   }
 }

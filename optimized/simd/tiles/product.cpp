@@ -1,110 +1,24 @@
 // Matrix products.
-#include <algorithm>
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "optimized/simd/tiles/product.cpp"
-#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 
-#include "optimized/simd/tiles/math-inl.h"
+#include "optimized/simd/tiles/blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attncheck::simd::HWY_NAMESPACE {
 namespace {
 
-// Walks through upcoming memory in a given number of steps. With none it stays on `idle`, which
-// costs less than a branch would.
-struct Prefetcher {
-  Prefetcher(Upcoming upcoming, int64_t steps, const void* idle)
-      : next(upcoming.bytes > 0 ? upcoming.data : static_cast<const std::byte*>(idle)),
-        stride(upcoming.bytes > 0
-                   ? std::min(upcoming.bytes / std::max<int64_t>(steps, 1), kCacheLine)
-                   : 0) {}
-
-  HWY_INLINE void step() {
-    hwy::Prefetch(next);
-    next += stride;
+struct FloatStep {
+  static HWY_INLINE Vector add_product(Vector left, Vector right, Vector sums) {
+    return hn::MulAdd(left, right, sums);
   }
-
-  const std::byte* next;
-  int64_t stride;
 };
-
-template <int kRows, int kVectors>
-HWY_NOINLINE void multiply_block(const Product& product, int64_t row, int64_t column,
-                                 Prefetcher& shared) {
-  Prefetcher prefetcher = shared;
-  Vector sums[kRows][kVectors];
-  ATTNCHECK_UNROLL for (int r = 0; r < kRows; ++r) {
-    ATTNCHECK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = splat(0);
-    }
-  }
-  const float* left = product.left.data + row * product.left.row_stride;
-  const float* right = product.right.data + column;
-  for (int64_t step = product.depth; step > 0; --step) {
-    Vector terms[kVectors];
-    ATTNCHECK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      terms[v] = load(right + v * kWidth);
-    }
-    ATTNCHECK_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Vector factor = splat(left[r * product.left.row_stride]);
-      ATTNCHECK_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = hn::MulAdd(factor, terms[v], sums[r][v]);
-      }
-    }
-    left += product.left.depth_stride;
-    right += product.right.stride;
-    prefetcher.step();
-  }
-  shared = prefetcher;
-  if (product.addend.data != nullptr) {
-    const Source addend = product.addend.from(row, column);
-    const float* scales = product.addend_scales;
-    ATTNCHECK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Vector scale = scales != nullptr ? load(scales + column + v * kWidth) : splat(1);
-      ATTNCHECK_UNROLL for (int r = 0; r < kRows; ++r) {
-        sums[r][v] = hn::MulAdd(load(addend[r] + v * kWidth), scale, sums[r][v]);
-      }
-    }
-  }
-  const Target out = product.out.from(row, column);
-  ATTNCHECK_UNROLL for (int r = 0; r < kRows; ++r) {
-    ATTNCHECK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      store(sums[r][v], out[r] + v * kWidth);
-    }
-  }
-}
-
-// As many full blocks as fit, and then one smaller block.
-template <int kRows, int kVectors>
-HWY_INLINE void multiply_rows(const Product& product, int64_t row, int64_t column,
-                              Prefetcher& prefetcher) {
-  for (; row + kRows <= product.rows; row += kRows) {
-    multiply_block<kRows, kVectors>(product, row, column, prefetcher);
-  }
-  if constexpr (kRows > 1) {
-    multiply_rows<kRows - 1, kVectors>(product, row, column, prefetcher);
-  }
-}
-
-template <int kVectors>
-HWY_INLINE void multiply_columns(const Product& product, int64_t column, Prefetcher& prefetcher) {
-  for (; column + kVectors * kWidth <= product.columns; column += kVectors * kWidth) {
-    multiply_rows<kMostRows, kVectors>(product, 0, column, prefetcher);
-  }
-  if constexpr (kVectors > 1) {
-    multiply_columns<kVectors - 1>(product, column, prefetcher);
-  }
-}
 
 }  // namespace
 
 void multiply(const Product& product, Upcoming upcoming) {
-  const int64_t blocks =
-      blocks_of(kMostRows, product.rows) * blocks_of(kMostVectors * kWidth, product.columns);
-  Prefetcher prefetcher(upcoming, blocks * product.depth, &product);
-  multiply_columns<kMostVectors>(product, 0, prefetcher);
+  multiply_in_blocks<FloatStep>(product, upcoming);
 }
 
 double multiply_add_burst(int64_t rounds) {

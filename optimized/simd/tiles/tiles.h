@@ -69,6 +69,10 @@ struct Product {
   Target out;
   Source addend = {};  // optional, and may be `out`
   const float* addend_scales = nullptr;
+  // Both are optional: the row of `left` that each row takes, and where it goes in place of `out`.
+  const int64_t* left_rows = nullptr;
+  float* const* out_rows = nullptr;
+  int64_t ahead = 0;  // the memory this many floats after each of `out_rows` is needed next
 };
 
 void multiply(const Product& product, Upcoming upcoming = {});
@@ -108,8 +112,7 @@ double multiply_add_burst(int64_t rounds);
 // The instruction set in use.
 const char* target_name();
 
-// Copies or adds padded rows, passing over each row whose source or target is null. It fetches
-// ahead of the sources, since the next line of a lattice lies just after this one.
+// Copies or adds padded rows.
 enum class Transfer { copy, add };
 void transfer_rows(Transfer transfer, const float* const* from, float* const* to, int64_t rows,
                    int64_t columns);
