@@ -25,6 +25,7 @@ attncheck_library(reference
     budgets/softmax_gradient_row.cpp
     budgets/softmax_gradients.cpp
     budgets/softmax_model.cpp
+    budgets/softmax_panel.cpp
     fast/panel.cpp
     fast/softmax_sweep.cpp
     gradients/differentiate.cpp

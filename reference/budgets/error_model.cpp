@@ -12,13 +12,6 @@
 namespace attncheck::reference {
 namespace {
 
-// The oracle obeys the same bound with a unit at least 2^11 times smaller, and this leaves as much
-// again for terms of second order.
-constexpr double kOracleShare = 0x1p-10;
-
-// Outside this range, squares leave f64 and a variance means nothing.
-constexpr double kSmallestGraded = 1e-130;
-
 // In the order of Role.
 constexpr const char* kRoleValues[kRoleCount] = {
     "an operand", "the scaled query", "a summand",      "a score",          "a sum", "the state",
@@ -35,65 +28,23 @@ double unit_of_input(const Problem& problem, std::string_view input) {
   return format_of(is_float(stored) ? stored : DType::bf16).unit;
 }
 
-// What storing an output adds to its error.
-class OutputRounding {
- public:
-  OutputRounding(DType dtype, const Format& format)
-      : unit_(format.unit),
-        tiny_(format.tiny),
-        step_at_one_(ulp_of(dtype, 1)),
-        least_step_(ulp_of(dtype, 0)),
-        largest_step_(ulp_of(dtype, INFINITY)),
-        per_squared_step_(format.truncates ? 1.0 / 3 : 1.0 / 12),
-        most_flushed_(format.flushes ? one_underflow(format) : 0) {}
-
-  double budget_at(double size, double budget) const {
-    return budget * (1 + kOracleShare) + unit_ * (size + budget) + f64_unit_ * size + tiny_;
+// Completes the elements whose value is finite. Returns the largest size that one may reach.
+double add_own_roundings(const PlainFormat output, const ValueSteps steps,
+                         std::span<const double> values, double* __restrict budgets,
+                         double* __restrict sigmas, double* __restrict magnitudes) {
+  int64_t largest = 0;  // as bits, which lets the loop vectorize
+  for (size_t i = 0; i < values.size(); ++i) {
+    const ElementAnswer given{values[i], budgets[i], sigmas[i], magnitudes[i]};
+    ElementAnswer answer = given;
+    const double reach = add_own_rounding(output, steps.in_binade(binade_of(given.value)), answer);
+    const bool is_finite = std::abs(given.value) < INFINITY;
+    budgets[i] = is_finite ? answer.budget : given.budget;
+    sigmas[i] = is_finite ? answer.sigma : given.sigma;
+    magnitudes[i] = is_finite ? answer.magnitude : given.magnitude;
+    largest = std::max(largest, std::bit_cast<int64_t>(reach) & -int64_t{is_finite});
   }
-
-  // Completes the elements whose value is finite. Returns the largest size that one may reach.
-  double complete(std::span<const double> values, double* __restrict budgets,
-                  double* __restrict sigmas, double* __restrict magnitudes) const {
-    const double least_graded = std::max(kSmallestGraded, tiny_);
-    int64_t largest = 0;  // as bits, which lets the loop vectorize
-    for (size_t i = 0; i < values.size(); ++i) {
-      const double size = std::abs(values[i]);
-      const double budget = budgets[i];
-      const double variance = sigmas[i];
-      const double given = magnitudes[i];
-      const double magnitude = given < size ? size : given;
-      const double sigma = std::sqrt(variance + variance_at(size));
-      const double if_sharp = budget < magnitude ? sigma : 0;
-      const double reach = size + (budget < magnitude ? budget : 0);
-      const bool is_finite = size < INFINITY;
-      budgets[i] = is_finite ? budget_at(size, budget) : budget;
-      sigmas[i] = !is_finite ? variance : magnitude > least_graded ? if_sharp : 0;
-      magnitudes[i] = is_finite ? magnitude : given;
-      largest = std::max(largest, std::bit_cast<int64_t>(reach) & -int64_t{is_finite});
-    }
-    return std::bit_cast<double>(largest);
-  }
-
- private:
-  double variance_at(double size) const {
-    const double step =
-        std::min(std::max(binade_of(size) * step_at_one_, least_step_), largest_step_);
-    // As usual_underflow() has it.
-    const double flushed = size > tiny_ ? 0 : std::min(size, most_flushed_);
-    return square(step) * per_squared_step_ + square(f64_unit_ * size) + square(flushed);
-  }
-
-  // The expected value is itself stored in f64.
-  double f64_unit_ = format_of(DType::f64).unit;
-  double unit_;
-  double tiny_;
-  double step_at_one_;
-  double least_step_;
-  double largest_step_;
-  // The mean square of an error that is uniform over one step, or over half a step each way.
-  double per_squared_step_;
-  double most_flushed_;
-};
+  return std::bit_cast<double>(largest);
+}
 
 }  // namespace
 
@@ -144,17 +95,18 @@ void add_output_rounding(const Problem& problem, const Precision& precision,
       continue;
     }
     const Format format = precision.of_output(spec.dtype);
-    const OutputRounding rounding(spec.dtype, format);
+    const PlainFormat output = plain_format(format);
+    const ValueSteps steps = steps_of(spec.dtype);
     Allowance& allowance = allowances.outputs.at(spec.name);
     allowance.may_lean = allowance.may_lean || format.truncates || format.flushes;
     const std::span values(reinterpret_cast<const double*>(expected.at(spec.name).data()),
                            allowance.budget.size());
-    const double largest = vectorized([&, rounding] {
-      return rounding.complete(values, allowance.budget.data(), allowance.sigma.data(),
-                               allowance.magnitude.data());
+    const double largest = vectorized([&] {
+      return add_own_roundings(output, steps, values, allowance.budget.data(),
+                               allowance.sigma.data(), allowance.magnitude.data());
     });
     for (auto& [position, other] : allowance.other_branches) {
-      other.budget = rounding.budget_at(std::abs(other.value), other.budget);
+      other.budget = with_own_rounding(output, std::abs(other.value), other.budget);
     }
     if (!allowances.out_of_range) {
       allowances.out_of_range = overflow_message(spec.name.c_str(), largest, format);

@@ -8,52 +8,16 @@
 #include "core/contract.h"
 #include "core/problem.h"
 #include "reference/allowance.h"
+#include "reference/budgets/rounding.h"
 
 namespace attncheck::reference {
 
-// "A few" roundings: a library exp, tanh or division, and the scaling around it.
-inline constexpr double kFew = 4;
-
-// The RMS of a rounding's relative error over its largest: 0.42 for a spread of values, and more
-// for values just above a power of two.
-inline constexpr double kRmsShare = 0.45;
-
-inline double square(double x) {
-  return x * x;
+inline PlainFormat plain_format(const Format& format) {
+  return {format.unit, format.tiny, format.largest, format.truncates, format.flushes};
 }
 
-inline double rounding_variance(double unit) {
-  return square(kRmsShare * unit);
-}
-
-// The relative error that a sum picks up when its roundings all lean one way, as they do on
-// constant data or when it truncates: half a unit per term, on partial sums of half the size.
-inline double summation_drift(double terms, double unit) {
-  return terms * unit / 4;
-}
-
-// Relative to the square of a typical partial sum.
-inline double summation_variance(double terms, double unit) {
-  return (terms / 2 + 1) * rounding_variance(unit) + square(summation_drift(terms, unit));
-}
-
-// Format::tiny has room for 16 of these, or for 2 where f16 is flushed.
-inline double one_underflow(const Format& format) {
-  return format.tiny / (format.flushes ? 2 : 16);
-}
-
-// What underflow can add to the rounding of a value whose size is within `error` of `size`. A flush
-// takes all of a small value and nothing of any other.
-inline double underflow_error(const Format& format, double size, double error) {
-  if (!format.flushes) {
-    return format.tiny;
-  }
-  return size - error < format.tiny ? std::min(size + error, format.tiny) : 0;
-}
-
-// The part of that to expect.
-inline double usual_underflow(const Format& format, double size) {
-  return format.flushes && size > format.tiny ? 0 : std::min(size, one_underflow(format));
+inline ValueSteps steps_of(DType dtype) {
+  return {ulp_of(dtype, 1), ulp_of(dtype, 0), ulp_of(dtype, INFINITY), format_of(dtype).largest};
 }
 
 std::optional<std::string> overflow_message(const char* what, double size, const Format& format);
@@ -97,6 +61,15 @@ class RangeWatch {
 };
 
 Allowance allowance_for(const TensorSpec& output);
+
+// `values` are those of the same output.
+inline void store_answer(const ElementAnswer& answer, int64_t position, double* values,
+                         Allowance& allowance) {
+  values[position] = answer.value;
+  allowance.budget[position] = answer.budget;
+  allowance.sigma[position] = answer.sigma;
+  allowance.magnitude[position] = answer.magnitude;
+}
 
 // Completes closed-form budgets, which hold a variance in `sigma` so far, with the rounding of the
 // outputs themselves and the oracle's own error.

@@ -106,81 +106,35 @@ class GradientPanel {
     if (row.pairs().empty()) {
       return;
     }
-    row.set_dp_errors();
-    double delta = 0;
-    Spread lse;
-    Spread& of_delta = deltas_[i];
-    if (!g_.is_sigmoid) {
-      for (const Pair& pair : row.pairs()) {
-        delta += pair.weight * products_.dp.values[products_.place(pair.key, i)];
-      }
-      lse = row.lse_spread();
-      // Past this, recomputed weights can have any size, and overflow.
-      lse.error = lse.error <= 1 ? lse.error : kUnjudged;
-      of_delta = row.delta_spread(delta, lse);
-    }
-    const Format& operand = g_.model.format(Role::operand);
     const int64_t group = g_.problem.dim("Hq") / g_.problem.dim("Hkv");
-    const auto queries = static_cast<double>(g_.problem.dim("Lq") * group);
-    const double over_queries = summation_variance(queries, g_.model.u);
-    const double over_keys =
-        summation_variance(static_cast<double>(row.pairs().size()), g_.model.u);
+    const DifferentiatedRow common =
+        row.differentiate(static_cast<double>(g_.problem.dim("Lq") * group));
+    deltas_[i] = common.of_delta;
     const GradientSums bias(form_, "bias", 0);
     const GradientSums slopes(form_, "alibi_slopes",
                               slope_row(g_.problem, b_) * g_.problem.dim("Hq") + h_);
     for (const Pair& pair : row.pairs()) {
       const int64_t at = products_.place(pair.key, i);
-      const double p = pair.weight;
-      const double gap = products_.dp.values[at] - delta;
-      const double ds = pair.slope * gap;
-      const double cap_slope = row.cap_slope(pair);
-      // Only a score_mod can be steeper than 1.
-      const double gain = std::max(std::abs(cap_slope), 1.0);
-      const double relative = pair.score_variance + lse.variance + rounding_variance(g_.operand);
+      const PairGradient gradient = differentiate_pair(g_, common, pair, products_.dp.values[at]);
       const double factor = dropout_.factor(i, pair.key);
+      const double distance = rows_.distance(i, pair.key);
       p_.errors[at] = factor * pair.weight_error;
-      p_.variances[at] = square(factor) * (p * p * (relative + over_queries) +
-                                           square(usual_underflow(operand, p)) + pair.weight_noise);
-
-      const double dt = cap_slope * ds;
-      const double slope_error = row.cap_slope_error(pair);
-      const double rounding_error =
-          pair.slope_error * (std::abs(gap) + pair.dp_error + of_delta.error) +
-          pair.slope * pair.dp_error + g_.operand * std::abs(ds);
-      const double reach = rounding_error + p * of_delta.error + slope_error * std::abs(ds);
-      const double own_error =
-          rounding_error +
-          g_.underflow_gain * underflow_error(operand, std::abs(dt) / gain / g_.underflow_gain,
-                                              reach / g_.underflow_gain);
-      const double ds_error = own_error + p * of_delta.error;
-      const double variance =
-          dt * dt * (relative + rounding_variance(g_.operand)) +
-          square(cap_slope * pair.slope) * pair.dp_variance +
-          square(cap_slope * gap) * pair.slope_noise + rounding_variance(slope_error * ds) +
-          square(gain * g_.underflow_gain *
-                 usual_underflow(operand, std::abs(dt) / gain / g_.underflow_gain)) +
-          (g_.model.format(Role::intermediate).flushes
-               ? square(gain * usual_underflow(operand, p) * gap)
-               : 0);
-      dt_.values[at] = dt;
-      dt_.sizes[at] = std::abs(dt);
-      by_delta_[at] = cap_slope * p;
-      errors_beside_delta_[at] = gain * own_error + slope_error * (std::abs(ds) + ds_error);
-      variances_beside_delta_[at] = variance + dt * dt * over_keys;
-      dt_.errors[at] = errors_beside_delta_[at] + std::abs(by_delta_[at]) * of_delta.error;
-      dt_.variances[at] =
-          variance + dt * dt * over_queries + square(by_delta_[at]) * of_delta.variance;
-      bias.add(rows_.place_in_bias(i, pair.key), ds, ds_error);
-      slopes.add(0, -ds * rows_.distance(i, pair.key), ds_error * rows_.distance(i, pair.key));
-      range.note(Role::operand, gain * std::abs(ds) * std::max(1.0, std::abs(g_.scale)));
-      range.note(Role::intermediate, std::max(std::abs(products_.dp.values[at]), std::abs(gap)));
+      p_.variances[at] = square(factor) * gradient.p_variance;
+      dt_.values[at] = gradient.dt;
+      dt_.sizes[at] = std::abs(gradient.dt);
+      dt_.errors[at] = gradient.dt_error;
+      dt_.variances[at] = gradient.dt_variance;
+      by_delta_[at] = gradient.by_delta;
+      errors_beside_delta_[at] = gradient.error_beside_delta;
+      variances_beside_delta_[at] = gradient.variance_beside_delta;
+      bias.add(rows_.place_in_bias(i, pair.key), gradient.ds, gradient.ds_error);
+      slopes.add(0, -gradient.ds * distance, gradient.ds_error * distance);
+      range.note(Role::operand, gradient.operand_size);
+      range.note(Role::intermediate, gradient.intermediate_size);
     }
     if (rows_.sink != -INFINITY) {
-      const double p = row.sink_weight();
-      const double growth = row.weight_growth(p, rows_.sink, row.sink_error() + lse.error) +
-                            g_.operand * p + operand.tiny;
-      GradientSums(form_, "sinks", h_)
-          .add(0, -p * delta, growth * std::abs(delta) + (p + growth) * of_delta.error);
+      const Rounded term = sink_gradient(g_, row.weighed(), common);
+      GradientSums(form_, "sinks", h_).add(0, term.value, term.error);
     }
   }
 
@@ -198,7 +152,6 @@ class GradientPanel {
     add(factors.variances, rows.squares, sums.variances);
   }
 
-  // δ has one error for the whole row, so it meets the keys with their signs.
   void write_grad_q() const {
     const fast::Moments& k = head_.k;
     const Grid values = products_.over_keys(k, k.values, dt_.values);
@@ -208,14 +161,15 @@ class GradientPanel {
     const Grid mean_key = products_.over_keys(k, k.values, by_delta_);
     const int64_t first_row = (b_ * g_.problem.dim("Hq") + h_) * g_.problem.dim("Lq") + first_;
     const GradientSums sums(form_, "q", first_row * k.columns);
-    const double size = std::abs(g_.scale);
     for (int64_t to = 0; to < rows_.count * k.columns; ++to) {
-      const Spread& delta = deltas_[to / k.columns];
       const int64_t at = to % k.columns * width_ + to / k.columns;
-      sums.values[to] = g_.scale * values[at];
-      sums.magnitudes[to] = size * sizes[at];
-      sums.budgets[to] = size * (errors[at] + delta.error * std::abs(mean_key[at]));
-      sums.variances[to] = size * size * (variances[at] + delta.variance * square(mean_key[at]));
+      const ElementAnswer answer =
+          grad_q_answer(g_.scale, {values[at], errors[at], variances[at], sizes[at]}, mean_key[at],
+                        deltas_[to / k.columns]);
+      sums.values[to] = answer.value;
+      sums.magnitudes[to] = answer.magnitude;
+      sums.budgets[to] = answer.budget;
+      sums.variances[to] = answer.sigma;
     }
   }
 

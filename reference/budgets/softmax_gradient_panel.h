@@ -6,13 +6,6 @@
 
 namespace attncheck::reference {
 
-// Up to kPanelWidth queries of one head.
-struct PanelPlace {
-  int64_t b;
-  int64_t h;
-  int64_t first;
-};
-
 // Adds the panel's share of each gradient to `form`. False if a query reads something wild.
 bool add_panel(const GradientModel& shared, const KeyHead& head, PanelPlace place, ClosedForm& form,
                RangeWatch& range);

@@ -3,6 +3,34 @@
 #include "reference/budgets/sigmoid.h"
 
 namespace attncheck::reference {
+namespace {
+
+PairModel pair_model(const Problem& problem, const ErrorModel& model) {
+  const double scale = problem.params.real("scale");
+  const double step = model.unit(Role::intermediate);
+  const double of_gain = dropout_rounding(problem, model);
+  const double unscaled = scale == 0 ? 1 : std::max(1.0, 1 / std::abs(scale));
+  return {.units = model,
+          .scores = score_errors(problem, model),
+          .output = plain_format(model.output()),
+          .scale = scale,
+          .softcap = problem.params.real("softcap"),
+          .channels = static_cast<double>(problem.dim("Dv")),
+          .step = step,
+          // An eager kernel stores a few steps on the way to each.
+          .operand = model.unit(Role::operand) + 2 * step + of_gain,
+          .narrowing = model.narrowing("v") + of_gain +
+                       (problem.has_gradients() ? model.narrowing(kGradOut) : 0),
+          .unscaled = unscaled,
+          .underflow_gain = unscaled * dropout_gain(problem)};
+}
+
+}  // namespace
+
+GradientModel::GradientModel(const Problem& judged, const Precision& precision)
+    : PairModel(pair_model(judged, ErrorModel(judged, precision))),
+      problem(judged),
+      model(judged, precision) {}
 
 fast::Moments PanelProducts::against(const fast::Moments& by_key,
                                      const fast::Moments& queries) const {
@@ -30,55 +58,43 @@ Grid PanelProducts::over_keys(const fast::Moments& by_key, const Grid& which,
 
 GradientRow::GradientRow(const GradientModel& shared, const KeyHead& head, const QueryRows& rows,
                          const PanelProducts& panel, int64_t i)
-    : g_(shared), head_(head), rows_(rows), panel_(panel), i_(i) {
+    : g_(shared), rows_(rows), panel_(panel), i_(i) {
   pairs_.reserve(std::max<int64_t>(rows_.end_visible(i) - rows_.first_visible(i), 0));
   for (int64_t j = rows_.first_visible(i); j < rows_.end_visible(i); ++j) {
     if (rows_.sees(i, j)) {
-      pairs_.push_back({j, raw_score(j)});
+      const ProductSums product = PanelProducts::at(panel_.raw, panel_.place(j, i));
+      pairs_.push_back({j, raw_score(g_.scores, product, head.key_sizes[j])});
     }
   }
   if (g_.score_mod && !pairs_.empty()) {
     modify_pairs(*g_.score_mod);
   }
+  double& top = weighed_.levels.top;
   for (Pair& pair : pairs_) {
-    const double raw = pair.raw.value;
-    pair.capped = g_.softcap > 0 ? g_.softcap * std::tanh(raw / g_.softcap) : raw;
-    pair.score = pair.capped + rows_.offset(i, pair.key);
-    top_ = std::max(top_, pair.score);
+    set_score(g_.softcap, rows_.offset(i, pair.key), pair);
+    top = std::max(top, pair.score);
   }
+  weighed_.keys = static_cast<double>(pairs_.size());
   if (pairs_.empty()) {
     return;
   }
   if (g_.is_sigmoid) {
     // No maximum is subtracted.
-    top_ = 0;
+    top = 0;
     for (Pair& pair : pairs_) {
-      set_score_error(pair);
+      set_score_error(g_.scores, g_.softcap, weighed_.levels, pair);
       set_sigmoid_weight(g_, pair);
     }
     return;
   }
-  double total = std::exp(rows_.sink - top_);
+  double total = std::exp(rows_.sink - top);
   for (Pair& pair : pairs_) {
-    total += pair.weight = std::exp(pair.score - top_);
+    total += pair.weight = std::exp(pair.score - top);
   }
   for (Pair& pair : pairs_) {
     pair.slope = pair.weight /= total;
   }
-  log_total_ = std::log(total);
-}
-
-// The model here and below is the one that ScoreErrors states.
-Rounded GradientRow::raw_score(int64_t key) const {
-  const fast::ScoreErrors& e = g_.scores;
-  const int64_t at = panel_.place(key, i_);
-  const double r = std::abs(panel_.raw.values[at]);
-  const double squares = panel_.raw.squares[at];
-  const double error =
-      e.per_size * panel_.raw.sizes[at] + e.per_key_size * head_.key_sizes[key] + 3 * e.stored * r;
-  const double variance = e.per_square * squares + e.per_peak * std::max(squares, r * r) +
-                          2 * e.stored_variance * r * r;
-  return {panel_.raw.values[at], error, std::sqrt(variance)};
+  weighed_.log_total = std::log(total);
 }
 
 void GradientRow::modify_pairs(const Differentiated& score_mod) {
@@ -104,130 +120,38 @@ void GradientRow::modify_pairs(const Differentiated& score_mod) {
   }
 }
 
-void GradientRow::set_score_error(Pair& pair) const {
-  const fast::ScoreErrors& e = g_.scores;
-  const double r = std::abs(pair.raw.value);
-  const double s = std::abs(pair.score);
-  const double gap = std::abs(pair.score - top_);
-  const double raw_error = pair.raw.error;
-  const double nearest = std::max(r - raw_error, 0.0);
-  const double slope = g_.softcap > 0 ? std::min(4 * std::exp(-2 * nearest / g_.softcap), 1.0) : 1;
-  const double raw_variance = square(pair.raw.sigma);
-  pair.score_error = slope * raw_error + e.exp + e.plain * (r + s + std::abs(top_) + rows_.base) +
-                     e.stored * (s + std::abs(pair.score - pair.capped) + gap) +
-                     e.tanh * std::abs(pair.capped);
-  // A score too large to square has no weight, or leaves its row unjudged.
-  pair.score_variance =
-      is_wild(s)
-          ? 0
-          : square(slope) * raw_variance + e.exp_variance +
-                e.plain_variance * (r * r + s * s + square(top_) + square(rows_.base)) +
-                e.stored_variance * (s * s + gap * gap) + e.tanh_variance * square(pair.capped);
+ProductSums GradientRow::dp_of(const Pair& pair) const {
+  return PanelProducts::at(panel_.dp, panel_.place(pair.key, i_));
 }
 
-double GradientRow::weight_growth(double weight, double score, double error) const {
-  return error < 1 ? weight * error * (1 + error) : std::exp(score - top_ - log_total_ + error);
-}
-
-// The weight, if the forward pass may have flushed it.
-double GradientRow::flushed_in_forward(const Pair& pair) const {
-  const Format& operand = g_.model.format(Role::operand);
-  const bool is_faint = operand.flushes && std::exp(pair.score - top_) < operand.tiny;
-  return is_faint ? pair.weight : 0;
-}
-
-Spread GradientRow::lse_spread() {
-  const ErrorModel& model = g_.model;
-  const auto keys = static_cast<double>(pairs_.size());
-  const double sizes = 1 + std::abs(top_) + std::abs(top_ + log_total_);
-  const double terms = model.unit(Role::summand) + 2 * g_.step;
-  const Format& summand = model.format(Role::summand);
-  double growth = 0;
-  double sigma = 0;
-  double underflow = 0;
+DifferentiatedRow GradientRow::differentiate(double queries) {
+  DifferentiatedRow row{.over_queries = summation_variance(queries, g_.units.u),
+                        .over_keys = summation_variance(weighed_.keys, g_.units.u)};
   for (Pair& pair : pairs_) {
-    set_score_error(pair);
-    growth += weight_growth(pair.weight, pair.score, pair.score_error);
-    sigma += pair.weight * std::sqrt(pair.score_variance);
-    underflow += summand.flushes ? flushed_in_forward(pair) : summand.tiny;
+    set_dp_error(g_, dp_of(pair), pair);
   }
-  growth += rows_.sink == -INFINITY ? 0 : weight_growth(sink_weight(), rows_.sink, sink_error());
-  const double rest = -std::expm1(-log_total_) + growth;
-  const Spread merges = merging_spread(model, top_ + log_total_, keys, rest);
-  return {std::log1p(growth) + terms + kFew * model.a * sizes + keys * model.a + underflow +
-              merges.error,
-          square(sigma) + merges.variance + (summand.flushes ? square(underflow) : 0) +
-              rounding_variance(terms) + rounding_variance(model.a * sizes) +
-              summation_variance(keys, model.u)};
-}
-
-double GradientRow::dp_variance_per_square() const {
-  const auto channels = static_cast<double>(panel_.grad_out.columns);
-  return summation_variance(channels + 2, g_.model.u) + rounding_variance(g_.narrowing);
-}
-
-void GradientRow::set_dp_errors() {
-  const auto channels = static_cast<double>(panel_.grad_out.columns);
-  const double per_size = g_.model.a * (channels + 2) + g_.narrowing;
-  const double per_square = dp_variance_per_square();
+  if (g_.is_sigmoid) {
+    return row;
+  }
+  LseError of_lse;
   for (Pair& pair : pairs_) {
-    const int64_t at = panel_.place(pair.key, i_);
-    const double dp = panel_.dp.values[at];
-    pair.dp_error = per_size * panel_.dp.sizes[at] + g_.step * std::abs(dp);
-    pair.dp_variance =
-        per_square * std::max(panel_.dp.squares[at], dp * dp) + rounding_variance(g_.step * dp);
+    row.delta += pair.weight * dp_of(pair).value;
+    set_score_error(g_.scores, g_.softcap, weighed_.levels, pair);
+    of_lse.add(g_, weighed_, pair);
   }
-}
-
-Spread GradientRow::delta_spread(double delta, const Spread& lse) {
-  const ErrorModel& model = g_.model;
-  const auto keys = static_cast<double>(pairs_.size());
-  const Format& operand = model.format(Role::operand);
-  const double in_values = model.unit(Role::values);
-  const double per_square = dp_variance_per_square();
-  Spread spread;
-  double flushed = 0;
-  double largest_dp = 0;
+  row.lse = of_lse.spread(g_, weighed_);
+  DeltaError of_delta;
   for (Pair& pair : pairs_) {
-    const int64_t at = panel_.place(pair.key, i_);
-    const double dp = panel_.dp.values[at];
-    const double growth = weight_growth(pair.weight, pair.score, pair.score_error + lse.error);
-    pair.weight_error = growth + g_.operand * (pair.weight + growth) +
-                        underflow_error(operand, pair.weight, growth);
-    largest_dp = std::max(largest_dp, panel_.dp.sizes[at]);
-    pair.slope_error = pair.weight_error;
-    spread.error +=
-        pair.weight_error * (std::abs(dp) + pair.dp_error) +
-        pair.weight * (pair.dp_error + (model.a + in_values) * (keys + kFew) * panel_.dp.sizes[at]);
-    flushed += operand.flushes ? usual_underflow(operand, pair.weight) * std::abs(dp) : 0;
-    const double relative = pair.score_variance + rounding_variance(g_.operand);
-    spread.variance += square(pair.weight) *
-                       (relative * dp * dp + pair.dp_variance +
-                        summation_variance(keys, model.u + in_values) * panel_.dp.squares[at]);
+    set_weight_error(g_, weighed_, row.lse, pair);
+    of_delta.add_key(g_, weighed_, pair, dp_of(pair));
   }
-  for (int64_t c = 0; c < panel_.grad_out.columns; ++c) {
-    const double gradient = panel_.grad_out.sizes[i_ * panel_.grad_out.columns + c];
-    const double term = gradient * std::abs(panel_.out[c * panel_.width + i_]);
-    const double underflow = gradient * one_underflow(g_.output);
-    spread.error += (g_.output.unit + g_.step) * term + underflow;
-    spread.variance += rounding_variance((g_.output.unit + g_.step) * term) + square(underflow) +
-                       per_square * square(term);
+  const int64_t channels = panel_.grad_out.columns;
+  for (int64_t c = 0; c < channels; ++c) {
+    of_delta.add_channel(g_, panel_.grad_out.values[i_ * channels + c],
+                         panel_.out[c * panel_.width + i_]);
   }
-  spread.variance +=
-      square(flushed) + square(delta) * (lse.variance + rounding_variance(g_.operand) +
-                                         summation_variance(keys, in_values));
-  const Spread merges = interpolation_spread(model, keys, largest_dp);
-  return {spread.error + merges.error, spread.variance + merges.variance};
-}
-
-double GradientRow::cap_slope(const Pair& pair) const {
-  return (g_.softcap > 0 ? 1 - square(pair.capped / g_.softcap) : 1) * pair.mod_slope.value;
-}
-
-double GradientRow::cap_slope_error(const Pair& pair) const {
-  const double own = g_.model.unit(Role::tanh) + g_.step + kFew * g_.model.a;
-  const double of_cap = g_.softcap > 0 ? 2 * own + pair.score_error / g_.softcap : 0;
-  return of_cap * (std::abs(pair.mod_slope.value) + pair.mod_slope.error) + pair.mod_slope.error;
+  row.of_delta = of_delta.spread(g_, weighed_, row.delta, row.lse);
+  return row;
 }
 
 }  // namespace attncheck::reference

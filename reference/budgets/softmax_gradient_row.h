@@ -8,6 +8,7 @@
 
 #include "reference/budgets/dropout_model.h"
 #include "reference/budgets/softmax_model.h"
+#include "reference/budgets/softmax_pair.h"
 #include "reference/mods/slope.h"
 
 namespace attncheck::reference {
@@ -16,50 +17,18 @@ namespace attncheck::reference {
 using Grid = std::vector<double>;
 
 // What all heads share.
-struct GradientModel {
-  GradientModel(const Problem& judged, const Precision& precision)
-      : problem(judged), model(judged, precision), scores(score_errors(judged, model)) {}
+struct GradientModel : PairModel {
+  GradientModel(const Problem& judged, const Precision& precision);
 
   const Problem& problem;
   ErrorModel model;
-  fast::ScoreErrors scores;
   std::optional<Differentiated> score_mod =
       problem.mods.score ? std::optional(Differentiated(*problem.mods.score)) : std::nullopt;
-  Format output = model.output();
-  double scale = problem.params.real("scale");
-  double softcap = problem.params.real("softcap");
-  double step = model.unit(Role::intermediate);
-  // p and dt are operands, and an eager kernel stores a few steps on the way to each.
-  double operand = model.unit(Role::operand) + 2 * step + dropout_rounding(problem, model);
-  double narrowing = model.narrowing("v") + dropout_rounding(problem, model) +
-                     (problem.has_gradients() ? model.narrowing(kGradOut) : 0);
   bool is_sigmoid = has_sigmoid_weights(problem.params);
-  // dt may be scaled before it is rounded.
-  double unscaled = scale == 0 ? 1 : std::max(1.0, 1 / std::abs(scale));
-  // It may also be rounded before dropout's gain is applied.
-  double underflow_gain = unscaled * dropout_gain(problem);
 };
 
-// One query against one key that it sees.
-struct Pair {
-  int64_t key;
-  Rounded raw;  // scale·q·k, after score_mod
-  Rounded mod_slope = {1};
-  double capped = 0;
-  double score = 0;  // NaN where score_mod has no bound
-  double weight = 0;
-  double score_error = 0;
-  double score_variance = 0;
-  double weight_error = 0;
-  double dp_error = 0;
-  double dp_variance = 0;
-  // ds = slope·(dp − δ). It is the weight itself in a softmax.
-  double slope = 0;
-  double slope_error = 0;
-  // Variances that are not relative to the weight and the slope.
-  double weight_noise = 0;
-  double slope_noise = 0;
-};
+// Also sets what the allowance of that gradient says of all its elements.
+LastSum last_sum_of(const GradientModel& shared, const TensorSpec& gradient, Allowance& allowance);
 
 // The matrix products of a panel of queries with the keys that any of them can see.
 struct PanelProducts {
@@ -78,6 +47,10 @@ struct PanelProducts {
 
   int64_t place(int64_t key, int64_t query) const { return (key - first_key) * width + query; }
 
+  static ProductSums at(const fast::Moments& products, int64_t place) {
+    return {products.values[place], products.sizes[place], products.squares[place]};
+  }
+
   // The products of rows, of their sizes and of their squares.
   fast::Moments against(const fast::Moments& by_key, const fast::Moments& queries) const;
   // For each channel and query, the sum over the keys of `which` times `factors`.
@@ -92,37 +65,21 @@ class GradientRow {
               const PanelProducts& panel, int64_t i);
 
   const std::vector<Pair>& pairs() const { return pairs_; }
+  const WeighedRow& weighed() const { return weighed_; }
 
-  // These three also fill in the errors of the pairs, and have to come in this order.
-  void set_dp_errors();
-  Spread lse_spread();
-  // It covers both ways to δ: the sum over the keys, and the sum over the channels of `out`.
-  Spread delta_spread(double delta, const Spread& lse);
-
-  // p·(exp(error) − 1), also where p underflows and the error is large.
-  double weight_growth(double weight, double score, double error) const;
-  // Of the score by scale·q·k: through the softcap and score_mod.
-  double cap_slope(const Pair& pair) const;
-  // 1 − tanh² cancels where tanh saturates.
-  double cap_slope_error(const Pair& pair) const;
-  double sink_weight() const { return std::exp(rows_.sink - top_ - log_total_); }
-  double sink_error() const { return rows_.sink_error(g_.model, top_); }
+  // Also fills in the errors of the pairs. `queries` is how many rows read the key head.
+  DifferentiatedRow differentiate(double queries);
 
  private:
-  Rounded raw_score(int64_t key) const;
   void modify_pairs(const Differentiated& score_mod);
-  void set_score_error(Pair& pair) const;
-  double dp_variance_per_square() const;
-  double flushed_in_forward(const Pair& pair) const;
+  ProductSums dp_of(const Pair& pair) const;
 
   const GradientModel& g_;
-  const KeyHead& head_;
   const QueryRows& rows_;
   const PanelProducts& panel_;
   int64_t i_;
   std::vector<Pair> pairs_;
-  double top_ = rows_.sink;
-  double log_total_ = 0;
+  WeighedRow weighed_{{rows_.sink, rows_.sink, rows_.base}};
 };
 
 }  // namespace attncheck::reference

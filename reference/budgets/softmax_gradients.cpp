@@ -13,19 +13,16 @@
 #include "reference/budgets/softmax_model.h"
 
 namespace attncheck::reference {
-namespace {
 
-// The last sum of each gradient: its other operand may be rounded, and so may its terms.
-void add_last_sum(const GradientModel& shared, const std::string& name, ClosedForm& form) {
+LastSum last_sum_of(const GradientModel& shared, const TensorSpec& gradient, Allowance& allowance) {
   const Problem& problem = shared.problem;
   const ErrorModel& model = shared.model;
-  const std::string input(differentiated_by(name));
+  const std::string input(differentiated_by(gradient.name));
   const auto rows = static_cast<double>(problem.dim("B") * problem.dim("Hq") * problem.dim("Lq"));
   const auto keys = static_cast<double>(problem.dim("Lk"));
   const bool per_key = input == "k" || input == "v";
   const bool is_option = !per_key && input != "q";
-  Allowance& allowance = form.allowances.outputs.at(name);
-  const auto elements = static_cast<double>(allowance.budget.size());
+  const auto elements = static_cast<double>(element_count(gradient.shape));
   double terms = per_key ? rows / static_cast<double>(problem.dim("B") * problem.dim("Hkv")) : keys;
   terms = is_option ? rows * keys / elements : terms;
   // The heads of a group may be summed from rounded parts.
@@ -35,20 +32,11 @@ void add_last_sum(const GradientModel& shared, const std::string& name, ClosedFo
   const double relative = std::expm1(roundings + model.a * (terms + kFew));
   const double variance =
       rounding_variance(roundings + shared.operand) + summation_variance(terms + 2, model.u);
-  const auto* values = reinterpret_cast<const double*>(form.values.at(name).data());
-  for (size_t i = 0; i < allowance.budget.size(); ++i) {
-    double& budget = allowance.budget[i];
-    budget += relative * (allowance.magnitude[i] + budget);
-    // The errors behind a bias, slope or sink are not independent, so only their bound is known.
-    allowance.sigma[i] =
-        is_option ? square(budget) : allowance.sigma[i] + variance * square(values[i]);
-  }
   allowance.independent_rows = rows;
   allowance.longest_sum = std::max(terms, keys);
   allowance.may_lean = weights_may_lean(problem, model);
+  return {relative, variance, is_option};
 }
-
-}  // namespace
 
 ClosedForm softmax_gradient_budget(const Problem& problem, const Precision& precision) {
   const GradientModel shared(problem, precision);
@@ -78,7 +66,14 @@ ClosedForm softmax_gradient_budget(const Problem& problem, const Precision& prec
     }
   });
   for (const auto& [name, values] : form.values) {
-    add_last_sum(shared, name, form);
+    Allowance& allowance = form.allowances.outputs.at(name);
+    const LastSum last_sum = last_sum_of(shared, problem.output_spec(name), allowance);
+    auto* sums = reinterpret_cast<double*>(values.data());
+    for (int64_t i = 0; i < std::ssize(allowance.budget); ++i) {
+      ElementAnswer answer{sums[i], allowance.budget[i], allowance.sigma[i], allowance.magnitude[i]};
+      last_sum.add_to(answer);
+      store_answer(answer, i, sums, allowance);
+    }
   }
   finish_gradient_form(form, ranges, precision, tame);
   return form;

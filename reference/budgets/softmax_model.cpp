@@ -84,39 +84,20 @@ fast::ScoreErrors score_errors(const Problem& problem, const ErrorModel& model) 
   return errors;
 }
 
-Spread merging_spread(const ErrorModel& model, double lse, double keys, double rest) {
-  // Up to 16 parts however few the keys are, and one more for each tile of 16.
-  const double merges = std::max(std::min(keys - 1, 16 + keys / 16), 0.0);
-  // A merge rounds lse by no more than it raises it, which keeps peaked rows sharp. Summed over the
-  // merges, that is at most four times the weight of the lesser parts.
-  const double most = 4 * rest;
-  const double each = model.a * std::abs(lse);
-  return {std::min(merges * each, most),
-          std::min(merges * rounding_variance(each / 2), square(most))};
-}
-
-Spread interpolation_spread(const ErrorModel& model, double keys, double largest) {
-  // The weight, the difference and their product are rounded. Each merge's error ends up times the
-  // final weight of its part, and those sum to 1, so the number of merges does not count.
-  const double size = keys > 1 ? largest : 0;
-  return {kFew * model.a * size, rounding_variance(model.u * size)};
-}
-
-double weight_rounding(const ErrorModel& model) {
-  return model.unit(Role::operand) + model.narrowing("v") + 2 * model.unit(Role::intermediate);
-}
-
-double weight_sum_error(const ErrorModel& model, double keys, double lse) {
-  // Where lse is too coarse to give weights that sum to about 1, a kernel must not make them so.
-  constexpr double kMostFromLse = 0.125;
-  const double from_lse = 2 * model.a * std::abs(lse) + merging_spread(model, lse, keys, 1).error;
-  const double roundings =
-      weight_rounding(model) + model.unit(Role::summand) + model.a * (2 * keys + kFew);
-  // No term is rounded to more than twice its size, in an underflow or in a narrow sum.
-  const Format& operand = model.format(Role::operand);
-  const double per_term = (operand.flushes ? 0 : operand.tiny) + model.unit(Role::values);
-  return std::expm1(roundings) + std::min(from_lse, kMostFromLse) + std::min(keys * per_term, 1.0);
-}
+SoftmaxUnits::SoftmaxUnits(const ErrorModel& model)
+    : u(model.u),
+      a(model.a),
+      summand(model.unit(Role::summand)),
+      score(model.unit(Role::score)),
+      tanh(model.unit(Role::tanh)),
+      intermediate(model.unit(Role::intermediate)),
+      exp(model.unit(Role::exp)),
+      values(model.unit(Role::values)),
+      weight_rounding(model.unit(Role::operand) + model.narrowing("v") + 2 * intermediate),
+      operand_format(plain_format(model.format(Role::operand))),
+      summand_format(plain_format(model.format(Role::summand))),
+      intermediate_format(plain_format(model.format(Role::intermediate))),
+      values_format(plain_format(model.format(Role::values))) {}
 
 bool weights_may_lean(const Problem& problem, const ErrorModel& model) {
   if (problem.mods.score && rounds_coarsely(*problem.mods.score, model)) {
@@ -174,9 +155,8 @@ QueryRows::QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h,
     has_wild_options = true;
     slope_ = sink = 0;
   }
-  // tanh may be formed from exp, and ALiBi from slope·j, each with an error of its full size.
-  const auto span = static_cast<double>(std::abs(first_position_) + count + keys);
-  base = 1 + params.real("softcap") + std::abs(slope_) * span;
+  span = static_cast<double>(std::abs(first_position_) + count + keys);
+  base = base_of_scores(params.real("softcap"), slope_, span);
 
   const auto left = params.optional_integer("window_left");
   const auto right = params.flag("causal") ? 0 : params.optional_integer("window_right");
@@ -222,11 +202,6 @@ std::vector<double> QueryRows::largest_seen(const fast::Moments& v) const {
     raise(own.data() + i * v.columns, common.data());
   }
   return own;
-}
-
-double QueryRows::sink_error(const ErrorModel& model, double top) const {
-  return (kFew * model.a + 2 * model.unit(Role::score)) * (base + std::abs(sink) + std::abs(top)) +
-         model.unit(Role::exp);
 }
 
 }  // namespace attncheck::reference

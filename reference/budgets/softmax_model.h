@@ -5,19 +5,11 @@
 #include <vector>
 
 #include "reference/budgets/error_model.h"
+#include "reference/budgets/softmax_formulas.h"
 #include "reference/fast/softmax_sweep.h"
 #include "reference/mods/running_error.h"
 
 namespace attncheck::reference {
-
-// NaN, infinity, and values whose products could not be squared in f64. The sums see 0 in their
-// place, and rows that read one are left to the formula.
-inline bool is_wild(double value) {
-  return !(std::abs(value) < 1e70);
-}
-
-// f64's most negative number, a usual mask, must not overflow in the sums of sizes.
-inline constexpr double kLowestScore = -1e300;
 
 struct WildValue {
   int64_t key;
@@ -42,29 +34,15 @@ struct KeyHead {
 
 fast::ScoreErrors score_errors(const Problem& problem, const ErrorModel& model);
 
-struct Spread {
-  double error = 0;  // the largest
-  double variance = 0;
-};
-
-// What `lse` gains in error when a row's keys are split into parts, which are then merged through
-// it, as in ring attention. `rest` is the most weight that all but the top key can have.
-Spread merging_spread(const ErrorModel& model, double lse, double keys, double rest);
-
-// A merge may be written as `out − w·(out − part)`. It then rounds at the size of the earlier
-// `out`, however little weight that keeps, and such a mean of some values can be as large as
-// `largest`.
-Spread interpolation_spread(const ErrorModel& model, double keys, double largest);
-
-// The relative error of each weight from its roundings after the exponential.
-double weight_rounding(const ErrorModel& model);
-
-// How far from 1 the weights of a row can sum, whatever its scores are. An output is that far from
-// the range of its values at most.
-double weight_sum_error(const ErrorModel& model, double keys, double lse);
-
 // Whether the contract allows an approximation that errs to one side throughout.
 bool weights_may_lean(const Problem& problem, const ErrorModel& model);
+
+// Up to kPanelWidth queries of one head.
+struct PanelPlace {
+  int64_t b;
+  int64_t h;
+  int64_t first;
+};
 
 // Up to kPanelWidth queries of one head: which keys they see, and what is added to their scores.
 class QueryRows {
@@ -76,6 +54,8 @@ class QueryRows {
 
   int64_t first_visible(int64_t i) const { return first_visible_[i]; }
   int64_t end_visible(int64_t i) const { return end_visible_[i]; }
+  // Among the keys.
+  int64_t place_of_query(int64_t i) const { return first_position_ + i; }
   double distance(int64_t i, int64_t j) const {
     return static_cast<double>(std::abs(first_position_ + i - j));
   }
@@ -110,11 +90,9 @@ class QueryRows {
     return first_in_bias_ + i * bias_steps_[2] + j * bias_steps_[3];
   }
 
-  // The sink is a key with v = 0, whose score is read and not computed.
-  double sink_error(const ErrorModel& model, double top) const;
-
   int64_t count;
   double sink = -INFINITY;
+  double span = 0;  // no position or distance is larger
   double base = 0;  // a size that every score's error is relative to
   bool has_wild_options = false;
 

@@ -9,18 +9,6 @@
 
 namespace attncheck::reference {
 
-struct Rounded {
-  double value = 0;
-  double error = 0;  // the largest. For a truth value, 1 if rounding may flip it
-  double sigma = 0;  // the error to expect
-
-  // Whether a score can be judged. One that is sure to be −∞ hides its key.
-  bool is_bounded() const { return error < INFINITY && value < kLargestScore; }
-
-  // Its products can be squared in f64.
-  static constexpr double kLargestScore = 1e70;
-};
-
 // What a contract allows the steps of an expression. By default, nothing.
 struct StepRounding {
   double plain = 0;   // the relative error of plain arithmetic
