@@ -59,6 +59,8 @@ set_source_files_properties(evaluate_f64.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSI
 set_source_files_properties(evaluate_digits50.cpp evaluate_extended.cpp gradients/differentiate.cpp
   PROPERTIES COMPILE_OPTIONS -O1)
 
+add_subdirectory(gpu)
+
 attncheck_test(reference
   SOURCES copies_test.cpp evaluate_test.cpp products_test.cpp gradients/gradients_test.cpp
   LIBRARIES attncheck_reference hwy::hwy)

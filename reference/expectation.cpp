@@ -62,6 +62,14 @@ Expectation::Expectation(Problem problem, double digits50_work,
   }
 }
 
+void Expectation::delegate_to(const Delegate& delegate) {
+  if (originals_) {
+    originals_->delegate_to(delegate);
+  } else if (delegate && !problem_.variant->is_exact && !wants_digits50()) {
+    delegate_ = delegate;
+  }
+}
+
 void Expectation::evaluate_by_sequence() {
   std::vector<TensorMap> outputs;
   oracle_ = "50 digits";
@@ -151,6 +159,13 @@ const Allowances& Expectation::allowances(const Contract& contract, const InputE
   if (originals_) {
     Allowances whole = copies_->whole_allowances(originals_->allowances(contract));
     return allowances_.emplace_back(precision, std::move(whole)).second;
+  }
+  if (auto delegated = delegate_ ? delegate_(problem_, contract) : std::nullopt) {
+    if (oracle_.empty()) {
+      outputs_ = std::move(delegated->outputs);
+      oracle_ = delegated->oracle;
+    }
+    return allowances_.emplace_back(precision, std::move(delegated->allowances)).second;
   }
   if (is_packed(problem_)) {
     return allowances_.emplace_back(precision, allowances_by_sequence(contract, extents)).second;

@@ -1,8 +1,10 @@
 // The right answer to one problem and what each contract allows, worked out on first use.
 #pragma once
 
+#include <functional>
 #include <list>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "core/contract.h"
@@ -24,6 +26,16 @@ inline constexpr double kDigits50WorkInGate = 2e4;
 // Refuses a problem whose verdict would not fit in memory.
 void require_judgeable(const Problem& problem);
 
+// Answers and finished budgets from another oracle, such as the GPU's.
+struct Delegated {
+  std::string oracle;
+  TensorMap outputs;
+  Allowances allowances;
+};
+
+// It gives nothing for a problem that it leaves to the CPU.
+using Delegate = std::function<std::optional<Delegated>(const Problem&, const Contract&)>;
+
 class Expectation {
  public:
   // Uses 50 digits up to that much work. Beyond it, f64 for narrower types and long double for f64.
@@ -32,6 +44,9 @@ class Expectation {
                        std::shared_ptr<const Copies> copies = {});
 
   const Problem& problem() const { return problem_; }
+
+  // From now on it is asked first, unless the problem is small enough for 50 digits.
+  void delegate_to(const Delegate& delegate);
 
   // As contiguous f64 tensors.
   const TensorMap& outputs();
@@ -56,6 +71,7 @@ class Expectation {
 
   Problem problem_;
   double digits50_work_;
+  Delegate delegate_;
   std::string oracle_;
   TensorMap outputs_;
   TensorMap exact_outputs_;

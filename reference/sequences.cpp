@@ -79,8 +79,6 @@ void add_allowance(const Allowance& part, const std::vector<double>& places, All
   for (const auto& [i, other] : part.other_branches) {
     whole.other_branches[static_cast<int64_t>(places[i])] = other;
   }
-  whole.longest_sum = std::max(whole.longest_sum, part.longest_sum);
-  whole.may_lean = whole.may_lean || part.may_lean;
 }
 
 }  // namespace
@@ -122,23 +120,39 @@ TensorMap join_outputs(const Problem& packed, const std::vector<Sequence>& seque
 
 Allowances join_allowances(const Problem& packed, const std::vector<Sequence>& sequences,
                            const std::vector<const Allowances*>& allowances) {
+  Allowances joined = join_traits(packed, sequences, allowances);
+  for (const TensorSpec& spec : packed.output_specs) {
+    Allowance& whole = joined.outputs.at(spec.name);
+    const Tensor places = numbered(spec.shape);
+    whole.budget = whole.sigma = whole.magnitude = std::vector<double>(places.size());
+    for (const Sequence& sequence : sequences) {
+      const Allowance& part = allowances[sequence.index]->outputs.at(spec.name);
+      add_allowance(part, sequence.share_of(spec, places).values(), whole);
+    }
+  }
+  return joined;
+}
+
+Allowances join_traits(const Problem& packed, const std::vector<Sequence>& sequences,
+                       const std::vector<const Allowances*>& allowances) {
   Allowances joined;
   for (const TensorSpec& spec : packed.output_specs) {
-    Allowance& whole = joined.outputs[spec.name] = allowance_for(spec);
-    const Tensor places = numbered(spec.shape);
+    Allowance& whole = joined.outputs[spec.name];
     // A grade weighs each sequence by its elements, so a long one dominates its scatter.
     double elements = 0;
     double scatter = 0;
     for (const Sequence& sequence : sequences) {
       const Allowance& part = allowances[sequence.index]->outputs.at(spec.name);
-      add_allowance(part, sequence.share_of(spec, places).values(), whole);
-      const auto count = static_cast<double>(part.budget.size());
+      whole.longest_sum = std::max(whole.longest_sum, part.longest_sum);
+      whole.may_lean = whole.may_lean || part.may_lean;
+      const auto count =
+          static_cast<double>(element_count(sequence.problem.output_spec(spec.name).shape));
       elements += count;
       scatter += count > 0 ? square(count) / part.independent_rows : 0;
     }
     // An output that the sequences share has no more rows than each of them gives.
     const double overlap =
-        std::max(1.0, elements / std::max(1.0, static_cast<double>(places.size())));
+        std::max(1.0, elements / std::max(1.0, static_cast<double>(element_count(spec.shape))));
     whole.independent_rows = scatter > 0 ? square(elements) / scatter / overlap : INFINITY;
   }
   for (const Allowances* part : allowances) {

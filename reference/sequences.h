@@ -31,5 +31,8 @@ TensorMap join_outputs(const Problem& packed, const std::vector<Sequence>& seque
                        const std::vector<TensorMap>& outputs);
 Allowances join_allowances(const Problem& packed, const std::vector<Sequence>& sequences,
                            const std::vector<const Allowances*>& allowances);
+// The part of that which is not element by element. The vectors are not read, and stay empty.
+Allowances join_traits(const Problem& packed, const std::vector<Sequence>& sequences,
+                       const std::vector<const Allowances*>& allowances);
 
 }  // namespace attncheck::reference

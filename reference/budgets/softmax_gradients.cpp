@@ -70,7 +70,8 @@ ClosedForm softmax_gradient_budget(const Problem& problem, const Precision& prec
     const LastSum last_sum = last_sum_of(shared, problem.output_spec(name), allowance);
     auto* sums = reinterpret_cast<double*>(values.data());
     for (int64_t i = 0; i < std::ssize(allowance.budget); ++i) {
-      ElementAnswer answer{sums[i], allowance.budget[i], allowance.sigma[i], allowance.magnitude[i]};
+      ElementAnswer answer{sums[i], allowance.budget[i], allowance.sigma[i],
+                           allowance.magnitude[i]};
       last_sum.add_to(answer);
       store_answer(answer, i, sums, allowance);
     }

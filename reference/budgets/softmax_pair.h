@@ -206,8 +206,9 @@ ATTNCHECK_HOST_DEVICE PairGradient differentiate_pair(const PairModel& g,
   const double ds = pair.slope * gap;
   const double dt = cap_slope * ds;
   const double relative = pair.score_variance + row.lse.variance + rounding_variance(g.operand);
-  const double rounding_error = pair.slope_error * (std::abs(gap) + pair.dp_error + of_delta.error) +
-                                pair.slope * pair.dp_error + g.operand * std::abs(ds);
+  const double rounding_error =
+      pair.slope_error * (std::abs(gap) + pair.dp_error + of_delta.error) +
+      pair.slope * pair.dp_error + g.operand * std::abs(ds);
   const double reach = rounding_error + p * of_delta.error + slope_error * std::abs(ds);
   const double rounded_size = std::abs(dt) / gain / g.underflow_gain;
   const double own_error =

@@ -1,5 +1,5 @@
-// The answers and budgets of one row of softmax, from its sums over the keys. Both the CPU and a GPU
-// run these, each on the sums of its own sweep.
+// The answers and budgets of one row of softmax, from its sums over the keys. Both the CPU and a
+// GPU run these, each on the sums of its own sweep.
 #pragma once
 
 #include <algorithm>
