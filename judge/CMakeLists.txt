@@ -6,6 +6,8 @@ attncheck_library(judge
     delta_drift.cpp
     drift_fit.cpp
     dropout_pattern.cpp
+    gpu_judge.cpp
+    gpu_measurer.cpp
     impossible.cpp
     judge.cpp
     local_grade.cpp
@@ -16,10 +18,14 @@ attncheck_library(judge
     sampled.cpp
     scale_drift.cpp
     score.cpp
-  PUBLIC attncheck_reference attncheck_reports
+  PUBLIC attncheck_gpu_oracle attncheck_reference attncheck_reports
   PRIVATE Eigen3::Eigen)
 # Eigen takes long, so the other files do not wait for it.
 set_source_files_properties(correlation.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 attncheck_test(judge SOURCES dropout_pattern_test.cpp judge_test.cpp local_grade_test.cpp
   LIBRARIES attncheck_properties attncheck_optimized)
+
+# It uses a GPU if there is one.
+attncheck_test(gpu_oracle SOURCES ../reference/gpu/oracle_test.cpp gpu_judge_test.cpp
+  LIBRARIES attncheck_faults attncheck_properties)

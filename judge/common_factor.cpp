@@ -48,32 +48,16 @@ struct FactorFit {
 
 // Of one channel in one head. An error that all its rows share, such as a rounded value's, says
 // nothing of a factor, so the fit is to how the rows differ.
-class CenteredFit {
- public:
-  void add(double value, double error, double per_sigma) {
-    const double x = value * per_sigma;
-    const double e = error * per_sigma;
-    raw_.add({1, x * x, e * e, x * e});
-    weights_ += square(per_sigma);
-    value_sum_ += x * per_sigma;
-    error_sum_ += e * per_sigma;
+FactorFit centered_fit(const reference::ChannelSums& sums) {
+  const reference::RowFit& raw = sums.fit;
+  if (raw.count < 2 || !std::isnormal(sums.weights)) {
+    return {};
   }
-
-  FactorFit fit() const {
-    if (raw_.count < 2 || !std::isnormal(weights_)) {
-      return {};
-    }
-    const double mean_value = value_sum_ / weights_;
-    return {raw_.count - 1, raw_.values - mean_value * value_sum_,
-            raw_.errors - error_sum_ / weights_ * error_sum_, raw_.along - mean_value * error_sum_};
-  }
-
- private:
-  FactorFit raw_;
-  double weights_ = 0;
-  double value_sum_ = 0;
-  double error_sum_ = 0;
-};
+  const double mean_value = sums.values / sums.weights;
+  return {raw.count - 1, raw.slopes - mean_value * sums.values,
+          raw.errors - sums.errors / sums.weights * sums.errors,
+          raw.along - mean_value * sums.errors};
+}
 
 double quantile_of(std::vector<double> values, double share) {
   const auto rank = static_cast<int64_t>(share * static_cast<double>(values.size() - 1));
@@ -96,15 +80,11 @@ struct HeadFits {
 // The output is [B, heads, rows, channels].
 class FactorFinder {
  public:
-  FactorFinder(reference::Expectation& expectation, const TensorSpec& output,
-               std::span<const double> got, const Contract& contract, Range rows)
+  FactorFinder(const TensorSpec& output, const Precision& precision,
+               const ChannelsOfHead& channels_of)
       : spec_(output),
-        got_(got),
-        expected_(reinterpret_cast<const double*>(expectation.outputs().at(output.name).data())),
-        sigma_(expectation.allowances(contract).outputs.at(output.name).sigma),
-        rows_(rows),
-        allowed_(kRoundingsOfFactor *
-                 contract.for_storage(expectation.problem().storage)[Role::operand].unit) {}
+        channels_of_(channels_of),
+        allowed_(kRoundingsOfFactor * precision[Role::operand].unit) {}
 
   // The widest place comes first: all heads, then one head, then one head of one batch item.
   std::optional<CommonFactor> run(bool fits_heads) const {
@@ -133,19 +113,8 @@ class FactorFinder {
 
  private:
   std::vector<FactorFit> fit_channels(int64_t head) const {
-    const int64_t width = spec_.shape[3];
-    std::vector<CenteredFit> sums(width);
-    for (int64_t row = rows_.begin; row < rows_.end; ++row) {
-      const int64_t first = (head * spec_.shape[2] + row) * width;
-      for (int64_t i = first; i < first + width; ++i) {
-        const double error = got_[i] - expected_[i];
-        if (sigma_[i] > 0 && std::isfinite(error)) {
-          sums[i - first].add(expected_[i], error, 1 / sigma_[i]);
-        }
-      }
-    }
-    std::vector<FactorFit> fits(width);
-    std::ranges::transform(sums, fits.begin(), &CenteredFit::fit);
+    std::vector<FactorFit> fits(spec_.shape[3]);
+    std::ranges::transform(channels_of_(head), fits.begin(), centered_fit);
     return fits;
   }
 
@@ -195,10 +164,7 @@ class FactorFinder {
   }
 
   const TensorSpec& spec_;
-  std::span<const double> got_;
-  const double* expected_;
-  const std::vector<double>& sigma_;
-  Range rows_;
+  const ChannelsOfHead& channels_of_;
   double allowed_;
 };
 
@@ -212,22 +178,44 @@ bool rounding_may_scale(const Precision& precision) {
          is_narrow(Role::values) || is_narrow(Role::score) || is_narrow(Role::intermediate);
 }
 
+std::optional<CommonFactor> fit_common_factor(const Problem& problem, const TensorSpec& output,
+                                              const Contract& contract,
+                                              const ChannelsOfHead& channels_of) {
+  if (!problem.variant->has_layout() || output.shape.size() != 4 ||
+      static_cast<double>(output.shape[2]) < kLeastRowsForFactor) {
+    return std::nullopt;
+  }
+  const FactorFinder finder(output, contract.for_storage(problem.storage), channels_of);
+  // In a softmax, one rounding of the top key's score can scale a whole head.
+  return finder.run(/*fits_heads=*/output.name == "out" && row_dim(problem) == "L");
+}
+
 std::optional<CommonFactor> find_common_factor(reference::Expectation& expectation,
                                                const TensorSpec& output,
                                                std::span<const double> got,
                                                const Contract& contract,
                                                const std::optional<Range>& rows) {
   const Problem& problem = expectation.problem();
-  if (!problem.variant->has_layout() || output.shape.size() != 4 || got.empty() ||
-      static_cast<double>(output.shape[2]) < kLeastRowsForFactor ||
-      expectation.budget_kind() == "ensemble") {
+  if (got.empty() || expectation.budget_kind() == "ensemble") {
     return std::nullopt;
   }
-  const auto filter = row_filter(problem, output, rows);
-  const FactorFinder finder(expectation, output, got, contract,
-                            filter ? filter->range : Range{0, output.shape[2]});
-  // In a softmax, one rounding of the top key's score can scale a whole head.
-  const auto found = finder.run(/*fits_heads=*/output.name == "out" && row_dim(problem) == "L");
+  const auto channels_of = [&](int64_t head) {
+    const auto& sigma = expectation.allowances(contract).outputs.at(output.name).sigma;
+    const Tensor& answers = expectation.outputs().at(output.name);
+    const auto* expected = reinterpret_cast<const double*>(answers.data());
+    const auto filter = row_filter(problem, output, rows);
+    const Range judged = filter ? filter->range : Range{0, output.shape[2]};
+    const int64_t width = output.shape[3];
+    std::vector<reference::ChannelSums> sums(width);
+    for (int64_t row = judged.begin; row < judged.end; ++row) {
+      const int64_t first = (head * output.shape[2] + row) * width;
+      for (int64_t i = first; i < first + width; ++i) {
+        sums[i - first].add(got[i], expected[i], sigma[i]);
+      }
+    }
+    return sums;
+  };
+  const auto found = fit_common_factor(problem, output, contract, channels_of);
   const bool may_round_alike =
       found && find_repeats(problem, output, contract.for_storage(problem.storage));
   return may_round_alike ? std::nullopt : found;

@@ -2,11 +2,14 @@
 // So a fit over many rows finds one that hides inside the expected errors.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "judge/part.h"
 #include "judge/places.h"
+#include "reference/error_sums.h"
 #include "reference/expectation.h"
 
 namespace attncheck {
@@ -23,6 +26,14 @@ std::optional<CommonFactor> find_common_factor(reference::Expectation& expectati
                                                std::span<const double> got,
                                                const Contract& contract,
                                                const std::optional<Range>& rows);
+
+// Of each channel of one head. Heads are counted through the batch items.
+using ChannelsOfHead = std::function<std::vector<reference::ChannelSums>(int64_t head)>;
+
+// The same from sums. It does not know of repeats in the inputs, which excuse a factor.
+std::optional<CommonFactor> fit_common_factor(const Problem& problem, const TensorSpec& output,
+                                              const Contract& contract,
+                                              const ChannelsOfHead& channels_of);
 
 // Whether a contract lets sums stall or values vanish, which can look like a factor of any size.
 bool rounding_may_scale(const Precision& precision);

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "core/weighting.h"
-#include "judge/drift_fit.h"
 #include "judge/repeats.h"
 #include "reference/budgets/error_model.h"
 
@@ -29,14 +28,9 @@ double relative_error(std::span<const double> got, const std::vector<double>& ex
   return std::sqrt(errors / sizes);
 }
 
-// Σ p·k for each query, which is attention with the keys as its values.
 std::vector<double> mean_keys_of(const Problem& problem) {
-  Case on_keys = without_dropout(problem.forward());
-  on_keys.inputs["v"] = problem.input("k");
-  return reference::Expectation(validate(on_keys), /*digits50_work=*/0)
-      .outputs()
-      .at("out")
-      .values();
+  reference::Expectation on_keys(with_keys_as_values(problem), /*digits50_work=*/0);
+  return on_keys.outputs().at("out").values();
 }
 
 // Without `mean_keys`, only the errors are summed.
@@ -67,25 +61,42 @@ std::vector<RowFit> fit_gradient_rows(reference::Expectation& expectation,
 
 }  // namespace
 
+Problem with_keys_as_values(const Problem& problem) {
+  Case on_keys = without_dropout(problem.forward());
+  on_keys.inputs["v"] = problem.input("k");
+  return validate(on_keys);
+}
+
+std::optional<DeltaDrift> fit_delta_drift(
+    const Precision& precision, const std::function<std::vector<RowFit>(bool with_slopes)>& fits,
+    const std::function<double()>& error_of_grad_v) {
+  if (!may_hold_a_drift(fits(/*with_slopes=*/false))) {
+    return std::nullopt;
+  }
+  const double allowed =
+      kRoundingsOfDelta * precision[Role::operand].unit + kRoomForWeights * error_of_grad_v();
+  const auto drift = fit_drift(fits(/*with_slopes=*/true), allowed);
+  return drift ? std::optional(DeltaDrift{1 + drift->size, drift->limit}) : std::nullopt;
+}
+
 std::optional<DeltaDrift> find_delta_drift(reference::Expectation& expectation,
                                            std::span<const double> grad_q,
                                            std::span<const double> grad_v,
                                            const Contract& contract) {
   const Problem& problem = expectation.problem();
-  if (problem.variant->name != "softmax" || has_sigmoid_weights(problem.params) || grad_q.empty() ||
-      !may_hold_a_drift(fit_gradient_rows(expectation, grad_q, contract, {}))) {
+  if (problem.variant->name != "softmax" || has_sigmoid_weights(problem.params) || grad_q.empty()) {
     return std::nullopt;
   }
   const Precision precision = contract.for_storage(problem.storage);
-  const double allowed =
-      kRoundingsOfDelta * precision[Role::operand].unit +
-      kRoomForWeights * relative_error(grad_v, expectation.outputs().at("grad.v").values());
-  const auto drift =
-      fit_drift(fit_gradient_rows(expectation, grad_q, contract, mean_keys_of(problem)), allowed);
-  if (!drift || find_repeats(problem, problem.output_spec("grad.q"), precision)) {
-    return std::nullopt;
-  }
-  return DeltaDrift{1 + drift->size, drift->limit};
+  const auto fits = [&](bool with_slopes) {
+    return fit_gradient_rows(expectation, grad_q, contract,
+                             with_slopes ? mean_keys_of(problem) : std::vector<double>());
+  };
+  const auto drift = fit_delta_drift(precision, fits, [&] {
+    return relative_error(grad_v, expectation.outputs().at("grad.v").values());
+  });
+  return drift && find_repeats(problem, problem.output_spec("grad.q"), precision) ? std::nullopt
+                                                                                  : drift;
 }
 
 }  // namespace attncheck

@@ -3,9 +3,12 @@
 // room.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
+#include <vector>
 
+#include "judge/drift_fit.h"
 #include "reference/expectation.h"
 
 namespace attncheck {
@@ -20,5 +23,14 @@ std::optional<DeltaDrift> find_delta_drift(reference::Expectation& expectation,
                                            std::span<const double> grad_q,
                                            std::span<const double> grad_v,
                                            const Contract& contract);
+
+// Its `out` is Σ p·k for each query.
+Problem with_keys_as_values(const Problem& problem);
+
+// The same from sums over each row of grad.q, and the relative error of grad.v. It does not know of
+// repeats in the inputs, which excuse a drift.
+std::optional<DeltaDrift> fit_delta_drift(
+    const Precision& precision, const std::function<std::vector<RowFit>(bool with_slopes)>& fits,
+    const std::function<double()>& error_of_grad_v);
 
 }  // namespace attncheck

@@ -19,8 +19,7 @@ constexpr double kLeastExplained = 0.5;
 RowFit total_of(const std::vector<RowFit>& rows) {
   RowFit all;
   for (const RowFit& row : rows) {
-    all = {all.along + row.along, all.slopes + row.slopes, all.errors + row.errors,
-           all.count + row.count};
+    all.merge(row);
   }
   return all;
 }

@@ -5,23 +5,11 @@
 #include <vector>
 
 #include "core/contract.h"
+#include "reference/error_sums.h"
 
 namespace attncheck {
 
-// Sums over one row, of errors and of their slopes by that number, in units of the expected error.
-struct RowFit {
-  double along = 0;
-  double slopes = 0;
-  double errors = 0;
-  double count = 0;
-
-  void add(double error, double slope) {
-    along += error * slope;
-    slopes += slope * slope;
-    errors += error * error;
-    count += 1;
-  }
-};
+using reference::RowFit;
 
 // With fewer, their scatter says too little about the fit's error.
 inline constexpr double kLeastFittedRows = 32;

@@ -4,56 +4,44 @@
 
 #include "core/error.h"
 #include "judge/bits.h"
-#include "judge/common_factor.h"
-#include "judge/delta_drift.h"
 #include "judge/drift_fit.h"
-#include "judge/impossible.h"
-#include "judge/local_grade.h"
-#include "judge/part.h"
+#include "judge/host_measurer.h"
+#include "judge/measurer.h"
 #include "judge/reasons.h"
-#include "judge/repeats.h"
-#include "judge/scale_drift.h"
-#include "judge/score.h"
 
 namespace attncheck {
 namespace {
 
-using Values = std::map<std::string, std::vector<double>>;
-
 class Judge {
  public:
-  Judge(Expectation& expectation, const TensorMap& got, const JudgeOptions& options)
-      : expectation_(expectation), problem_(expectation.problem()), options_(options) {
-    for (const auto& [name, tensor] : got) {
-      got_[name] = tensor.values();
-    }
+  Judge(Measurer& measurer, const JudgeOptions& options)
+      : measurer_(measurer), problem_(measurer.problem()), options_(options) {
     if (options.grading == Grading::given_inputs) {
-      repeated_queries_ = repeated_queries(problem_);
+      repeated_queries_ = measurer.repeated_queries();
     }
   }
 
-  Judgement under(const Contract& contract) {
-    const reference::Allowances& allowances = expectation_.allowances(contract);
+  // Looking for an excuse reads all inputs, and at best turns a failure into a suspicion.
+  Judgement under(const Contract& contract, bool wants_excuse) {
+    const std::optional<std::string> out_of_range = measurer_.out_of_range(contract);
     Judgement judgement{.graded = options_.grading != Grading::off};
     for (const TensorSpec& spec : problem_.output_specs) {
-      if (got_.contains(spec.name)) {
+      if (measurer_.has(spec.name)) {
         judgement.scores.push_back(score(spec, contract));
       } else {
         judgement.not_judged.push_back(spec.name);
       }
     }
     // A plain miss of the budget gives the more useful message.
-    const bool is_off = !allowances.out_of_range && fails_budget(judgement);
-    if (is_off ||
-        (got_.contains("out") &&
-         fails_as_impossible(expectation_, contract, got_.at("out"), options_.rows, judgement))) {
+    const bool is_off = !out_of_range && fails_budget(judgement);
+    if (is_off || (measurer_.has("out") && measurer_.fails_as_impossible(contract, judgement))) {
       return judgement;
     }
-    if (allowances.out_of_range) {
+    if (out_of_range) {
       judgement.outcome = Outcome::out_of_range;
-      judgement.reason = fmt::format("under {}, {}", contract.name(), *allowances.out_of_range);
-    } else if (!fails_grade(judgement, contract) && !fails_scale(judgement, contract) &&
-               !fails_factor(judgement, contract)) {
+      judgement.reason = fmt::format("under {}, {}", contract.name(), *out_of_range);
+    } else if (!fails_grade(judgement, contract, wants_excuse) &&
+               !fails_scale(judgement, contract) && !fails_factor(judgement, contract)) {
       require_information(judgement);
       require_gradients(judgement);
     }
@@ -61,18 +49,9 @@ class Judge {
   }
 
  private:
-  ScoredOutput measure(const TensorSpec& spec, const Contract& contract) const {
-    const Tensor& expected = expectation_.outputs().at(spec.name);
-    return score_output(
-        spec, got_.at(spec.name),
-        {reinterpret_cast<const double*>(expected.data()), static_cast<size_t>(expected.size())},
-        expectation_.allowances(contract).outputs.at(spec.name),
-        contract.for_storage(problem_.storage), row_filter(problem_, spec, options_.rows));
-  }
-
   std::optional<LocalGrade> grade_locally(const TensorSpec& spec, const ScoredOutput& scored,
                                           const Contract& contract) const {
-    Independence independence = independence_of(expectation_, spec, contract);
+    Independence independence = measurer_.independence(spec, contract);
     if (spec.name == "out" || spec.name == gradient_of("q")) {
       independence.repeated_rows = repeated_queries_;
     }
@@ -81,7 +60,7 @@ class Judge {
   }
 
   OutputScore score(const TensorSpec& spec, const Contract& contract) const {
-    const ScoredOutput scored = measure(spec, contract);
+    const ScoredOutput scored = measurer_.score(spec, contract);
     OutputScore result = scored.score;
     if (options_.grading != Grading::off) {
       result.local = grade_locally(spec, scored, contract);
@@ -104,7 +83,7 @@ class Judge {
     return false;
   }
 
-  bool fails_grade(Judgement& judgement, const Contract& contract) const {
+  bool fails_grade(Judgement& judgement, const Contract& contract, bool wants_excuse) const {
     if (options_.grading == Grading::off) {
       return false;
     }
@@ -112,7 +91,7 @@ class Judge {
       if (!score.grade_is_high() && !leans(score)) {
         continue;
       }
-      const auto input = excusing_input(score, contract);
+      const auto input = wants_excuse ? excusing_input(score, contract) : std::nullopt;
       if (input && judgement.outcome == Outcome::suspect) {
         continue;
       }
@@ -135,7 +114,7 @@ class Judge {
     if (options_.grading != Grading::given_inputs) {
       return false;
     }
-    const auto drifts = find_scale_drifts(expectation_, got_.at("out"), contract);
+    const auto drifts = measurer_.scale_drifts(contract);
     if (drifts.empty()) {
       return false;
     }
@@ -171,14 +150,13 @@ class Judge {
     const auto how_far = [](double factor, double allowed) {
       return fmt::format("{:+.2g}% off (the limit is {:.2g}%)", 100 * (factor - 1), 100 * allowed);
     };
-    const std::vector<double>& got = got_.at(spec.name);
-    if (const auto found = find_common_factor(expectation_, spec, got, contract, options_.rows)) {
+    if (const auto found = measurer_.common_factor(spec, contract)) {
       const std::string place = describe_place(problem_, spec, found->place);
       return fmt::format("{} is {}", place.empty() ? "all of it" : place,
                          how_far(found->factor, found->allowed));
     }
-    if (spec.name == "grad.q" && got_.contains("grad.v")) {
-      if (const auto drift = find_delta_drift(expectation_, got, got_.at("grad.v"), contract)) {
+    if (spec.name == "grad.q" && measurer_.has("grad.v")) {
+      if (const auto drift = measurer_.delta_drift(contract)) {
         return "it follows a Δ = grad_out·out that is " + how_far(drift->factor, drift->allowed);
       }
     }
@@ -192,11 +170,11 @@ class Judge {
       return std::nullopt;
     }
     const TensorSpec& spec = problem_.output_spec(score.output);
-    const auto repeats = find_repeats(problem_, spec, contract.for_storage(problem_.storage));
+    const auto repeats = measurer_.repeats(spec, contract);
     if (!repeats) {
       return std::nullopt;
     }
-    ScoredOutput scored = measure(spec, contract);
+    ScoredOutput scored = measurer_.score(spec, contract);
     discount(*repeats, scored);
     scored.score.local = grade_locally(spec, scored, contract);
     const bool still_fails = scored.score.grade_is_high() || leans(scored.score);
@@ -215,9 +193,7 @@ class Judge {
           out.uninformative, inexact);
       return;
     }
-    const std::vector<double>& values = got_.at(out.output);
-    const auto is_nan = [](double value) { return std::isnan(value); };
-    if (!values.empty() && std::all_of(values.begin(), values.end(), is_nan)) {
+    if (measurer_.is_all_nan(out.output)) {
       judgement.outcome = Outcome::uninformative;
       judgement.reason = "the inputs make every element of out NaN";
     }
@@ -247,10 +223,9 @@ class Judge {
     }
   }
 
-  Expectation& expectation_;
+  Measurer& measurer_;
   const Problem& problem_;
   JudgeOptions options_;
-  Values got_;
   std::vector<bool> repeated_queries_;
 };
 
@@ -275,9 +250,15 @@ Judgement judge(Expectation& expectation, const TensorMap& got, const Contract& 
     }
     return verdict;
   }
+  HostMeasurer measurer(expectation, got, options.rows);
+  return judge(measurer, contract, options);
+}
+
+Judgement judge(Measurer& measurer, const Contract& contract, const JudgeOptions& options) {
+  const DType storage = measurer.problem().storage;
   const Precision claimed = contract.for_storage(storage);
-  Judge judge(expectation, got, options);
-  Judgement verdict = judge.under(contract);
+  Judge judge(measurer, options);
+  Judgement verdict = judge.under(contract, /*wants_excuse=*/true);
   const bool undecided =
       verdict.outcome == Outcome::uninformative || verdict.outcome == Outcome::out_of_range;
   if (!options.find_tightest && !undecided) {
@@ -285,7 +266,8 @@ Judgement judge(Expectation& expectation, const TensorMap& got, const Contract& 
   }
   for (const Contract& rung : Contract::ladder(storage)) {
     const Precision precision = rung.for_storage(storage);
-    const Judgement other = precision == claimed ? verdict : judge.under(rung);
+    const Judgement other =
+        precision == claimed ? verdict : judge.under(rung, /*wants_excuse=*/false);
     // A looser contract whose budget says nothing is not one that a failed result has met.
     if (other.outcome == Outcome::pass || (meets(other) && verdict.outcome != Outcome::fail)) {
       // Passing a tighter contract settles what the claimed one could not.

@@ -244,19 +244,26 @@ double median_row_grade(const ScoredOutput& scored) {
   return std::min(std::sqrt(*middle), kGradeLimit);
 }
 
-// The most heads that have one answer, up to signs, order and a power of two.
-double most_head_copies(const Tensor& expected) {
-  // Far above the error of a sum in f64, and far below the gap between unrelated heads.
-  constexpr double kSameSum = 1e-9;
+std::vector<double> sizes_by_head(const Tensor& expected) {
   if (expected.rank() < 3 || expected.size() == 0) {
-    return 1;
+    return {};
   }
   const int64_t per_head = expected.dim(-2) * expected.dim(-1);
   const auto* values = reinterpret_cast<const double*>(expected.data());
   std::vector<double> sums;
   for (int64_t first = 0; first < expected.size(); first += per_head) {
-    const double sum = std::transform_reduce(values + first, values + first + per_head, 0.0,
-                                             std::plus(), [](double x) { return std::abs(x); });
+    sums.push_back(std::transform_reduce(values + first, values + first + per_head, 0.0,
+                                         std::plus(), [](double x) { return std::abs(x); }));
+  }
+  return sums;
+}
+
+// The most heads that have one answer, up to signs, order and a power of two.
+double most_head_copies(const std::vector<double>& head_sizes) {
+  // Far above the error of a sum in f64, and far below the gap between unrelated heads.
+  constexpr double kSameSum = 1e-9;
+  std::vector<double> sums;
+  for (const double sum : head_sizes) {
     if (std::isnormal(sum)) {
       sums.push_back(std::scalbn(sum, -std::ilogb(sum)));
     }
@@ -275,16 +282,23 @@ double most_head_copies(const Tensor& expected) {
 
 Independence independence_of(reference::Expectation& expectation, const TensorSpec& output,
                              const Contract& contract) {
-  const Precision precision = contract.for_storage(expectation.problem().storage);
+  const double rows = expectation.allowances(contract).outputs.at(output.name).independent_rows;
+  return independence_of(output, contract.for_storage(expectation.problem().storage), rows,
+                         sizes_by_head(expectation.outputs().at(output.name)),
+                         /*sampled=*/expectation.budget_kind() == "ensemble");
+}
+
+Independence independence_of(const TensorSpec& output, const Precision& precision,
+                             double independent_rows, const std::vector<double>& head_sizes,
+                             bool sampled) {
   // A rounded key or value is wrong in the same way for every query. Eager code may scale k.
   const bool rounds_keys = rounds_stored_inputs(precision) ||
                            precision[Role::intermediate].unit > precision[Role::accumulator].unit;
   // So is a layer's rounded state, whose share in a tile an ensemble measures only roughly.
-  const bool sampled = expectation.budget_kind() == "ensemble";
   return {
-      .rows = expectation.allowances(contract).outputs.at(output.name).independent_rows,
+      .rows = independent_rows,
       .rows_per_head = rounds_keys || sampled ? static_cast<double>(output.row_width()) : INFINITY,
-      .head_copies = most_head_copies(expectation.outputs().at(output.name)),
+      .head_copies = most_head_copies(head_sizes),
       .rough_sigma = sampled || precision.flushes_f16};
 }
 

@@ -22,6 +22,11 @@ struct Independence {
 Independence independence_of(reference::Expectation& expectation, const TensorSpec& output,
                              const Contract& contract);
 
+// `head_sizes` are the sums of the right values' sizes, for each matrix of the last two axes.
+Independence independence_of(const TensorSpec& output, const Precision& precision,
+                             double independent_rows, const std::vector<double>& head_sizes,
+                             bool sampled);
+
 // The limit for each of `groups` groups of that many independent rows.
 double local_grade_limit(double rows, double groups);
 

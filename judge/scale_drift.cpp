@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
-#include "judge/drift_fit.h"
 #include "judge/repeats.h"
 
 namespace attncheck {
@@ -15,36 +15,23 @@ constexpr int64_t kMostFittedRows = 256;
 // A kernel may round the scale, its product with log2(e), and a channel of q that hardly varies.
 constexpr double kRoundingsOfScale = 3;
 
-class DriftFinder {
+class ScaleFitter {
  public:
-  DriftFinder(reference::Expectation& expectation, std::span<const double> got,
+  ScaleFitter(reference::Expectation& expectation, std::span<const double> got,
               const Contract& contract)
       : problem_(expectation.problem()),
         got_(got),
         expected_(reinterpret_cast<const double*>(expectation.outputs().at("out").data())),
         sigma_(expectation.allowances(contract).outputs.at("out").sigma),
-        rows_{std::max<int64_t>(problem_.dim("Lq") - kMostFittedRows, 0), problem_.dim("Lq")} {
-    const Precision precision = contract.for_storage(problem_.storage);
-    for (const Role role : {Role::operand, Role::query, Role::score, Role::intermediate}) {
-      allowed_ = std::max(allowed_, kRoundingsOfScale * precision[role].unit);
-    }
-  }
+        rows_(rows_fitted_for_scale(problem_)) {}
 
-  std::optional<ScaleDrift> drift_of(int64_t head) const {
-    if (!may_hold_a_drift(fit_rows(head, {}))) {
-      return std::nullopt;
-    }
-    const auto drift = fit_drift(fit_rows(head, nudged_out(head)), allowed_);
-    return drift ? std::optional(ScaleDrift{head, std::exp(drift->size), drift->limit})
-                 : std::nullopt;
+  std::vector<RowFit> fits_of(int64_t head, bool with_slopes) const {
+    return fit_rows(head, with_slopes ? nudged_out(head) : std::vector<double>());
   }
 
  private:
-  static constexpr double kNudge = 1e-4;
-
   std::vector<double> nudged_out(int64_t head) const {
-    Problem nudged = oracle_part(problem_, {rows_, Range{head, head + 1}});
-    nudged.params = nudged.params.with_real("scale", problem_.params.real("scale") * (1 + kNudge));
+    const Problem nudged = with_nudged_scale(problem_, {rows_, Range{head, head + 1}});
     return reference::Expectation(nudged, /*digits50_work=*/0).outputs().at("out").values();
   }
 
@@ -64,7 +51,7 @@ class DriftFinder {
         // Even exact rounding pulls a peaked row toward its top value, as a larger scale does.
         const double error = (got_[i] - round_to(problem_.storage, expected_[i])) / sigma_[i];
         const double step = nudged.empty() ? 0 : nudged[row * shape[3] + c] - expected_[i];
-        rows[row].add(error, step / kNudge / sigma_[i]);
+        rows[row].add(error, step / kScaleNudge / sigma_[i]);
       }
     }
     return rows;
@@ -76,24 +63,52 @@ class DriftFinder {
   const std::vector<double>& sigma_;
   Range rows_;
   std::vector<bool> repeated_ = repeated_queries(problem_);
-  double allowed_ = 0;
 };
 
 }  // namespace
 
+Range rows_fitted_for_scale(const Problem& problem) {
+  const int64_t length = problem.dim("Lq");
+  return {std::max<int64_t>(length - kMostFittedRows, 0), length};
+}
+
+Problem with_nudged_scale(const Problem& problem, const Part& part) {
+  Problem nudged = oracle_part(problem, part);
+  nudged.params =
+      nudged.params.with_real("scale", problem.params.real("scale") * (1 + kScaleNudge));
+  return nudged;
+}
+
 std::vector<ScaleDrift> find_scale_drifts(reference::Expectation& expectation,
                                           std::span<const double> got, const Contract& contract) {
-  const Problem& problem = expectation.problem();
+  std::optional<ScaleFitter> fitter;
+  return find_scale_drifts(expectation.problem(), contract, [&](int64_t head, bool with_slopes) {
+    if (!fitter) {
+      fitter.emplace(expectation, got, contract);
+    }
+    return fitter->fits_of(head, with_slopes);
+  });
+}
+
+std::vector<ScaleDrift> find_scale_drifts(const Problem& problem, const Contract& contract,
+                                          const ScaleFits& fits_of) {
+  const Precision precision = contract.for_storage(problem.storage);
   std::vector<ScaleDrift> drifts;
   if (row_dim(problem) != "Lq" || problem.has_gradients() || contract.quantization().may_scale() ||
       static_cast<double>(problem.dim("B") * problem.dim("Lq")) < kLeastFittedRows ||
-      !has_room_for_a_drift(contract.for_storage(problem.storage))) {
+      !has_room_for_a_drift(precision)) {
     return drifts;
   }
-  const DriftFinder finder(expectation, got, contract);
+  double allowed = 0;
+  for (const Role role : {Role::operand, Role::query, Role::score, Role::intermediate}) {
+    allowed = std::max(allowed, kRoundingsOfScale * precision[role].unit);
+  }
   for (int64_t head = 0; head < problem.dim("Hq"); ++head) {
-    if (const auto drift = finder.drift_of(head)) {
-      drifts.push_back(*drift);
+    if (!may_hold_a_drift(fits_of(head, /*with_slopes=*/false))) {
+      continue;
+    }
+    if (const auto drift = fit_drift(fits_of(head, /*with_slopes=*/true), allowed)) {
+      drifts.push_back({head, std::exp(drift->size), drift->limit});
     }
   }
   return drifts;

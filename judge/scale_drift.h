@@ -2,9 +2,11 @@
 // shows on real activations, whose large scores leave the grade much room.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
+#include "judge/drift_fit.h"
 #include "judge/score.h"
 #include "reference/expectation.h"
 
@@ -20,5 +22,18 @@ struct ScaleDrift {
 // each head whose errors are large enough.
 std::vector<ScaleDrift> find_scale_drifts(reference::Expectation& expectation,
                                           std::span<const double> got, const Contract& contract);
+
+// A slope is taken from a scale that is larger by this share.
+inline constexpr double kScaleNudge = 1e-4;
+
+Range rows_fitted_for_scale(const Problem& problem);
+Problem with_nudged_scale(const Problem& problem, const Part& part);
+
+// Those rows of one head, in each batch item. A repeated query has empty sums.
+using ScaleFits = std::function<std::vector<RowFit>(int64_t head, bool with_slopes)>;
+
+// The same search, from sums.
+std::vector<ScaleDrift> find_scale_drifts(const Problem& problem, const Contract& contract,
+                                          const ScaleFits& fits_of);
 
 }  // namespace attncheck

@@ -23,20 +23,6 @@ double bias_limit(double rows) {
   return std::max(0.35, 0.1 + 5 / std::sqrt(rows));
 }
 
-// Past this many distinct rows, neither limit falls any further.
-constexpr size_t kRowsThatCount = 400;
-
-// A bias points to truncation only where the output's own rounding is the one thing that can lean.
-bool bias_is_telling(const TensorSpec& spec, const Allowance& allowance,
-                     const Precision& precision) {
-  const double output_unit = format_of(spec.dtype).unit;
-  const double plain_unit = precision[Role::accumulator].unit;
-  const double drift = reference::summation_drift(allowance.longest_sum + reference::kFew,
-                                                  precision[Role::state].unit);
-  return !allowance.may_lean && drift < output_unit / 16 && plain_unit < output_unit / 256 &&
-         precision[Role::intermediate].unit <= plain_unit && !precision[Role::operand].truncates;
-}
-
 // NaN counts as larger than any number, so that it never vanishes in a maximum.
 void raise(double& largest, double value) {
   if (!std::isnan(largest) && !(value <= largest)) {
@@ -112,16 +98,8 @@ class Scorer {
       score_.expected = expected_[worst_];
       score_.budget = allowance_.budget[worst_];
     }
-    if (graded_.count > 0) {
-      const double rows =
-          std::min(static_cast<double>(distinct_rows_.size()), allowance_.independent_rows);
-      score_.grade = std::sqrt(graded_.mean());
-      score_.grade_limit = grade_limit(rows);
-      if (takes_bias_) {
-        score_.bias = lean_ / static_cast<double>(graded_.count);
-        score_.bias_limit = bias_limit(rows);
-      }
-    }
+    set_grades(score_, graded_, takes_bias_ ? std::optional(lean_) : std::nullopt,
+               std::min(static_cast<double>(distinct_rows_.size()), allowance_.independent_rows));
     return score_;
   }
 
@@ -182,14 +160,27 @@ class Scorer {
 
 }  // namespace
 
-double error_share(double a, double b, double budget) {
-  if (same_value(a, b) || std::isnan(budget)) {
-    return 0;
+bool bias_is_telling(const TensorSpec& spec, const Allowance& allowance,
+                     const Precision& precision) {
+  const double output_unit = format_of(spec.dtype).unit;
+  const double plain_unit = precision[Role::accumulator].unit;
+  const double drift = reference::summation_drift(allowance.longest_sum + reference::kFew,
+                                                  precision[Role::state].unit);
+  return !allowance.may_lean && drift < output_unit / 16 && plain_unit < output_unit / 256 &&
+         precision[Role::intermediate].unit <= plain_unit && !precision[Role::operand].truncates;
+}
+
+void set_grades(OutputScore& score, const SquareSum& graded, std::optional<double> lean,
+                double rows) {
+  if (graded.count == 0) {
+    return;
   }
-  if (std::isnan(a) || !std::isfinite(b)) {
-    return INFINITY;
+  score.grade = std::sqrt(graded.mean());
+  score.grade_limit = grade_limit(rows);
+  if (lean) {
+    score.bias = *lean / static_cast<double>(graded.count);
+    score.bias_limit = bias_limit(rows);
   }
-  return budget == reference::kAnyNumber ? 0 : std::abs(a - b) / budget;
 }
 
 ScoredOutput score_output(const TensorSpec& spec, std::span<const double> got,

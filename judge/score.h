@@ -8,20 +8,14 @@
 #include "core/contract.h"
 #include "judge/part.h"
 #include "reference/allowance.h"
+#include "reference/error_sums.h"
 #include "reports/report.h"
 
 namespace attncheck {
 
-// A budget above this share of the row's size would let a result of the wrong size through.
-inline constexpr double kInformativeShare = 0.25;
-
-// Both NaN, or equal. Zeros of either sign are equal.
-inline bool same_value(double a, double b) {
-  return a == b || (std::isnan(a) && std::isnan(b));
-}
-
-// |a − b| as a share of `budget`. NaN and Inf are compared by class, and give 0 or infinity.
-double error_share(double a, double b, double budget);
+using reference::error_share;
+using reference::kInformativeShare;
+using reference::same_value;
 
 // Squared errors over expected errors, of the elements that are graded.
 struct SquareSum {
@@ -44,6 +38,17 @@ struct ScoredOutput {
 ScoredOutput score_output(const TensorSpec& spec, std::span<const double> got,
                           std::span<const double> expected, const reference::Allowance& allowance,
                           const Precision& precision, const std::optional<RowFilter>& filter = {});
+
+// Past this many distinct rows, neither the grade's limit nor the bias's falls any further.
+inline constexpr size_t kRowsThatCount = 400;
+
+// A bias points to truncation only where the output's own rounding is the one thing that can lean.
+bool bias_is_telling(const TensorSpec& spec, const reference::Allowance& allowance,
+                     const Precision& precision);
+
+// The grade and, with the sum of the leans, the bias. `rows` is how many are independent.
+void set_grades(OutputScore& score, const SquareSum& graded, std::optional<double> lean,
+                double rows);
 
 // The largest gap between two results, as a share of the sum of their budgets.
 struct Gap {

@@ -32,6 +32,7 @@ attncheck_library(properties
     diagnosis/extent.cpp
     diagnosis/fits.cpp
     diagnosis/gradients.cpp
+    diagnosis/narrowed.cpp
     diagnosis/pictures.cpp
     diagnosis/quantizing_advice.cpp
     diagnosis/quantizing_emulation.cpp

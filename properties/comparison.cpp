@@ -13,6 +13,7 @@
 #include "properties/checks/dropout.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
+#include "properties/diagnosis/narrowed.h"
 #include "properties/diagnosis/pictures.h"
 
 namespace attncheck {
@@ -25,10 +26,11 @@ constexpr std::chrono::seconds kDiagnosisTime(20);
 
 class Comparer {
  public:
-  Comparer(const Problem& problem, const Part& part)
+  Comparer(const Problem& problem, const Part& part, const Venue& venue = {})
       : problem_(problem),
         part_(part),
-        expectation_(std::make_shared<Expectation>(oracle_part(problem, part))) {}
+        expectation_(std::make_shared<Expectation>(oracle_part(problem, part))),
+        gpu_(expectation_->problem(), venue) {}
 
   // A kernel that draws a dropout pattern is judged under that, and so is near no other result.
   void add_run_under_own_pattern(const Candidate& candidate) {
@@ -68,8 +70,10 @@ class Comparer {
     const auto start = Clock::now();
     const TensorMap outputs = result_part(expectation_->problem(), saved.outputs);
     const JudgeOptions options{.rows = part_.rows};
-    ComparedResult result{saved.name, saved.contract.name(),
-                          judge(*expectation_, outputs, saved.contract, options)};
+    const std::optional<GpuVerdict> on_gpu = gpu_.judge(outputs, saved.contract, options);
+    ComparedResult result{
+        saved.name, saved.contract.name(),
+        on_gpu ? on_gpu->judgement : judge(*expectation_, outputs, saved.contract, options)};
     if (std::ranges::none_of(result.judgement.scores, &OutputScore::elements)) {
       result.judgement = {Outcome::uninformative, "the result has no elements to judge"};
     }
@@ -83,11 +87,11 @@ class Comparer {
       return comparison_.results.emplace_back(result);
     }
     if (result.judgement.outcome == Outcome::fail || result.judgement.outcome == Outcome::suspect) {
-      result.diagnosis = explain(saved, implementation);
-      result.pictures = picture_result(problem_, *expectation_, outputs, saved.contract,
-                                       {part_.rows, implementation});
+      add_diagnosis(saved, implementation, on_gpu, result);
     }
-    result.shares = count_shares(*expectation_, outputs.at("out"), saved.contract, part_.rows);
+    result.shares =
+        on_gpu ? on_gpu->shares
+               : count_shares(*expectation_, outputs.at("out"), saved.contract, part_.rows);
     judged_.push_back({saved.name, outputs, saved.contract});
     return comparison_.results.emplace_back(result);
   }
@@ -107,7 +111,9 @@ class Comparer {
     comparison_.dims = as_read(problem_).describe_dims();
     comparison_.params = problem_.params.json().dump();
     comparison_.part = part_.describe();
-    comparison_.oracle = judged_.empty() ? own_oracle_ : expectation_->oracle();
+    comparison_.oracle = judged_.empty()
+                             ? own_oracle_
+                             : gpu_.describe_oracle([&] { return expectation_->oracle(); });
     comparison_.budget_kind = expectation_->budget_kind();
     return comparison_;
   }
@@ -120,17 +126,35 @@ class Comparer {
     comparison_.results.push_back({candidate.name(), candidate.contract.name(), judgement});
   }
 
-  Names explain(const SavedResult& saved, const Implementation* implementation) const {
-    const Witness witness{problem_, saved.outputs, Grading::given_inputs, part_, expectation_};
-    const Diagnosis diagnosis = diagnose({witness}, saved.contract, Clock::now() + kDiagnosisTime);
+  void add_diagnosis(const SavedResult& saved, const Implementation* implementation,
+                     const std::optional<GpuVerdict>& on_gpu, ComparedResult& result) const {
+    gpu_.bring_to_host();
+    Witness witness{problem_, saved.outputs, Grading::given_inputs, part_, expectation_};
+    if (const auto narrowed = on_gpu ? narrow_to_head(witness, on_gpu->worst_head) : std::nullopt) {
+      witness = narrowed->witness;
+      result.diagnosis = {narrowed->note};
+      // Reading its weights out would take the whole case.
+      implementation = nullptr;
+    }
+    std::ranges::copy(explain(witness, saved.contract, implementation),
+                      std::back_inserter(result.diagnosis));
+    Expectation& judged = *witness.expectation;
+    result.pictures =
+        picture_result(witness.problem, judged, result_part(judged.problem(), witness.outputs),
+                       saved.contract, {part_.rows, implementation});
+  }
+
+  Names explain(const Witness& witness, const Contract& contract,
+                const Implementation* implementation) const {
+    const Diagnosis diagnosis = diagnose({witness}, contract, Clock::now() + kDiagnosisTime);
     if (diagnosis.moves_all_weights) {
       return diagnosis.lines(std::nullopt);
     }
-    auto key = infer_wrong_key(witness, saved.contract);
+    auto key = infer_wrong_key(witness, contract);
     if (!key && implementation != nullptr && part_.describe().empty()) {
-      key = read_out_weights(problem_, *implementation, saved.contract);
+      key = read_out_weights(problem_, *implementation, contract);
     }
-    return diagnosis.lines(key ? key : locate_worst_row(witness, saved.contract));
+    return diagnosis.lines(key ? key : locate_worst_row(witness, contract));
   }
 
   QuantizingCost quantizing_cost() const {
@@ -163,12 +187,21 @@ class Comparer {
     return kept.values();
   }
 
+  Gap gap_in(const TensorSpec& spec, const SavedResult& a, const SavedResult& b) {
+    const std::string& name = spec.name;
+    if (const auto gap =
+            gpu_.gap(name, a.outputs.at(name), a.contract, b.outputs.at(name), b.contract)) {
+      return *gap;
+    }
+    return gap_between(judged_values(spec, a), judged_values(spec, b),
+                       expectation_->allowances(a.contract).outputs.at(name),
+                       expectation_->allowances(b.contract).outputs.at(name));
+  }
+
   void add_distances(const SavedResult& a, const SavedResult& b) {
     for (const TensorSpec& spec : expectation_->problem().output_specs) {
       if (a.outputs.contains(spec.name) && b.outputs.contains(spec.name)) {
-        const Gap gap = gap_between(judged_values(spec, a), judged_values(spec, b),
-                                    expectation_->allowances(a.contract).outputs.at(spec.name),
-                                    expectation_->allowances(b.contract).outputs.at(spec.name));
+        const Gap gap = gap_in(spec, a, b);
         comparison_.distances.push_back({a.name, b.name, spec.name, gap.max_difference, gap.share});
       }
     }
@@ -177,6 +210,7 @@ class Comparer {
   const Problem& problem_;
   const Part& part_;
   std::shared_ptr<Expectation> expectation_;
+  GpuJudge gpu_;
   std::vector<SavedResult> judged_;
   std::string own_oracle_ = "not needed";
   Comparison comparison_;
@@ -185,7 +219,7 @@ class Comparer {
 }  // namespace
 
 Comparison compare(const Problem& problem, const std::vector<Candidate>& candidates,
-                   const std::vector<SavedResult>& saved, const Part& part) {
+                   const std::vector<SavedResult>& saved, const Part& part, const Venue& venue) {
   for (const SavedResult& result : saved) {
     try {
       require_result_fits(problem, result.outputs);
@@ -196,7 +230,7 @@ Comparison compare(const Problem& problem, const std::vector<Candidate>& candida
   if (!saved.empty()) {
     require_pattern(problem);
   }
-  Comparer comparer(problem, part);
+  Comparer comparer(problem, part, venue);
   for (const Candidate& candidate : candidates) {
     if (draws_own_pattern(candidate.implementation->traits(), problem)) {
       comparer.add_run_under_own_pattern(candidate);

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "judge/gpu_judge.h"
 #include "judge/part.h"
 #include "properties/gate/examine.h"
 
@@ -15,9 +16,11 @@ struct SavedResult {
   Contract contract;
 };
 
-// Refuses a saved result that does not fit the problem, before any work.
+// Refuses a saved result that does not fit the problem, before any work. The venue may have
+// stand-ins only if there are no candidates.
 Comparison compare(const Problem& problem, const std::vector<Candidate>& candidates,
-                   const std::vector<SavedResult>& saved, const Part& part = {});
+                   const std::vector<SavedResult>& saved, const Part& part = {},
+                   const Venue& venue = {});
 
 // Fails if any result failed, and passes only if all did.
 void decide_comparisons(Report& report);

@@ -32,25 +32,6 @@ Contract without_rounded_operands(const Contract& contract) {
   return contract.with("query=f32").with("intermediate=f32");
 }
 
-struct Judged {
-  Judgement judgement;
-  Contract contract;  // under which it was reached
-};
-
-Judged judge_once(Expectation& expectation, const TensorMap& result, const Contract& contract) {
-  // Each rung of the ladder would be another run of the oracle.
-  const JudgeOptions options{.find_tightest = false};
-  const Judgement claimed = judge(expectation, result, contract, options);
-  if (claimed.outcome == Outcome::uninformative && expectation.problem().storage != DType::f64) {
-    const Contract tighter = without_rounded_operands(contract);
-    const Judgement other = judge(expectation, result, tighter, options);
-    if (other.outcome == Outcome::pass) {
-      return {other, tighter};
-    }
-  }
-  return {claimed, contract};
-}
-
 // The heads of an `out` [B, heads, rows, channels], by their budgets alone.
 std::vector<WatchedHead> survey_heads(Expectation& expectation, const Tensor& out,
                                       const Contract& contract) {
@@ -79,13 +60,57 @@ std::vector<WatchedHead> survey_heads(Expectation& expectation, const Tensor& ou
   return heads;
 }
 
+// Judges one call, on the GPU where it can.
+class CallJudge {
+ public:
+  CallJudge(const Problem& problem, TensorMap result, const Venue& venue)
+      : expectation_(problem, kDigits50Work), gpu_(problem, venue), result_(std::move(result)) {}
+
+  struct Judged {
+    Judgement judgement;
+    std::vector<WatchedHead> heads;
+  };
+
+  Judged under(const Contract& contract) {
+    // Each rung of the ladder would be another run of the oracle.
+    const JudgeOptions options{.find_tightest = false};
+    if (auto verdict = gpu_.judge(result_, contract, options)) {
+      return {std::move(verdict->judgement), std::move(verdict->heads)};
+    }
+    return {judge(expectation_, result_, contract, options),
+            survey_heads(expectation_, result_.at("out"), contract)};
+  }
+
+  Judged decide(const Contract& contract) {
+    Judged claimed = under(contract);
+    if (claimed.judgement.outcome == Outcome::uninformative &&
+        expectation_.problem().storage != DType::f64) {
+      Judged other = under(without_rounded_operands(contract));
+      if (other.judgement.outcome == Outcome::pass) {
+        return other;
+      }
+    }
+    return claimed;
+  }
+
+  std::string oracle() {
+    return gpu_.describe_oracle([&] { return expectation_.oracle(); });
+  }
+
+ private:
+  Expectation expectation_;
+  GpuJudge gpu_;
+  TensorMap result_;
+};
+
 // A head that is inside its budgets can still fail by its grades or its scale.
 std::vector<int64_t> mark_wrong_heads(const Problem& problem, const TensorMap& result,
-                                      const Contract& contract, std::vector<WatchedHead>& heads) {
+                                      const Contract& contract, const Venue& venue,
+                                      std::vector<WatchedHead>& heads) {
   const auto fails_alone = [&](int64_t h) {
-    Expectation part(oracle_part(problem, {.heads = Range{h, h + 1}}), kDigits50Work);
-    return judge(part, result_part(part.problem(), result), contract, {.find_tightest = false})
-               .outcome == Outcome::fail;
+    const Problem part = oracle_part(problem, {.heads = Range{h, h + 1}});
+    CallJudge alone(part, result_part(part, result), venue);
+    return alone.under(contract).judgement.outcome == Outcome::fail;
   };
   std::vector<int64_t> wrong;
   for (int64_t h = 0; h < std::ssize(heads); ++h) {
@@ -112,11 +137,11 @@ Watcher::Watcher(const std::string& model, std::filesystem::path folder)
     : folder_(std::move(folder)), summary_{.model = model} {}
 
 WatchSummary Watcher::judge_call(const CallSite& site, const Problem& problem, const Tensor& out,
-                                 const Contract& contract) {
+                                 const Contract& contract, const Venue& venue) {
   const TensorMap result = {{"out", out}};
   require_result_fits(problem, result);
-  Expectation expectation(problem, kDigits50Work);
-  const auto [judgement, decisive] = judge_once(expectation, result, contract);
+  CallJudge call_judge(problem, result, venue);
+  const auto [judgement, heads] = call_judge.decide(contract);
   WatchedLayer layer{.module = site.module,
                      .implementation = site.implementation,
                      .dtype = name_of(problem.storage),
@@ -125,19 +150,19 @@ WatchSummary Watcher::judge_call(const CallSite& site, const Problem& problem, c
                      .most_queries = problem.dim("Lq"),
                      .most_keys = problem.dim("Lk"),
                      .worst_grade = judgement.scores.front().grade.value_or(0),
-                     .heads = survey_heads(expectation, out, decisive)};
-  WatchSummary call{.model = summary_.model, .oracles = {expectation.oracle()}};
+                     .heads = heads};
+  WatchSummary call{.model = summary_.model, .oracles = {call_judge.oracle()}};
   if (judgement.outcome == Outcome::fail) {
     WrongCall wrong{.call = calls_,
                     .module = site.module,
                     .implementation = site.implementation,
                     .dtype = layer.dtype,
                     .description = describe_case(problem),
-                    .heads = mark_wrong_heads(problem, result, contract, layer.heads),
+                    .heads = mark_wrong_heads(problem, result, contract, venue, layer.heads),
                     .message = judgement.reason,
                     .diagnosis = site.hints};
     if (!has_failed(summary_, layer)) {
-      explain(wrong, problem, result, contract);
+      explain(wrong, problem, result, contract, venue);
     }
     call.failures = {wrong};
   } else if (judgement.outcome != Outcome::pass) {
@@ -159,10 +184,12 @@ WatchSummary Watcher::list_call(const CallSite& site, const std::string& reason)
 }
 
 void Watcher::explain(WrongCall& wrong, const Problem& problem, const TensorMap& result,
-                      const Contract& contract) const {
+                      const Contract& contract, const Venue& venue) const {
+  venue.mirrors.bring_to_host();
   // A diagnosis takes many runs of the oracle. Replaying a later call gives its own.
   if (summary_.failures.empty()) {
-    const Comparison comparison = compare(problem, {}, {{wrong.implementation, result, contract}});
+    const Comparison comparison =
+        compare(problem, {}, {{wrong.implementation, result, contract}}, {}, venue);
     for (const std::string& line : comparison.results[0].diagnosis) {
       // A model's layout is given, so there a layout that differs is the fault itself.
       wrong.diagnosis.push_back(line.substr(0, line.find(": try --layout")));

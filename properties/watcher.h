@@ -6,6 +6,7 @@
 
 #include "core/contract.h"
 #include "core/problem.h"
+#include "judge/gpu_judge.h"
 #include "reports/report.h"
 
 namespace attncheck {
@@ -24,7 +25,7 @@ class Watcher {
 
   // Refuses an `out` that does not fit the problem, and then counts no call.
   WatchSummary judge_call(const CallSite& site, const Problem& problem, const Tensor& out,
-                          const Contract& contract);
+                          const Contract& contract, const Venue& venue = {});
 
   // A call that could not be interpreted.
   WatchSummary list_call(const CallSite& site, const std::string& reason);
@@ -33,7 +34,7 @@ class Watcher {
 
  private:
   void explain(WrongCall& wrong, const Problem& problem, const TensorMap& result,
-               const Contract& contract) const;
+               const Contract& contract, const Venue& venue) const;
   WatchSummary counted(WatchSummary call);
 
   std::filesystem::path folder_;

@@ -241,6 +241,7 @@ class Gate {
     }
     const Recipe& recipe = generated->recipe;
     Subject subject(generated->problem, batch.limits, recipe.seed, generated->copies);
+    subject.expectation.delegate_to(options_.oracle);
     // A second budget would double the cost of a big case.
     const bool find_tightest = !options_.stop_at_first_failure && !recipe.real;
     const ExamineOptions examine_options{recipe.property, recipe.probe.graded, options_.properties,

@@ -34,6 +34,7 @@ struct GateOptions {
   // Which candidates' failures are shrunk and diagnosed. By default all.
   std::function<bool(const Candidate&)> explains;
   std::optional<std::filesystem::path> failure_folder;
+  reference::Delegate oracle;  // is asked before the CPU's, except in shrinking and diagnosis
   std::function<void(int64_t done, int64_t planned)> progress;
   const std::atomic<bool>* interrupted = nullptr;
 };
