@@ -11,6 +11,7 @@
 #include "properties/gate/counterexample.h"
 #include "properties/gate/model_fit.h"
 #include "properties/variants/softmax_mods.h"
+#include "reference/gpu/service.h"
 #include "reports/tell.h"
 #include "selftest/selftest.h"
 #include "tools/adapters/user_kernel.h"
@@ -18,6 +19,7 @@
 #include "tools/cli/implementations.h"
 #include "tools/cli/layout_advice.h"
 #include "tools/cli/loose_files.h"
+#include "tools/cli/oracle_choice.h"
 #include "tools/cli/session.h"
 
 namespace attncheck::cli {
@@ -136,7 +138,12 @@ int check_command(const Options& options) {
   for (const std::string& warning : fit_model(candidates, gate)) {
     tell("warning: " + warning);
   }
+  reference::gpu::Service gpu_oracle(venue_for(options, candidates));
+  gate.oracle = gpu_oracle.delegate();
   report.gate = run_gate(candidates, gate);
+  if (const auto setback = gpu_oracle.setback()) {
+    report.gate->notes = {"the CPU oracle took the GPU's cases: " + *setback};
+  }
   fit_advice_to_layout(report, gate.layout);
   decide(report, gate, options.implementations);
   if (options.gradients && options.properties.empty() && report.verdict == Verdict::pass) {

@@ -11,6 +11,7 @@
 #include "tools/cli/implementations.h"
 #include "tools/cli/inputs.h"
 #include "tools/cli/layout_advice.h"
+#include "tools/cli/oracle_choice.h"
 #include "tools/cli/session.h"
 
 namespace attncheck::cli {
@@ -30,14 +31,16 @@ Part parse_part(const Options& options) {
 }  // namespace
 
 void compare_problems(const Options& options, const std::vector<Problem>& problems,
-                      const ResultsFor& results, Report& report) {
+                      const ResultsFor& results, Report& report,
+                      const std::optional<Venue>& venue) {
   const Part part = parse_part(options);
   const bool only_saved = options.implementations.empty() && results;
   const auto candidates =
       only_saved ? std::vector<Candidate>() : select_candidates(options, report);
+  const Venue chosen = venue ? *venue : venue_for(options, candidates);
   for (const Problem& problem : problems) {
     const auto saved = results ? results(problem) : std::vector<SavedResult>();
-    report.comparisons.push_back(compare(problem, candidates, saved, part));
+    report.comparisons.push_back(compare(problem, candidates, saved, part, chosen));
     if (options.implementations.empty()) {
       // Nobody asked for these by name.
       std::erase_if(report.comparisons.back().results, [](const ComparedResult& result) {

@@ -121,6 +121,12 @@ void add_option(CLI::App& app, Options& o, const std::string& name) {
       {"--output", [&] { list(o.outputs, "[NAME=]FILE", "A saved result to judge"); }},
       {"--rows", [&] { text(o.rows, "RANGE", "Judge only these rows: 5, 0..63 or 0:64"); }},
       {"--heads", [&] { text(o.heads, "RANGE", "Judge only these heads"); }},
+      {"--oracle",
+       [&] {
+         text(o.oracle, "WHERE",
+              "Where softmax is judged: auto (where the kernel's tensors are), cpu, gpu or "
+              "gpu-host");
+       }},
       {"--shard", [&] { text(o.shard, "I/N", "Run the I-th of N equal parts, counting from 1"); }},
       {"--report",
        [&] {
@@ -246,7 +252,7 @@ class Grammar {
         {"--impl",  "--variant",   "--property", "--dtype",   "--precision", "--param",
          "--dim",   "--without",   "--always",   "--model",   "--require",   "--layout",
          "--seed",  "--cases",     "--shard",    "--threads", "--report",    "--failures",
-         "--large", "--untrusted", "--captured"},
+         "--large", "--untrusted", "--captured", "--oracle"},
         "attncheck check\n"
         "attncheck check --impl eigen --variant softmax --dtype bf16 --dim D=64,128\n"
         "attncheck check --variant hybrid --param linear_scope=all --property causality\n"
@@ -272,7 +278,7 @@ class Grammar {
         compare_command,
         {"--impl", "--output", "--variant", "--input", "--param", "--dtype", "--precision",
          "--always", "--dim", "--layout", "--rows", "--heads", "--threads", "--report",
-         "--captured"},
+         "--captured", "--oracle"},
         "attncheck compare case.safetensors --impl loop --impl eigen --dtype bf16\n"
         "attncheck compare case.safetensors --output result.safetensors\n"
         "attncheck compare --variant softmax --param causal=true --input qkv.safetensors \\\n"

@@ -42,6 +42,7 @@ struct Options {
   std::optional<double> timeout;
   std::string device;
   std::string arrays;
+  std::string oracle;
   bool gradients = false;
   bool large = false;
   bool untrusted = false;

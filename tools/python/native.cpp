@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "core/safetensors.h"
+#include "reference/gpu/coverage.h"
 #include "reports/json.h"
 #include "reports/views.h"
 #include "tools/cli/cases.h"
@@ -25,6 +26,8 @@ namespace nb = nanobind;
 
 // An object with __dlpack__, and the type that its bits stand for, if another one.
 using Loans = std::map<std::string, std::pair<nb::object, std::string>>;
+// In place of that type: the array is to stay on the oracle's device.
+constexpr const char* kOnDevice = "on device";
 using Words = std::map<std::string, Names>;
 
 std::optional<DType> type_of(nb::dlpack::dtype type) {
@@ -41,12 +44,15 @@ std::optional<DType> type_of(nb::dlpack::dtype type) {
   return found == kTypes.end() || type.lanes != 1 ? std::nullopt : std::optional(found->second);
 }
 
-TensorMap borrow(const Loans& loans) {
+// Those on a device get stand-ins among the mirrors.
+TensorMap borrow(const Loans& loans, reference::gpu::Mirrors* mirrors = nullptr) {
   TensorMap tensors;
   for (const auto& [name, loan] : loans) {
-    const auto array = std::make_shared<nb::ndarray<nb::ro, nb::device::cpu>>();
-    const bool lent = nb::try_cast(loan.first, *array, /*convert=*/false);
-    const bool is_as_lent = loan.second.empty() || loan.second == "u8";
+    const auto array = std::make_shared<nb::ndarray<nb::ro>>();
+    const bool stays = loan.second == kOnDevice && mirrors != nullptr;
+    const bool lent = nb::try_cast(loan.first, *array, /*convert=*/false) &&
+                      (stays || array->device_type() == nb::device::cpu::value);
+    const bool is_as_lent = stays || loan.second.empty() || loan.second == "u8";
     const auto dtype = !lent        ? std::nullopt
                        : is_as_lent ? type_of(array->dtype())
                                     : parse_stored_type(loan.second);
@@ -59,8 +65,9 @@ TensorMap borrow(const Loans& loans) {
     element_count(shape);
     // Nothing writes to inputs or to saved results.
     auto* data = static_cast<std::byte*>(const_cast<void*>(array->data()));
-    tensors[name] = Tensor(*dtype, shape,
-                           {array->stride_ptr(), array->stride_ptr() + array->ndim()}, data, array);
+    const Tensor tensor(*dtype, shape, {array->stride_ptr(), array->stride_ptr() + array->ndim()},
+                        data, array);
+    tensors[name] = stays ? mirrors->stand_in_for(tensor) : tensor;
   }
   return tensors;
 }
@@ -105,6 +112,7 @@ Options options_in(Words words) {
   options.heads = last("heads");
   options.device = last("device");
   options.arrays = last("arrays");
+  options.oracle = last("oracle");
   options.report = last("report");
   options.junit = last("junit");
   options.markdown = last("markdown");
@@ -138,19 +146,28 @@ class Job {
 
   void cancel() { cancelled_ = true; }
 
-  // The report as text and as JSON.
+  // The report as text and as JSON. `chosen` is given if the arrays decide where they are judged.
   std::pair<std::string, std::string> compare(const Loans& inputs,
-                                              const std::optional<Loans>& outputs) {
-    const TensorMap given = borrow(inputs);
-    const TensorMap result = borrow(outputs.value_or(Loans()));
+                                              const std::optional<Loans>& outputs,
+                                              const Venue* chosen) {
+    std::optional<Venue> venue = chosen != nullptr ? std::optional(*chosen) : std::nullopt;
+    reference::gpu::Mirrors* mirrors = venue ? &venue->mirrors : nullptr;
+    const TensorMap given = borrow(inputs, mirrors);
+    const TensorMap result = borrow(outputs.value_or(Loans()), mirrors);
     const nb::gil_scoped_release unlocked;
     begin("compare");
+    const bool only_judges = outputs && options_.implementations.empty() &&
+                             options_.dtypes.empty() && options_.always.empty();
+    if (venue && !(only_judges && reference::gpu::is_validated_unread(case_of(given)))) {
+      mirrors->bring_to_host();
+    }
     const ResultsFor results = [&](const Problem& problem) {
       return std::vector<SavedResult>{
           {"outputs", read_in_layout(options_, problem, result), contract_for_results(options_)}};
     };
     Session session(options_);
-    compare_problems(options_, problems(given), outputs ? results : nullptr, session.report());
+    compare_problems(options_, problems(given), outputs ? results : nullptr, session.report(),
+                     venue);
     session.stop_clock();
     session.write_views();
     return {as_utf8(to_terminal_text(session.report())), to_json_text(session.report())};
@@ -185,9 +202,12 @@ class Job {
     }
   }
 
+  Case case_of(const TensorMap& inputs) const {
+    return {options_.variants[0], Params::from_assignments(options_.params), inputs};
+  }
+
   std::vector<Problem> problems(const TensorMap& inputs) const {
-    return problems_of(options_,
-                       {options_.variants[0], Params::from_assignments(options_.params), inputs});
+    return problems_of(options_, case_of(inputs));
   }
 
   Options options_;
@@ -205,11 +225,26 @@ void start_watch(WatchJob* job, const Words& words, const std::string& model,
 
 WatchSummary judge_watched(WatchJob& job, const CallSite& site, const Loans& inputs,
                            const Loans& outputs, const std::string& params,
-                           const std::string& contract) {
-  const Case given{"softmax", Params::parse(params), borrow(inputs)};
-  const Tensor out = borrow(outputs).at("out");
+                           const std::string& contract, const Venue& chosen) {
+  Venue venue = chosen;
+  const Case given{"softmax", Params::parse(params), borrow(inputs, &venue.mirrors)};
+  const Tensor out = borrow(outputs, &venue.mirrors).at("out");
   const nb::gil_scoped_release unlocked;
-  return job.watcher().judge_call(site, validate(given), out, Contract::parse(contract));
+  if (!reference::gpu::is_validated_unread(given)) {
+    venue.mirrors.bring_to_host();
+  }
+  return job.watcher().judge_call(site, validate(given), out, Contract::parse(contract), venue);
+}
+
+void define_venue(nb::module_& module) {
+  nb::class_<Venue>(module, "Venue").def_prop_ro("has_device", [](const Venue& venue) {
+    return venue.device != nullptr;
+  });
+  const auto choose = [](const std::string& choice, std::optional<int> gpu) {
+    return reference::gpu::choose_venue(choice, gpu);
+  };
+  module.def("choose_venue", choose, nb::arg(), nb::arg().none());
+  module.attr("ON_DEVICE") = kOnDevice;
 }
 
 std::string verdict_on(const WatchSummary& calls) {
@@ -249,12 +284,13 @@ NB_MODULE(_native, module) {
   });
   // A traceback that outlives the interpreter's modules may hold a Job.
   nb::set_leak_warnings(false);
+  attncheck::cli::define_venue(module);
   nb::class_<Job>(module, "Job")
       .def(nb::init<const attncheck::cli::Words&, const std::string&, const std::string&,
                     std::optional<int>>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("cancel", &Job::cancel)
-      .def("compare", &Job::compare, nb::arg(), nb::arg().none())
+      .def("compare", &Job::compare, nb::arg(), nb::arg().none(), nb::arg().none())
       .def("run", &Job::run);
   module.def("save_tensors", &attncheck::cli::save_tensors);
   module.def("load_tensor", &attncheck::cli::load_tensor);

@@ -6,7 +6,7 @@ import importlib
 import math
 import socket
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -26,6 +26,7 @@ from attncheck._mods import Functions, take_functions, trace
 from attncheck._options import CompareOptions, Impl, Params, RunOptions, to_words
 from attncheck._program import environment, find_program
 from attncheck._report import Report, make_report
+from attncheck._venue import LARGE_INPUTS, Venue
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -47,10 +48,15 @@ def compare(
 
     The keywords are the options of `attncheck compare`. Bad input raises ValueError.
     """
-    words, given, mods = _request(inputs, options, CompareOptions.__annotations__)
-    results = None if outputs is None else _lend({"out": outputs} if is_array(outputs) else outputs)
+    named = {"out": outputs} if is_array(outputs) else outputs
+    arrays = [x for group in (inputs, named) if isinstance(group, Mapping) for x in group.values()]
+    venue = Venue(options.get("oracle"), arrays)
+    words, given, mods = _request(inputs, options, CompareOptions.__annotations__, venue)
+    results = None if named is None else _lend(named, venue, staying=named)
+    # For arrays on the host, it depends on where the implementations run.
+    chosen = venue.native if venue.gpu is not None or venue.native.has_device else None
     text, json_text = _in_background(
-        variant, params, impl, words, mods, lambda job: job.compare(given, results)
+        variant, params, impl, words, mods, lambda job: job.compare(given, results, chosen)
     )
     return make_report(text, json_text)
 
@@ -73,13 +79,16 @@ def run(
 
 
 def _request(
-    inputs: Mapping[str, Any], options: Mapping[str, Any], known: Iterable[str]
+    inputs: Mapping[str, Any],
+    options: Mapping[str, Any],
+    known: Iterable[str],
+    venue: Venue | None = None,
 ) -> tuple[dict[str, list[str]], dict[str, tuple[Any, str]], Functions]:
     """The options' words and the tensors, with those of score_mod and mask_mod, and these two."""
     options = dict(options)
     mods = take_functions(options)
     words = to_words(options, known)
-    given = _lend_inputs(inputs)
+    given = _lend_inputs(inputs, venue)
     traced = trace(mods)
     given |= _lend({f"captured.{name}": tensor for name, tensor in traced.captured.items()})
     return words | {"param": traced.assignments()}, given, mods
@@ -120,17 +129,25 @@ def _in_background(
             pool.shutdown(wait=False)
 
 
-def _lend_inputs(inputs: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
+def _lend_inputs(inputs: Mapping[str, Any], venue: Venue | None) -> dict[str, tuple[Any, str]]:
     """A layer's weights may be there by their own names, or together as a function gets them."""
     if isinstance(inputs, Mapping) and isinstance(inputs.get("weights"), Mapping):
         inputs = {**inputs, **inputs["weights"], "weights": None}
-    return _lend(inputs)
+    return _lend(inputs, venue)
 
 
-def _lend(arrays: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
+def _lend(
+    arrays: Mapping[str, Any], venue: Venue | None = None, staying: Container[str] = LARGE_INPUTS
+) -> dict[str, tuple[Any, str]]:
+    """Those that are `staying` are not moved if they are on the venue's device."""
     if not isinstance(arrays, Mapping):
         raise TypeError(f"expected a dict of arrays by name, found a {type(arrays).__name__}")
-    return {name: _on_host(name, array) for name, array in arrays.items() if array is not None}
+    loans = {}
+    for name, array in arrays.items():
+        if array is not None:
+            in_place = venue.lend_in_place(array) if venue and name in staying else None
+            loans[name] = in_place or _on_host(name, array)
+    return loans
 
 
 def _on_host(name: str, array: Any) -> tuple[Any, str]:

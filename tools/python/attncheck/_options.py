@@ -34,6 +34,7 @@ class JudgeOptions(KernelOptions, ViewOptions, total=False):
 
 class WatchOptions(ViewOptions, total=False):
     precision: str | None
+    oracle: str | None
     failures: File | None
 
 
@@ -53,6 +54,7 @@ class RunOptions(KernelOptions, total=False):
 class CompareOptions(RunOptions, JudgeOptions, total=False):
     rows: int | str | range | None
     heads: int | str | range | None
+    oracle: str | None
 
 
 class CheckOptions(RunOptions, ReplayOptions, total=False):
@@ -66,6 +68,7 @@ class CheckOptions(RunOptions, ReplayOptions, total=False):
     model: File | None
     gradients: bool
     large: bool
+    oracle: str | None
     seed: int | None
     cases: int | None
     shard: str | None

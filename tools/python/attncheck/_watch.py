@@ -11,9 +11,11 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from attncheck._cases import _lend
 from attncheck._options import File, WatchOptions, to_words
 from attncheck._program import find_program
 from attncheck._report import Report, make_report
+from attncheck._venue import Venue, keeping_current_gpu
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -71,6 +73,9 @@ class Watch:
         )
         self._model = model
         self._precision = options.get("precision")
+        self._oracle = options.get("oracle")
+        # A wrong choice is refused before the model runs.
+        Venue(self._oracle, model.parameters())
         self._on_call = on_call
         self._names: dict[int, tuple[str, Any]] = {}
         self._lock = threading.Lock()
@@ -108,10 +113,12 @@ class Watch:
 
     def _judge(self, module: str, back_end: str, case: Case, out: Any, contract: str) -> None:
         site = self._native.CallSite(module, back_end, case.hints)
-        inputs = {name: (tensor, "") for name, tensor in case.inputs.items()}
-        judged = ({"out": (out, "")}, json.dumps(case.params), self._precision or contract)
+        venue = Venue(self._oracle, [out])
         try:
-            self._add(module, lambda: self._job.judge_call(site, inputs, *judged))
+            tensors = (_lend(case.inputs, venue), _lend({"out": out}, venue, staying=["out"]))
+            terms = (json.dumps(case.params), self._precision or contract, venue.native)
+            with keeping_current_gpu():
+                self._add(module, lambda: self._job.judge_call(site, *tensors, *terms))
         except (ValueError, MemoryError) as error:
             self._list(module, back_end, str(error))
 

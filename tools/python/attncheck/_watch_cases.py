@@ -17,13 +17,17 @@ class NotInterpreted(Exception):
 
 
 def on_host(tensor: Any, dtype: Any = None) -> Any:
+    return _copied(tensor, "cpu", dtype)
+
+
+def _copied(tensor: Any, device: Any, dtype: Any) -> Any:
     """A copy, since the back end may overwrite what it is given."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     if not is_plain:
         raise NotInterpreted(f"it has a {type(tensor).__name__} in place of a tensor")
     if tensor.is_nested or tensor.is_meta or tensor.layout != torch.strided:
         raise NotInterpreted("it has a nested, sparse or meta tensor")
-    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    return tensor.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 @dataclass
@@ -44,8 +48,9 @@ class Case:
         return int(self.inputs["k"].shape[2])
 
     def operand(self, tensor: Any) -> Any:
-        """As a matrix product gets it."""
-        return on_host(tensor, self.autocast)
+        """As a matrix product gets it. One on a GPU stays there, for the GPU oracle."""
+        is_on_gpu = isinstance(tensor, torch.Tensor) and tensor.is_cuda
+        return _copied(tensor, tensor.device if is_on_gpu else "cpu", self.autocast)
 
     def set_operands(self, q: Any, k: Any, v: Any) -> None:
         """Each is [batch, heads, length, channels], where a batch or a head of one is shared."""

@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokens", type=_count, metavar="N", help=f"of the sample; default {DEFAULT_TOKENS}")
     add("--new-tokens", type=_count, default=8, metavar="N", help="to generate; default 8")
     add("--precision", metavar="CONTRACT", help="default: what the back end claims")
+    add("--oracle", metavar="WHERE", help="auto (where the model is), cpu, gpu or gpu-host")
     add("--failures", metavar="FOLDER", help="for wrong calls; default failures")
     for view in ViewOptions.__annotations__:
         add(f"--{view}", metavar="FILE")

@@ -60,7 +60,7 @@ def read_interface_call(
     if (sinks := given.get("s_aux", given.get("sinks"))) is not None:
         case.inputs["sinks"] = on_host(sinks).flatten().double()
     if (bias := given.get("position_bias")) is not None:
-        case.add_bias(case.operand(bias))
+        case.add_bias(on_host(bias, case.autocast))
 
     mask = given.get("attention_mask")
     if mask is not None and len(mask.shape) != 2:
