@@ -109,7 +109,7 @@ bool GpuJudge::try_on_gpu(const std::function<void(reference::gpu::Oracle&)>& wo
   if (!venue_.device || !obstacle_.empty()) {
     return false;
   }
-  const auto setback = reference::gpu::attempt(*venue_.device, [&] {
+  const auto setback = reference::gpu::attempt(venue_, [&] {
     if (!oracle_) {
       oracle_ = std::make_unique<reference::gpu::Oracle>(problem_, venue_);
     }

@@ -326,6 +326,12 @@ TEST(GpuOracleSetbacks, EndTheRunIfTheySpoilTheGpu) {
   const Venue venue = venue_on(std::make_shared<SpoiltDevice>());
   EXPECT_THROW(compare(problem, {}, {right}, {}, venue), std::runtime_error);
   EXPECT_TRUE(mentions(compare(problem, {}, {right}, {}, venue).oracle, "an earlier error"));
+
+  Venue occupied = venue_on(std::make_shared<SpoiltDevice>());
+  occupied.reserve = []() -> std::unique_lock<std::mutex> {
+    throw reference::gpu::NotCovered("a kernel hangs there");
+  };
+  EXPECT_TRUE(mentions(compare(problem, {}, {right}, {}, occupied).oracle, "a kernel hangs there"));
 }
 
 TEST(GpuOracleSetbacks, LeaveWhatIsNotCoveredToTheCpu) {

@@ -13,6 +13,11 @@ struct CUstream_st;
 
 namespace attncheck::cuda {
 
+struct Context;
+
+// That in which `cuda` runs.
+const std::shared_ptr<Context>& process_context();
+
 // Unavailable, with the reason, if there is no usable GPU. It never falls back to the CPU.
 ImplementationPtr gpu_implementation();
 

@@ -261,7 +261,7 @@ struct Judged {
 // A tally for each row, and one for each run of rows in a head.
 struct TallyRows {
   Judged judged;
-  Steps steps;
+  ValueSteps steps;
   ShareEdges edges;
   int64_t rows_per_run;
   Span<RowTally> rows;
@@ -283,7 +283,7 @@ struct SumChannels {
 // The errors of the last rows of each head of `out`, against their slopes by the scale.
 struct FitScale {
   Judged judged;
-  Steps steps;
+  ValueSteps steps;
   int64_t rows;
   Span<ElementAnswer> nudged;  // of those rows. Absent for slopes of 0.
   double nudge;

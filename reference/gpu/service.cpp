@@ -31,7 +31,7 @@ std::optional<Delegated> Service::serve(const Problem& problem, const Contract& 
   }
   std::optional<Delegated> served;
   const auto stopped =
-      attempt(*venue_.device, [&] { served = Oracle(problem, venue_).download(contract); });
+      attempt(venue_, [&] { served = Oracle(problem, venue_).download(contract); });
   if (stopped && stopped->is_failure) {
     const std::lock_guard lock(mutex_);
     setback_ = setback_.value_or(stopped->reason);

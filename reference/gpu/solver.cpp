@@ -39,10 +39,6 @@ std::optional<std::string> overflow_in(const Findings& found, const Layout& layo
 
 }  // namespace
 
-Steps steps_of(DType dtype) {
-  return {ulp_of(dtype, 1), ulp_of(dtype, 0), ulp_of(dtype, INFINITY), format_of(dtype).largest};
-}
-
 Solver::Solver(Problem problem, Venue venue)
     : problem_(std::move(problem)), venue_(std::move(venue)) {
   require_covered(problem_);

@@ -14,8 +14,6 @@
 
 namespace attncheck::reference::gpu {
 
-Steps steps_of(DType dtype);
-
 struct Answers {
   Precision precision;
   Memory memory;

@@ -53,11 +53,16 @@ Venue choose_venue(std::string_view choice, std::optional<int> gpu) {
   }
 }
 
-std::optional<Setback> attempt(Device& device, const std::function<void()>& work) {
-  if (!device.is_usable()) {
-    return Setback{"an earlier error has left the GPU unusable", /*is_failure=*/true};
-  }
+std::optional<Setback> attempt(const Venue& venue, const std::function<void()>& work) {
+  Device& device = *venue.device;
+  std::unique_lock<std::mutex> reservation;
   try {
+    if (venue.reserve) {
+      reservation = venue.reserve();
+    }
+    if (!device.is_usable()) {
+      return Setback{"an earlier error has left the GPU unusable", /*is_failure=*/true};
+    }
     work();
     return std::nullopt;
   } catch (const Cancelled&) {

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -17,6 +18,9 @@ struct Venue {
   std::shared_ptr<Device> device;
   std::string obstacle;  // why there is none, though one was wanted
   Mirrors mirrors;       // the caller's tensors that are on it
+  // Keeps this process's other kernels off the device, so that neither is blamed for the other's
+  // fault. It may throw NotCovered, and may be empty.
+  std::function<std::unique_lock<std::mutex>()> reserve;
 
   // As reports call the oracle that runs there.
   std::string oracle_name() const;
@@ -46,6 +50,6 @@ struct Setback {
 
 // Runs work on the GPU. After a setback its results must not be used, and the CPU has to judge.
 // Throws if the work has spoilt the GPU, since a kernel that ran there next would get the blame.
-std::optional<Setback> attempt(Device& device, const std::function<void()>& work);
+std::optional<Setback> attempt(const Venue& venue, const std::function<void()>& work);
 
 }  // namespace attncheck::reference::gpu

@@ -81,21 +81,13 @@ struct Moments {
   Numbers squares;
 };
 
-// The values of a floating type.
-struct Steps {
-  double at_one;
-  double least;
-  double most;
-  double largest_value;
-};
-
 // One sequence's share of an output's answers.
 struct Output {
   Span<ElementAnswer> answers;  // of the whole output
   int64_t first = 0;
   Axes axes;
   PlainFormat format = {};
-  Steps steps = {};
+  ValueSteps steps = {};
   int number = 0;  // among the problem's outputs
 
   ATTNCHECK_HOST_DEVICE bool exists() const { return answers.exists(); }

@@ -37,7 +37,7 @@ void compare_problems(const Options& options, const std::vector<Problem>& proble
   const bool only_saved = options.implementations.empty() && results;
   const auto candidates =
       only_saved ? std::vector<Candidate>() : select_candidates(options, report);
-  const Venue chosen = venue ? *venue : venue_for(options, candidates);
+  const Venue chosen = venue_for(options, candidates, venue);
   for (const Problem& problem : problems) {
     const auto saved = results ? results(problem) : std::vector<SavedResult>();
     report.comparisons.push_back(compare(problem, candidates, saved, part, chosen));

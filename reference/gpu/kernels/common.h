@@ -142,13 +142,12 @@ struct Row {
 };
 
 // The gap between a type's values around `value`.
-ATTNCHECK_IN_KERNEL double step_at(const Steps& steps, double value) {
+ATTNCHECK_IN_KERNEL double step_at(const ValueSteps& steps, double value) {
   constexpr uint64_t kExponentBits = uint64_t{0x7ff} << 52;
-  const auto power_of_two = bits_as<double>(bits_as<uint64_t>(value) & kExponentBits);
-  return std::min(std::max(power_of_two * steps.at_one, steps.least), steps.most);
+  return steps.in_binade(bits_as<double>(bits_as<uint64_t>(value) & kExponentBits));
 }
 
-ATTNCHECK_IN_KERNEL double nearest_in(const Steps& steps, double value) {
+ATTNCHECK_IN_KERNEL double nearest_in(const ValueSteps& steps, double value) {
   const double step = step_at(steps, value);
   const double nearest = std::rint(value / step) * step;
   return std::abs(nearest) > steps.largest_value ? nearest * INFINITY : nearest;
