@@ -1,4 +1,4 @@
-"""The choice of oracle. gpu-host runs the GPU oracle's source, and leaves tensors where they are."""
+"""The choice of oracle. gpu-host runs the GPU oracle on the CPU, with tensors left in place."""
 
 import attncheck
 import pytest
