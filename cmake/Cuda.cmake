@@ -14,9 +14,11 @@ if(ATTNCHECK_CUDA)
 endif()
 
 if(ATTNCHECK_HAS_CUDA)
-  # `native` would fail on a machine without a GPU. The PTX of sm_90 serves later GPUs.
+  # `native` would fail on a machine without a GPU. No kernel needs more than sm_80, so one PTX
+  # gives both binaries and serves later GPUs. CMake's own list would run the compiler twice.
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    set(CMAKE_CUDA_ARCHITECTURES OFF)
+    string(APPEND CMAKE_CUDA_FLAGS " -arch=compute_80 -code=sm_80,sm_90,compute_80")
   endif()
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
