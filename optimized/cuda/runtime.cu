@@ -148,6 +148,10 @@ GpuSearch find_gpu() {
                                  std::to_string(properties.major) + "." +
                                  std::to_string(properties.minor)};
   }
+  // Some virtual GPUs and Windows drivers lack them, and then every allocation would fail.
+  if (properties.memoryPoolsSupported == 0) {
+    return {properties.name, "the kernels need memory pools, which this GPU's driver lacks"};
+  }
   return {properties.name};
 }
 
