@@ -53,7 +53,7 @@ const std::vector<ImplementationPtr>& builtin_implementations() {
 
 std::vector<ImplementationPtr> default_gate_implementations() {
   // Over nine cases in ten stay under it. The others are few but slow.
-  constexpr int64_t kSmallCaseWork = 5'000'000;
+  constexpr int64_t kSmallCaseWork = 3'500'000;
   const ImplementationPtr brief = cuda::host::implementation({.work_limit = kSmallCaseWork});
   std::vector<ImplementationPtr> implementations = builtin_implementations();
   *std::ranges::find(implementations, brief->name(), &Implementation::name) = brief;

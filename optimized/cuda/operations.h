@@ -49,6 +49,9 @@ constexpr int64_t ceil_div(int64_t count, int64_t size) {
   return (count + size - 1) / size;
 }
 
+// Of the heads that go to tensor cores.
+inline constexpr int kWidestMmaHead = 256;
+
 // Wider than any tensor, and far from overflowing when added to a position.
 inline constexpr int64_t kNoWindow = int64_t{1} << 60;
 
@@ -107,11 +110,18 @@ struct MergeSplits {
   Attention attention;
 };
 
-// Every array is contiguous. It is five launches.
+// What the backward pass needs of each query's row, in the 16 bytes that cp.async moves.
+struct alignas(16) RowFigures {
+  float lse;   // to the base e
+  float mean;  // grad_out·out
+};
+
+// Every array is contiguous. It is several launches.
 struct AttentionGradients {
   Attention forward;  // without splits
   Array grad_out;
-  Array means, slope_terms;  // room for a number for each row
+  Array figures;      // room in f32 for each row's RowFigures
+  Array slope_terms;  // and for a number
   Array grad_q, grad_k, grad_v, grad_bias, grad_sinks, grad_slopes;
 };
 
@@ -175,6 +185,7 @@ struct GatedDelta {
   int64_t group = 1;    // query heads per key head
   int64_t readers = 1;  // those, and with beta the key head itself
   int64_t length = 0;
+  int chunk = kTile;  // tokens
   int64_t chunks = 0;
   int64_t depth = 1;
   int64_t value_depth = 1;
@@ -183,9 +194,41 @@ struct GatedDelta {
 
   // Room in f32.
   Array decays, from_start, to_end;  // [heads,L,gates]: a token's own, and products in its chunk
-  Array weights;                     // [heads,readers,L,64]: for the keys of the same chunk
+  Array weights;                     // [heads,readers,L,chunk]: for the keys of the same chunk
   Array updates;                     // like v, and v itself without beta
   Array states;                      // [heads,chunks+1,D,Dv]
+};
+
+// The tokens in a chunk of MmaDelta. Two chunks must fit the 99 KiB of shared memory that every GPU
+// from sm_80 offers.
+inline constexpr int kLongestMmaChunk = 32;
+
+constexpr int mma_chunk(int64_t depth) {
+  return depth > kWidestMmaHead / 2 ? kLongestMmaChunk / 2 : kLongestMmaChunk;
+}
+
+// Three parts in bf16 hold all 24 bits of an f32, and have its range.
+inline constexpr int kKeyParts = 3;
+// On repeated keys a chunk's inverse has equal entries, whose roundings would add up in step.
+inline constexpr int kInverseParts = 2;
+
+constexpr int key_planes(bool has_beta) {
+  return has_beta ? 2 : kKeyParts;
+}
+
+// The delta rule on tensor cores. It uses no `updates` or `states`, and `weights` only with a gate
+// for each channel. Both its states are f32.
+struct MmaDelta {
+  GatedDelta rule;
+
+  // Room in 16 bits.
+  Array queries;  // like q, decayed from the chunk's start
+  // Planes like k. With beta they are decayed to the chunk's end, and from its start. Without, they
+  // are the parts of the former.
+  Array keys;
+  Array mixers;  // [heads,chunks,group+2,chunk,chunk]: each head's weights, and the inverse's parts
+
+  Array factors;  // [heads,chunks,chunk+D] in f32: the betas, and each channel's decay in the chunk
 };
 
 // Which index of a stored matrix is the one that a product sums over.
@@ -287,6 +330,6 @@ struct MixLevels {
 
 using Operation = std::variant<Attention, MergeSplits, LinearStates, LinearOutputs, GatedDelta,
                                Product, Gate, Pool, Norm, Rope, Copy, SiluProduct, Blend, MixLevels,
-                               AttentionGradients, LinearGradients>;
+                               AttentionGradients, LinearGradients, MmaDelta>;
 
 }  // namespace attncheck::cuda

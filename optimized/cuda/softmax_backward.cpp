@@ -3,11 +3,12 @@
 namespace attncheck::cuda {
 
 void softmax_backward(const Call& call) {
-  const DeviceTensor means = call.steps.f32_room(call.outputs["lse"].shape);
-  const DeviceTensor slope_terms = call.steps.f32_room(means.shape);
+  const int64_t rows = call.outputs.array("lse").size;
+  const DeviceTensor figures = call.steps.f32_room({rows, sizeof(RowFigures) / sizeof(float)});
+  const DeviceTensor slope_terms = call.steps.f32_room({rows});
   call.steps.launch(AttentionGradients{.forward = attention_of(call),
                                        .grad_out = call.inputs.array("grad_out"),
-                                       .means = means.array,
+                                       .figures = figures.array,
                                        .slope_terms = slope_terms.array,
                                        .grad_q = call.outputs.array("grad.q"),
                                        .grad_k = call.outputs.array("grad.k"),

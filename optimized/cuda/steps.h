@@ -42,9 +42,12 @@ class Steps {
 
   Steps in_f32() const { return {device_, DType::f32}; }
 
+  DeviceTensor room(DType dtype, const Shape& shape) const {
+    return allocate(device_, dtype, shape);
+  }
   // Room for a tensor that only matrix products will read.
-  DeviceTensor operand_room(const Shape& shape) const { return allocate(device_, operand_, shape); }
-  DeviceTensor f32_room(const Shape& shape) const { return allocate(device_, DType::f32, shape); }
+  DeviceTensor operand_room(const Shape& shape) const { return room(operand_, shape); }
+  DeviceTensor f32_room(const Shape& shape) const { return room(DType::f32, shape); }
 
   void copy(const Array& from, const Array& to) const;
 

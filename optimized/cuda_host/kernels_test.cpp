@@ -9,11 +9,13 @@
 #include "judge/judge.h"
 #include "optimized/cuda/gpu.h"
 #include "optimized/cuda_host/host.h"
+#include "optimized/cuda_host/matrix_unit.h"
 
 namespace attncheck::cuda::host {
 namespace {
 
 constexpr int64_t kNoLimit = INT64_MAX;
+constexpr int64_t kPerMma = int64_t{16} * 8 * 16;  // multiply-adds
 
 // Builds a case from seeded Gaussian tensors.
 class Draft {
@@ -51,6 +53,17 @@ class Draft {
   Draft& heads(const Shape& q, int64_t kv_heads, int64_t keys, int64_t value_depth) {
     normal("q", q).normal("k", {q[0], kv_heads, keys, q[3]});
     return normal("v", {q[0], kv_heads, keys, value_depth});
+  }
+
+  Draft& grad_out() { return normal("grad_out", problem().output_spec("out").shape); }
+
+  // Keys of about unit length, slow decays, and a state to start from.
+  Draft& delta(const Shape& q, int64_t key_heads, int64_t value_depth, bool per_channel) {
+    const Shape tokens = {q[0], key_heads, q[2]};
+    const Shape k = {q[0], key_heads, q[2], q[3]};
+    heads(q, key_heads, q[2], value_depth).normal("k", k, 1 / std::sqrt(q[3]));
+    normal("log_decay", per_channel ? k : tokens, 0.02);
+    return positive_f32("state_s", {q[0], key_heads, q[3], value_depth});
   }
 
   Problem problem() const { return validate(case_); }
@@ -94,6 +107,7 @@ void expect_accepted(Expectation& expectation, const TensorMap& outputs) {
 void expect_right(const Draft& draft) {
   const Problem problem = draft.problem();
   SCOPED_TRACE(problem.describe_dims() + " " + problem.given.describe());
+  const int64_t conflicts = matrix_counts().bank_conflicts;
   TensorMap first;
   for (const Schedule schedule : kSchedules) {
     // A limit of two blocks cuts every grid into several launches.
@@ -104,12 +118,19 @@ void expect_right(const Draft& draft) {
       EXPECT_TRUE(same_bits(tensor, first.at(name))) << name << " depends on the schedule";
     }
   }
+  EXPECT_EQ(matrix_counts().bank_conflicts, conflicts);
   Expectation expectation(problem, reference::kDigits50WorkInGate);
   expect_accepted(expectation, first);
   if (!find_gpu().problem) {
     SCOPED_TRACE("on the GPU");
     expect_accepted(expectation, outputs_of(gpu_implementation(), problem));
   }
+}
+
+int64_t mma_count(const Draft& draft) {
+  const int64_t before = matrix_counts().mma;
+  outputs_of(implementation(), draft.problem());
+  return matrix_counts().mma - before;
 }
 
 // Spoils `name` at one token. The rows of `out` from `first_seeing` on must turn NaN, and the
@@ -178,6 +199,48 @@ TEST_P(CudaKernels, SoftmaxWithSplitKeys) {
                    .positive_f32("sinks", {2}));
 }
 
+TEST_P(CudaKernels, SoftmaxGradientsOverSeveralTiles) {
+  expect_right(draft("softmax", kCausal).heads({1, 2, 100, 128}, 1, 140, 128).grad_out());
+  expect_right(draft("softmax", kCausal).heads({1, 3, 90, 64}, 1, 70, 64).grad_out());
+  expect_right(draft("softmax", R"({"window_left": 70, "window_right": 9, "align": "top_left"})")
+                   .heads({3, 2, 135, 16}, 2, 150, 8)
+                   .integers("kv_len", {150, 0, 97})
+                   .grad_out());
+  expect_right(
+      draft("softmax", R"({"scale": -0.1})").heads({1, 1, 40, 256}, 1, 70, 256).grad_out());
+  expect_right(draft("softmax").heads({1, 1, 70, 64}, 1, 0, 64).grad_out());
+  expect_right(draft("softmax").heads({1, 1, 0, 64}, 1, 70, 64).grad_out());
+}
+
+TEST_P(CudaKernels, SoftmaxGradientsWithEveryOption) {
+  constexpr std::string_view kParams =
+      R"({"softcap": 3, "window_left": 50, "align": "bottom_right", "lse_base": "2"})";
+  for (const auto& [depth, value_depth] : {std::pair{24, 40}, {80, 8}, {8, 136}, {5, 3}}) {
+    expect_right(draft("softmax", kParams)
+                     .heads({1, 2, 35, depth}, 1, 70, value_depth)
+                     .mask("mask", {35, 70})
+                     .normal("bias", {2, 1, 70})
+                     .positive_f32("alibi_slopes", {2})
+                     .positive_f32("sinks", {2})
+                     .grad_out());
+  }
+}
+
+// The counts are exact, so no product went elsewhere.
+TEST_P(CudaKernels, SoftmaxGradientsTakeSevenProductsOnTensorCores) {
+  const auto in_backward_pass = [](int64_t depth) {
+    Draft attention = draft("softmax").heads({1, 1, 64, depth}, 1, 64, depth);
+    const int64_t forward = mma_count(attention);
+    return mma_count(attention.grad_out()) - forward;
+  };
+  const int64_t per_channel = GetParam() == DType::f32 ? 0 : int64_t{64} * 64 / kPerMma;
+  EXPECT_EQ(in_backward_pass(64), 7 * per_channel * 64);
+  EXPECT_EQ(in_backward_pass(128), 7 * per_channel * 128);
+  // Two warps each form the four products that give scores and their gradients.
+  EXPECT_EQ(in_backward_pass(256), 11 * per_channel * 256);
+  EXPECT_EQ(in_backward_pass(60), 0);
+}
+
 TEST_P(CudaKernels, LinearOverSeveralChunks) {
   expect_right(draft("linear", R"({"offset": 0.3, "scale": 0.5})")
                    .heads({1, 2, 150, 72}, 2, 150, 80)
@@ -198,12 +261,44 @@ TEST_P(CudaKernels, GatedDeltaOverSeveralChunksAndTiles) {
       draft("gated_delta").heads({1, 2, 140, 5}, 2, 140, 3).integers("cu_seqlens", {0, 7, 7, 140}));
 }
 
+TEST_P(CudaKernels, GatedDeltaWithHeadsForTensorCores) {
+  for (const bool per_channel : {false, true}) {
+    for (const auto& [q, value_depth] :
+         {std::pair{Shape{1, 2, 75, 72}, 72}, {{2, 1, 97, 8}, 24}, {{1, 1, 35, 136}, 8}}) {
+      Draft delta = draft("gated_delta").delta(q, 1, value_depth, per_channel);
+      expect_right(delta);
+      expect_right(delta.positive_f32("beta", {q[0], 1, q[2]}));
+    }
+  }
+  expect_right(draft("gated_delta").delta({1, 1, 0, 8}, 1, 8, false));
+  expect_right(
+      draft("gated_delta").delta({1, 1, 1, 8}, 1, 8, false).normal("state_s", {1, 1, 8, 8}));
+}
+
+TEST_P(CudaKernels, GatedDeltaTakesItsProductsOnTensorCores) {
+  constexpr int64_t kTokens = 32;
+  constexpr int64_t kHead = 128;
+  const int64_t with_state = GetParam() == DType::f32 ? 0 : kTokens * kHead * kHead / kPerMma;
+  const int64_t within_chunk = with_state * kTokens / kHead;
+  Draft delta = draft("gated_delta").delta({1, 1, kTokens, kHead}, 1, kHead, false);
+  // Q·S and the parts of Kᵀ·V; Q·Kᵀ and its product with V.
+  const int64_t parts = GetParam() == DType::f16 ? 5 : 3;
+  EXPECT_EQ(mma_count(delta), (1 + parts) * with_state + 2 * within_chunk);
+  // Q·S, K·S and Kᵀ·U; Q·Kᵀ and its product with U, K·Kᵀ, and the two parts of the inverse.
+  EXPECT_EQ(mma_count(delta.positive_f32("beta", {1, 1, kTokens})),
+            3 * with_state + 5 * within_chunk);
+  EXPECT_EQ(mma_count(draft("gated_delta").delta({1, 1, kTokens, 12}, 1, 16, false)), 0);
+}
+
 TEST_P(CudaKernels, NanReachesOnlyTheRowsThatSeeIt) {
   for (const std::string name : {"k", "v"}) {
     expect_nan_confined(draft("softmax", kCausal).heads({1, 1, 140, 64}, 1, 140, 64), name, 77, 77);
     expect_nan_confined(draft("softmax", kCausal).heads({1, 2, 20, 24}, 1, 90, 40), name, 85, 15);
     expect_nan_confined(draft("softmax", kCausal).heads({1, 1, 4, 8}, 1, 1100, 8), name, 1098, 2);
     expect_nan_confined(draft("linear").heads({1, 1, 140, 16}, 1, 140, 72), name, 77, 77);
+    Draft delta = draft("gated_delta").delta({1, 1, 70, 16}, 1, 24, false);
+    expect_nan_confined(delta, name, 43, 43);
+    expect_nan_confined(delta.positive_f32("beta", {1, 1, 70}), name, 43, 43);
   }
 }
 

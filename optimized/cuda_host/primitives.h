@@ -3,9 +3,12 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #include "core/dtype.h"
+#include "optimized/cuda_host/conversions.h"
 #include "optimized/cuda_host/host.h"
+#include "optimized/cuda_host/matrix_unit.h"
 #include "optimized/cuda_host/shim.h"
 
 #define ATTNCHECK_TARGET host
@@ -16,25 +19,44 @@
 
 namespace attncheck::cuda::host {
 
-inline void check_bounds(const char* space, int64_t index, int64_t count, int64_t size) {
+inline constexpr bool kGainsFromConstants = false;
+
+inline void count_work(int accesses) {
+  running.work += accesses;
+}
+
+[[gnu::always_inline]] inline void check_bounds(const char* space, int64_t index, int64_t count,
+                                                int64_t size) {
   ++running.work;
   if (index < 0 || index + count > size) [[unlikely]] {
     fault("{} memory is accessed out of bounds, at element {} of {}", space, index, size);
   }
 }
 
-inline void check_alignment(const void* pointer, int bytes) {
+[[gnu::always_inline]] inline void check_alignment(const void* pointer, int bytes) {
   if (reinterpret_cast<uintptr_t>(pointer) % bytes != 0) [[unlikely]] {
     fault("{} access of {} bytes is misaligned", "an", bytes);
   }
 }
 
+// What cp.async and ldmatrix move for a lane.
+inline constexpr int kRowBytes = 16;
+
+// Returns its offset.
+inline int64_t check_shared_row(const void* row) {
+  check_alignment(row, kRowBytes);
+  const auto offset = reinterpret_cast<intptr_t>(row) - reinterpret_cast<intptr_t>(running.shared);
+  check_bounds("the block's shared", offset, kRowBytes, running.shared_bytes);
+  return offset;
+}
+
+// The mask shows the compiler its range, which makes each division a shift.
 inline int thread_index() {
-  return running.thread;
+  return running.thread & (kMostThreads - 1);
 }
 
 inline int fresh_thread_index() {
-  return running.thread;
+  return thread_index();
 }
 
 inline std::byte* shared_memory(int offset, int bytes) {
@@ -57,15 +79,12 @@ inline float exp2_flushed(float x) {
   return x < kLowestNormalExponent ? 0 : std::exp2(x);
 }
 
-template <DType kType>
-float widen(uint16_t bits) {
-  return kType == DType::f16 ? from_f16_bits(bits) : from_bf16_bits(bits);
-}
-
-template <DType kType>
-uint32_t pack(float low, float high) {
-  const auto bits = kType == DType::f16 ? to_f16_bits : to_bf16_bits;
-  return bits(low) | uint32_t{bits(high)} << 16;
+// It hides the C library's, which is a call. Written so, the comparison needs no branch.
+inline float fmaxf(float a, float b) {
+  if (std::isnan(b)) [[unlikely]] {
+    return a;
+  }
+  return a > b ? a : b;
 }
 
 void copy_async(void* to, const void* from, bool zeros);
@@ -74,11 +93,23 @@ inline void wait_for_copies() {
   complete_copies();
 }
 
-void load_matrices(uint32_t (&to)[4], const uint16_t* row);
-void load_matrices_transposed(uint32_t (&to)[4], const uint16_t* row);
+using FourSums [[gnu::vector_size(16)]] = float;
 
-template <DType kType>
-void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+inline void add_to_sums(float* sums, FourSums terms) {
+  FourSums total;
+  std::memcpy(&total, sums, sizeof total);
+  total += terms;
+  std::memcpy(sums, &total, sizeof total);
+}
+
+[[gnu::always_inline]] inline void add_four_terms(float (&sums)[4], const float (&upper)[4],
+                                                  const float (&lower)[4], const float (&even)[4],
+                                                  const float (&odd)[4]) {
+  for (int i = 0; i < 4; ++i) {
+    add_to_sums(sums, FourSums{upper[i], upper[i], lower[i], lower[i]} *
+                          FourSums{even[i], odd[i], even[i], odd[i]});
+  }
+}
 
 // Runs each launch to its end before it returns.
 class Queue {

@@ -23,35 +23,47 @@ constexpr int kCopyBytes = 16;
 // The largest kernel frame is about 2 KiB. A guard page lies beyond.
 constexpr size_t kStackBytes = size_t{64} * 1024;
 
-class Stack {
+// Lends stacks to fibers, and keeps those that come back.
+class Stacks {
  public:
-  Stack() = default;
-  Stack(const Stack&) = delete;
-  Stack& operator=(const Stack&) = delete;
-  ~Stack() { allocator_.deallocate(memory_); }
+  using Memory = boost::context::stack_context;
 
-  // As an allocator for a fiber, which borrows the memory.
-  struct Loan {
-    boost::context::stack_context memory;
-
-    boost::context::stack_context allocate() const { return memory; }
-    void deallocate(boost::context::stack_context& /*returned*/) const {}
-  };
-
-  // The tops are staggered, or a warp's 32 frames would compete for the same cache sets.
-  Loan lend_to(int thread) const {
-    // Boost rounds a stack's top down to a multiple of this.
-    constexpr int kStep = 256;
-    const int stagger = thread % kLanes * kStep;
-    Loan loan{memory_};
-    loan.memory.sp = static_cast<char*>(memory_.sp) - stagger;
-    loan.memory.size -= stagger;
-    return loan;
+  Stacks() = default;
+  Stacks(const Stacks&) = delete;
+  Stacks& operator=(const Stacks&) = delete;
+  ~Stacks() {
+    for (Memory& memory : all_) {
+      allocator_.deallocate(memory);
+    }
   }
 
+  // As an allocator for a fiber.
+  struct Lender {
+    Stacks* stacks;
+
+    Memory allocate() const { return stacks->lend(); }
+    void deallocate(Memory& returned) const { stacks->free_.push_back(returned); }
+  };
+
  private:
+  Memory lend() {
+    if (!free_.empty()) {
+      const Memory memory = free_.back();
+      free_.pop_back();
+      return memory;
+    }
+    // The tops are staggered, or a warp's 32 frames would compete for the same cache sets. Boost
+    // rounds a stack's top down to a multiple of 256.
+    const size_t stagger = all_.size() % kLanes * 256;
+    Memory memory = all_.emplace_back(allocator_.allocate());
+    memory.sp = static_cast<char*>(memory.sp) - stagger;
+    memory.size -= stagger;
+    return memory;
+  }
+
   boost::context::protected_fixedsize_stack allocator_{kStackBytes};
-  boost::context::stack_context memory_ = allocator_.allocate();
+  std::vector<Memory> all_;
+  std::vector<Memory> free_;
 };
 
 struct PendingCopy {
@@ -60,7 +72,6 @@ struct PendingCopy {
 };
 
 struct Thread {
-  std::unique_ptr<Stack> stack;
   fiber context;  // empty except while it waits
   std::vector<PendingCopy> copies;
 };
@@ -94,7 +105,7 @@ class ReadyList {
   unsigned back_ = 0;
 };
 
-// One per operating-system thread. It keeps its stacks from block to block.
+// One per operating-system thread. It keeps its fibers from block to block.
 class Scheduler {
  public:
   int64_t run(const BlockShape& shape, const std::function<void()>& body, int64_t work_limit);
@@ -135,15 +146,10 @@ class Scheduler {
   std::vector<PendingCopy>& copies() { return threads_[running.thread].copies; }
 
  private:
-  // Returns the fiber that is to go on.
-  fiber run_threads();
+  [[noreturn]] void run_threads();
 
-  // Whoever is resumed files the fiber that was left. One that has ended is empty.
-  void file(fiber&& left) {
-    if (left) {
-      *leaving_ = std::move(left);
-    }
-  }
+  // Whoever is resumed files the fiber that was left.
+  void file(fiber&& left) { *leaving_ = std::move(left); }
 
   void switch_to(fiber&& next, fiber& leaving) {
     leaving_ = &leaving;
@@ -182,18 +188,23 @@ class Scheduler {
     switch_to(std::move(thread.context), leaving);
   }
 
+  // A fiber costs more to make and to end than to keep.
   void start(Thread& thread) {
-    if (!thread.stack) {
-      thread.stack = std::make_unique<Stack>();
+    if (idle_count_ > 0) {
+      thread.context = std::move(idle_[--idle_count_]);
+      return;
     }
-    const auto enter = [this](fiber&& left) {
+    const auto enter = [this](fiber&& left) -> fiber {
       file(std::move(left));
-      return run_threads();
+      run_threads();
     };
-    thread.context = fiber(std::allocator_arg, thread.stack->lend_to(running.thread), enter);
+    thread.context = fiber(std::allocator_arg, Stacks::Lender{&stacks_}, enter);
   }
 
   void count_switch() {
+    if (running.noted_steps > 0) {
+      fault("it waited or ended before finish_products()");
+    }
     running.work += kSwitchWork;
     if (running.work > work_limit_) {
       stop({});
@@ -212,6 +223,9 @@ class Scheduler {
   // A switch takes about as long as this many checked accesses.
   static constexpr int kSwitchWork = 8;
 
+  Stacks stacks_;
+  std::array<fiber, kMostThreads> idle_;
+  int idle_count_ = 0;
   BlockShape shape_{};
   const std::function<void()>* body_ = nullptr;
   int64_t work_limit_ = 0;
@@ -230,21 +244,18 @@ class Scheduler {
 
 constinit thread_local Scheduler* scheduler = nullptr;
 
-// A thread that ends hands its stack to the next one if that has not started, so a kernel whose
+// A thread that ends hands its fiber to the next one if that has not started, so a kernel whose
 // threads never wait runs as a plain loop.
-fiber Scheduler::run_threads() {
+void Scheduler::run_threads() {
   while (true) {
     (*body_)();
     if (!copies().empty()) {
       fault("it ended without waiting for its asynchronous copies");
     }
     count_switch();
-    if (++finished_ == shape_.threads) {
-      return std::move(caller_);
-    }
-    Thread& next = pick_next();
-    if (next.context) {
-      return std::move(next.context);
+    fiber& next = ++finished_ == shape_.threads ? caller_ : pick_next().context;
+    if (next) {
+      switch_to(std::move(next), idle_[idle_count_++]);
     }
   }
 }
@@ -258,18 +269,16 @@ int64_t Scheduler::run(const BlockShape& shape, const std::function<void()>& bod
   at_barrier_ = 0;
   votes_ = false;
   fault_ = {};
-  for (int thread = 0; thread < shape.threads; ++thread) {
-    threads_[thread].copies.clear();
-    warps_[thread / kLanes].arrived = 0;
-  }
   std::memset(shared_.data(), kPoison, shape.shared_bytes);
   running = {.shared = shared_.data(), .shared_bytes = shape.shared_bytes};
   ready_.clear();
   release_block();
   resume(pick_next(), caller_);
-  // This unwinds the threads of a block that was stopped.
-  for (int thread = 0; thread < shape.threads; ++thread) {
+  // This unwinds the threads of a block that was stopped. One that ran to its end leaves nothing.
+  for (int thread = 0; thread < shape.threads && finished_ < shape.threads; ++thread) {
     threads_[thread].context = {};
+    threads_[thread].copies.clear();
+    warps_[thread / kLanes].arrived = 0;
   }
   if (fault_.what != nullptr) {
     throw KernelFault(fmt::format(

@@ -52,6 +52,7 @@ struct Running {
   std::byte* shared;
   int shared_bytes;
   int64_t work;
+  int noted_steps;  // that the matrix unit has yet to do
 };
 
 // Not in the initial-exec model: with the CUDA runtime's share, the Python module would not load.

@@ -1,8 +1,7 @@
-// The shim against the PTX manual's tables, and against kernels with planted mistakes.
+// The shim against kernels with planted mistakes.
 #include <gtest/gtest.h>
 
-#include <array>
-#include <numeric>
+#include <cmath>
 #include <vector>
 
 #include "optimized/cuda/kernels/memory.h"
@@ -19,108 +18,6 @@ std::string fault_of(const BlockShape& shape, const std::function<void()>& body)
     return fault.what();
   }
   return "no fault";
-}
-
-struct Place {
-  int row;
-  int column;
-};
-
-// "Matrix Fragments for mma.m16n8k16 with floating point type", element by element.
-Place place_of_a(int lane, int i) {
-  const int row = (i < 2 || (i >= 4 && i < 6)) ? lane >> 2 : (lane >> 2) + 8;
-  return {row, (lane % 4) * 2 + (i & 1) + (i >= 4 ? 8 : 0)};
-}
-
-Place place_of_b(int lane, int i) {
-  return {(lane % 4) * 2 + (i & 1) + (i >= 2 ? 8 : 0), lane >> 2};
-}
-
-Place place_of_c(int lane, int i) {
-  return {(lane >> 2) + (i >= 2 ? 8 : 0), (lane % 4) * 2 + (i & 1)};
-}
-
-// Small integers with no symmetry, so every product is exact and every swap shows.
-float a_at(Place p) {
-  return static_cast<float>((p.row * 37 + p.column * p.column * 5 + p.row * p.column) % 61 - 30);
-}
-
-float b_at(Place p) {
-  return static_cast<float>((p.row * p.row * 11 + p.column * 23 + p.row * p.column) % 53 - 26);
-}
-
-float c_at(Place p) {
-  return static_cast<float>(p.row * 8 + p.column);
-}
-
-template <DType kType>
-void expect_mma_follows_the_manual() {
-  float results[32][4];
-  run_block(kOneWarp, [&] {
-    const int lane = thread_index();
-    uint32_t a[4];
-    uint32_t b[2];
-    for (int i = 0; i < 4; ++i) {
-      a[i] = pack<kType>(a_at(place_of_a(lane, 2 * i)), a_at(place_of_a(lane, 2 * i + 1)));
-      results[lane][i] = c_at(place_of_c(lane, i));
-    }
-    for (int i = 0; i < 2; ++i) {
-      b[i] = pack<kType>(b_at(place_of_b(lane, 2 * i)), b_at(place_of_b(lane, 2 * i + 1)));
-    }
-    mma<kType>(results[lane], a, b[0], b[1]);
-  });
-  for (int lane = 0; lane < 32; ++lane) {
-    for (int i = 0; i < 4; ++i) {
-      const Place place = place_of_c(lane, i);
-      float expected = c_at(place);
-      for (int k = 0; k < 16; ++k) {
-        expected += a_at({place.row, k}) * b_at({k, place.column});
-      }
-      EXPECT_EQ(results[lane][i], expected) << "lane " << lane << ", c" << i;
-    }
-  }
-}
-
-TEST(Shim, MmaFollowsTheManual) {
-  expect_mma_follows_the_manual<DType::f16>();
-  expect_mma_follows_the_manual<DType::bf16>();
-}
-
-TEST(Shim, PackPutsTheFirstElementInTheLowHalf) {
-  EXPECT_EQ(pack<DType::f16>(1, -2), 0xc0003c00U);
-  EXPECT_EQ(pack<DType::bf16>(1, -2), 0xc0003f80U);
-}
-
-// Element (r, c) of matrix m holds the hexadecimal digits m, r, c. The rows are stored backwards,
-// so that only the lanes' addresses can put them in order.
-std::vector<std::array<uint32_t, 4>> loaded_by(decltype(&load_matrices) instruction) {
-  std::vector<std::array<uint32_t, 4>> lanes(32);
-  run_block(kOneWarp, [&] {
-    const int lane = thread_index();
-    uint16_t* row = Shared<uint16_t, 32, 8>(0).at(31 - lane, 0, 8);
-    std::iota(row, row + 8, lane / 8 * 0x100 + lane % 8 * 0x10);
-    sync_block();
-    uint32_t registers[4];
-    instruction(registers, row);
-    lanes[lane] = std::to_array(registers);
-  });
-  return lanes;
-}
-
-// The manual's figure: row 0 is spread over lanes 0 to 3, row 1 over lanes 4 to 7, and so on.
-TEST(Shim, LdmatrixFollowsTheManual) {
-  using Registers = std::array<uint32_t, 4>;
-  const auto plain = loaded_by(load_matrices);
-  EXPECT_EQ(plain[0], (Registers{0x001'0000, 0x101'0100, 0x201'0200, 0x301'0300}));
-  EXPECT_EQ(plain[3], (Registers{0x007'0006, 0x107'0106, 0x207'0206, 0x307'0306}));
-  EXPECT_EQ(plain[4], (Registers{0x011'0010, 0x111'0110, 0x211'0210, 0x311'0310}));
-  EXPECT_EQ(plain[30], (Registers{0x075'0074, 0x175'0174, 0x275'0274, 0x375'0374}));
-
-  const auto transposed = loaded_by(load_matrices_transposed);
-  EXPECT_EQ(transposed[0], (Registers{0x010'0000, 0x110'0100, 0x210'0200, 0x310'0300}));
-  EXPECT_EQ(transposed[3], (Registers{0x070'0060, 0x170'0160, 0x270'0260, 0x370'0360}));
-  EXPECT_EQ(transposed[4], (Registers{0x011'0001, 0x111'0101, 0x211'0201, 0x311'0301}));
-  EXPECT_EQ(transposed[30], (Registers{0x057'0047, 0x157'0147, 0x257'0247, 0x357'0347}));
 }
 
 TEST(Shim, ShufflesAndVotes) {
@@ -225,10 +122,7 @@ TEST(Shim, CatchesMisalignment) {
   EXPECT_EQ(fault_of(kOneWarp, [] { copy_async(shared_memory(0, 16), kSource + 1, false); }),
             message);
   EXPECT_EQ(fault_of(kOneWarp, [] { view_as<Floats>(shared_memory(8, 16)) = {}; }), message);
-  const auto load_odd_rows = [] {
-    uint32_t registers[4];
-    load_matrices(registers, Shared<uint16_t, 64>(0).at(4));
-  };
+  const auto load_odd_rows = [] { shared_operand(Shared<uint16_t, 64>(0).at(4)); };
   EXPECT_EQ(fault_of(kOneWarp, load_odd_rows), message);
 }
 
@@ -240,9 +134,9 @@ TEST(Shim, CatchesDivergence) {
   };
   EXPECT_NE(fault_of(kOneWarp, half_at_barrier).find("others never reach"), std::string::npos);
   const auto two_instructions = [] {
-    uint32_t registers[4];
     if (thread_index() < 16) {
-      load_matrices(registers, Shared<uint16_t, 64>(0).at(0));
+      shared_operand(Shared<uint16_t, 64>(0).at(0));
+      finish_products();
     } else {
       shuffle_xor(0, 1);
     }
@@ -250,10 +144,60 @@ TEST(Shim, CatchesDivergence) {
   EXPECT_NE(fault_of(kOneWarp, two_instructions).find("different"), std::string::npos);
 }
 
+TEST(Shim, CatchesLanesThatDifferWithinARunOfProducts) {
+  const auto fault_if_lane_7 = [](bool skips, bool swaps) {
+    return fault_of(kOneWarp, [=] {
+      const Operand a = held_operand({});
+      const Operand b = held_operand({});
+      const bool is_odd_one = thread_index() == 7;
+      float sums[2][4] = {};
+      if (!(is_odd_one && skips)) {
+        mma_pair<DType::f16>(sums[0], sums[1], a, is_odd_one && swaps ? a : b);
+      }
+      finish_products();
+    });
+  };
+  EXPECT_EQ(fault_if_lane_7(false, false), "no fault");
+  EXPECT_NE(fault_if_lane_7(true, false).find("different"), std::string::npos);
+  EXPECT_NE(fault_if_lane_7(false, true).find("different"), std::string::npos);
+}
+
+TEST(Shim, CatchesAMisplacedFinish) {
+  EXPECT_EQ(fault_of(kOneWarp, [] { held_operand({}); }),
+            "thread 0: it waited or ended before finish_products()");
+  const auto keep_operand = [] {
+    const Operand kept = held_operand({});
+    finish_products();
+    float sums[2][4] = {};
+    mma_pair<DType::f16>(sums[0], sums[1], kept, kept);
+  };
+  EXPECT_EQ(fault_of(kOneWarp, keep_operand),
+            "thread 0: an operand is used after finish_products()");
+  const auto never_finish = [] {
+    for (int step = 0; step < 1000; ++step) {
+      held_operand({});
+    }
+  };
+  EXPECT_NE(fault_of(kOneWarp, never_finish).find("too many"), std::string::npos);
+}
+
 struct Idle {
   static constexpr int kSharedBytes = 0;
   static void run(int /*arguments*/, int64_t /*block*/) {}
 };
+
+struct Laden {
+  static constexpr int kSharedBytes = 0;
+  static void run(int heavy_blocks, int64_t block) {
+    count_work(block < heavy_blocks ? 1'000'000 : 0);
+  }
+};
+
+TEST(Shim, DeclinesAGridByItsWorkAndNotByItsFirstBlocks) {
+  const Options options{.work_limit = 5'000'000};
+  EXPECT_NO_THROW((Queue(options).start<Laden, 1>(0, 500, 4)));
+  EXPECT_THROW((Queue(options).start<Laden, 1>(0, 500, 6)), Unsupported);
+}
 
 TEST(Shim, EnforcesLaunchLimits) {
   EXPECT_EQ(fault_of({1024, kMostSharedBytes}, sync_block), "no fault");

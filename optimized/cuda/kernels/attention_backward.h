@@ -8,10 +8,6 @@
 
 namespace attncheck::cuda::ATTNCHECK_TARGET {
 
-ATTNCHECK_DEVICE float natural_lse(const Attention& a, const QueryRow& row) {
-  return load(a.lse, row.index) / a.lse_unit;
-}
-
 // Rounding can put a score a little above `lse`. A NaN stays.
 ATTNCHECK_DEVICE float weight_of(float score, float lse) {
   return expf(score > lse ? 0 : score - lse);
@@ -97,15 +93,14 @@ class BackwardTile {
   ATTNCHECK_DEVICE void weigh_row(TileSums& scores, TileSums& factors, int half, int64_t key,
                                   bool weights_only) const {
     const QueryRow& row = *rows.at(tile_row(half));
-    const float mean = load(g_.means, row.index);
+    const RowFigures figures = figures_of(g_, row.index);
     each_of_both(scores, factors, half, [&](float product, float& factor) {
       const float capped = a_.softcap > 0 ? tanhf(product * a_.scale / a_.softcap) : 0;
-      factor = weights_only ? 1 : (factor - mean) * (1 - capped * capped) * a_.scale;
+      factor = weights_only ? 1 : (factor - figures.mean) * (1 - capped * capped) * a_.scale;
     });
     apply_options(a_, scores, half, row, key, -INFINITY);
-    const float lse = natural_lse(a_, row);
     each_of_both(scores, factors, half, [&](float& score, float factor) {
-      score = score == -INFINITY ? 0 : weight_of(score, lse) * factor;
+      score = score == -INFINITY ? 0 : weight_of(score, figures.lse) * factor;
     });
   }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "optimized/cuda/kernels/online_softmax.h"
+#include "optimized/cuda/kernels/panels.h"
 
 namespace attncheck::cuda::ATTNCHECK_TARGET {
 
@@ -18,9 +19,8 @@ class MmaAttention {
   static constexpr int kOctetsPerRow = kDepth / kOctet;
   static constexpr int kPassRows = kThreads / kOctetsPerRow;
 
-  // The padding puts the eight rows that ldmatrix reads into different banks.
-  using QueryTile = Shared<uint16_t, kRows, kDepth + kOctet>;
-  using KeyTile = Shared<uint16_t, kKeys, kDepth + kOctet>;
+  using QueryTile = Panel<kRows, kDepth>;
+  using KeyTile = Panel<kKeys, kDepth>;
   using Rows = Shared<QueryRow, kRows>;
   using Block = Shared<AttentionBlock, 1>;
   using Scores = Sums<kKeys>[kSlabs];
@@ -116,24 +116,9 @@ class MmaAttention {
 
   // Clears NaN and Inf from the values that this thread fetched. See restore_non_finite().
   ATTNCHECK_DEVICE bool clear_non_finite(int keys) const {
-    constexpr uint32_t kExponents = kType == DType::f16 ? 0x7c007c00 : 0x7f807f80;
-    constexpr uint32_t kLowestExponentBits = kType == DType::f16 ? 0x04000400 : 0x00800080;
     bool found = false;
     each_own_octet<kKeys>(keys, a_.value_depth, [&](int row, int column) {
-      Words& stored = view_as<Words>(v_.at(row, column, kOctet));
-      Words words = stored;
-      uint32_t any = 0;
-      ATTNCHECK_UNROLL
-      for (uint32_t& word : words.at) {
-        // Only an exponent of all ones carries into the sign bit.
-        const uint32_t carries = ((word & kExponents) + kLowestExponentBits) & 0x80008000U;
-        word &= ~((carries >> 15) * 0xffffU);
-        any |= carries;
-      }
-      if (any != 0) {
-        stored = words;
-        found = true;
-      }
+      found |= clear_non_finite_octet<kType>(v_.at(row, column, kOctet));
     });
     return found;
   }
@@ -156,6 +141,7 @@ class MmaAttention {
         }
       }
     }
+    finish_products();
   }
 
   ATTNCHECK_DEVICE void weigh(Scores& scores, int64_t key, bool ragged) {
@@ -206,6 +192,7 @@ class MmaAttention {
         }
       }
     }
+    finish_products();
   }
 
   template <int kColumns>

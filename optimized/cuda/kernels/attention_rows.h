@@ -22,6 +22,11 @@ struct QueryRow {
   int64_t q, out, mask, bias;  // where the row starts in each
 };
 
+ATTNCHECK_DEVICE RowFigures& figures_of(const AttentionGradients& g, int64_t row) {
+  constexpr int kFloats = sizeof(RowFigures) / sizeof(float);
+  return view_as<RowFigures>(address<float>(g.figures, row * kFloats, kFloats));
+}
+
 ATTNCHECK_DEVICE const Array& result_array(const Attention& a) {
   return a.splits > 1 ? a.split_out : a.out.array;
 }

@@ -63,15 +63,30 @@ struct Dispatch {
 
   void operator()(const GatedDelta& p) const {
     launch_each<DecayProducts>(queue, p);
-    launch<ChunkWeights>(queue, p);
+    if (p.gates > 1) {
+      launch<ChannelWeights<kTile>>(queue, p);
+    } else {
+      launch<ChunkWeights>(queue, p);
+    }
     launch<DeltaScan>(queue, p);
     launch<DeltaAnswers>(queue, p);
   }
 
+  void operator()(const MmaDelta& m) const {
+    launch_each<DecayProducts>(queue, m.rule);
+    if (m.rule.gates > 1) {
+      launch<ChannelWeights<kLongestMmaChunk>>(queue, m.rule);
+    }
+    launch_on_tensor_cores(queue, m);
+  }
+
   void operator()(const AttentionGradients& g) const {
     launch_each<RowSums>(queue, g);
-    launch<QueryGradients>(queue, g);
-    launch<KeyGradients>(queue, g);
+    if (!launch_on_tensor_cores(queue, g)) {
+      launch<QueryGradients>(queue, g);
+      launch<KeyGradients>(queue, g);
+      launch_each<SlopeTerms>(queue, g);
+    }
     launch_each<HeadGradients>(queue, g);
     launch_each<BiasGradients>(queue, g);
   }

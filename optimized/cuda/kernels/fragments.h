@@ -19,8 +19,15 @@ ATTNCHECK_DEVICE int whole_steps(int count) {
 template <int kColumns>
 struct Sums {
   static constexpr int kGroups = kColumns / 8;
+  static constexpr int kCount = 4 * kGroups;  // in each lane
 
   float group[kGroups][4] = {};
+
+  // A lane's sums by one index, with the row and the column past its first that each belongs to.
+  ATTNCHECK_DEVICE float& at(int i) { return group[i / 4][i % 4]; }
+  ATTNCHECK_DEVICE float at(int i) const { return group[i / 4][i % 4]; }
+  ATTNCHECK_DEVICE static int half_of(int i) { return i / 2 % 2; }
+  ATTNCHECK_DEVICE static int column_of(int i) { return i / 4 * 8 + i % 2; }
 
   // `half` is 0 or 1.
   ATTNCHECK_DEVICE static int row(int half) { return lane_index() / kQuad + 8 * half; }
@@ -51,17 +58,19 @@ struct Sums {
   }
 };
 
-// 16×16 elements of a 16-bit type.
-struct Operand {
-  uint32_t at[4];
+// Sums::row(0) and Sums::first_column(), for a main loop that has no registers to spare for all
+// that follows from them. See fresh_thread_index().
+struct FreshCorner {
+  int thread = fresh_thread_index();
+  int warp = thread / kWarp;
+  int row = thread % kWarp / kQuad;
+  int column = thread % kQuad * 2;
 };
 
 template <class Matrix>
 ATTNCHECK_DEVICE Operand left_operand(const Matrix& matrix, int row, int depth) {
   const int lane = lane_index();
-  Operand operand;
-  load_matrices(operand.at, matrix.at(row + lane % 16, depth + lane / 16 * 8, kOctet));
-  return operand;
+  return shared_operand(matrix.at(row + lane % 16, depth + lane / 16 * 8, kOctet));
 }
 
 // Sums are laid out like a left operand, so they feed the next product without a trip to memory.
@@ -69,30 +78,26 @@ template <DType kType, int kColumns>
 ATTNCHECK_DEVICE Operand rounded_operand(const Sums<kColumns>& sums, int depth) {
   const float(&low)[4] = sums.group[depth / 8];
   const float(&high)[4] = sums.group[depth / 8 + 1];
-  return {{pack<kType>(low[0], low[1]), pack<kType>(low[2], low[3]), pack<kType>(high[0], high[1]),
-           pack<kType>(high[2], high[3])}};
+  return held_operand({pack<kType>(low[0], low[1]), pack<kType>(low[2], low[3]),
+                       pack<kType>(high[0], high[1]), pack<kType>(high[2], high[3])});
 }
 
 template <Sum kSum, class Matrix>
-ATTNCHECK_DEVICE Operand right_operand(const Matrix& matrix, int column, int depth) {
-  const int lane = lane_index();
-  Operand operand;
+ATTNCHECK_DEVICE Operand right_operand(const Matrix& matrix, int column, int depth,
+                                       int lane = lane_index()) {
   if constexpr (kSum == Sum::over_columns) {
-    load_matrices(operand.at,
-                  matrix.at(column + lane % 8 + lane / 16 * 8, depth + lane / 8 % 2 * 8, kOctet));
+    return shared_operand(
+        matrix.at(column + lane % 8 + lane / 16 * 8, depth + lane / 8 % 2 * 8, kOctet));
   } else {
-    load_matrices_transposed(operand.at,
-                             matrix.at(depth + lane % 16, column + lane / 16 * 8, kOctet));
+    return transposed_shared_operand(matrix.at(depth + lane % 16, column + lane / 16 * 8, kOctet));
   }
-  return operand;
 }
 
-// Adds left·right to the 16 columns from `column`.
+// Adds left·right to the 16 columns from `column`. See finish_products().
 template <DType kType, int kColumns>
 ATTNCHECK_DEVICE void multiply_add(Sums<kColumns>& sums, int column, const Operand& left,
                                    const Operand& right) {
-  mma<kType>(sums.group[column / 8], left.at, right.at[0], right.at[1]);
-  mma<kType>(sums.group[column / 8 + 1], left.at, right.at[2], right.at[3]);
+  mma_pair<kType>(sums.group[column / 8], sums.group[column / 8 + 1], left, right);
 }
 
 }  // namespace attncheck::cuda::ATTNCHECK_TARGET

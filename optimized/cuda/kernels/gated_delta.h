@@ -3,74 +3,40 @@
 // Decays are running products, so none can overflow.
 #pragma once
 
-#include "optimized/cuda/kernels/multiply.h"
+#include "optimized/cuda/kernels/delta_chunk.h"
 
 namespace attncheck::cuda::ATTNCHECK_TARGET {
 
-using FloatTile = Tile<DType::f32>;
+// The state before a chunk.
+ATTNCHECK_DEVICE Window state_before(const DeltaChunk& chunk, int64_t row, int64_t column) {
+  const GatedDelta& p = chunk.p;
+  const int64_t record = chunk.head * (p.chunks + 1) + chunk.index;
+  return {p.states, (record * p.depth + row) * p.value_depth + column, p.value_depth,
+          clip(p.depth - row, kTile), clip(p.value_depth - column, kTile)};
+}
 
-// One chunk of one key head. `head` counts through the batch.
-struct DeltaChunk {
-  const GatedDelta& p;
-  int64_t head;
-  int64_t index;
+// Fills a tile with `x`, whose first channel is `channel`, times one kind of decay.
+ATTNCHECK_DEVICE void stage_decayed(const DeltaChunk& chunk, const FloatTile& tile, const Window& x,
+                                    const Array& factors, int64_t channel) {
+  stage_in_turn<DType::f32>(tile, x, [&](int token, int column, float value) {
+    return value * chunk.factor(factors, token, channel + column);
+  });
+}
 
-  ATTNCHECK_DEVICE int tokens() const { return clip(p.length - index * kTile, kTile); }
-  ATTNCHECK_DEVICE int64_t first_token() const { return head * p.length + index * kTile; }
-
-  // Of k, v or the updates.
-  ATTNCHECK_DEVICE Window window(const Array& x, int64_t width, int64_t column) const {
-    return {x, first_token() * width + column, width, tokens(), clip(width - column, kTile)};
+// sums += the reader's rows times the state, which has decayed by then.
+ATTNCHECK_DEVICE void read_state(const DeltaChunk& chunk, int64_t reader, int64_t column,
+                                 TileSums& sums) {
+  const FloatTile left(0);
+  const FloatTile right(FloatTile::kBytes);
+  for (int64_t channel = 0; channel < chunk.p.depth; channel += kTile) {
+    const Window s = state_before(chunk, channel, column);
+    stage_decayed(chunk, left, chunk.rows_of_reader(reader, channel), chunk.p.from_start, channel);
+    stage_async<DType::f32>(right, s);
+    sync_block();
+    multiply<DType::f32, Sum::over_rows>(sums, left, right, {chunk.tokens(), s.columns, s.rows});
+    sync_block();
   }
-
-  // Of q or out.
-  ATTNCHECK_DEVICE Window of_reader(const Array& x, int64_t reader, int64_t width,
-                                    int64_t column) const {
-    const int64_t token = (head * p.group + reader) * p.length + index * kTile;
-    return {x, token * width + column, width, tokens(), clip(width - column, kTile)};
-  }
-
-  // The reader after the last query head is the key head itself.
-  ATTNCHECK_DEVICE Window weights(int64_t reader) const {
-    const int64_t row = (head * p.readers + reader) * p.length + index * kTile;
-    return {p.weights, row * kTile, kTile, tokens(), tokens()};
-  }
-
-  // The state before this chunk.
-  ATTNCHECK_DEVICE Window state(int64_t row, int64_t column) const {
-    const int64_t record = head * (p.chunks + 1) + index;
-    return {p.states, (record * p.depth + row) * p.value_depth + column, p.value_depth,
-            clip(p.depth - row, kTile), clip(p.value_depth - column, kTile)};
-  }
-
-  ATTNCHECK_DEVICE float& factor(const Array& factors, int token, int64_t channel) const {
-    return *address<float>(factors,
-                           (first_token() + token) * p.gates + (p.gates > 1 ? channel : 0));
-  }
-
-  // Fills a tile with `x`, whose first channel is `channel`, times one kind of decay.
-  ATTNCHECK_DEVICE void stage_decayed(const FloatTile& tile, const Window& x, const Array& factors,
-                                      int64_t channel) const {
-    stage_in_turn<DType::f32>(tile, x, [&](int token, int column, float value) {
-      return value * factor(factors, token, channel + column);
-    });
-  }
-
-  // sums += x·S, where x(channel) gives 64 channels of the readers, and S has decayed by then.
-  template <class Readers>
-  ATTNCHECK_DEVICE void read_state(TileSums& sums, int64_t column, Readers x) const {
-    const FloatTile left(0);
-    const FloatTile right(FloatTile::kBytes);
-    for (int64_t channel = 0; channel < p.depth; channel += kTile) {
-      const Window s = state(channel, column);
-      stage_decayed(left, x(channel), p.from_start, channel);
-      stage_async<DType::f32>(right, s);
-      sync_block();
-      multiply<DType::f32, Sum::over_rows>(sums, left, right, {tokens(), s.columns, s.rows});
-      sync_block();
-    }
-  }
-};
+}
 
 // A thread takes one gate through one chunk.
 struct DecayProducts {
@@ -95,12 +61,11 @@ struct DecayProducts {
   }
 };
 
-// A block takes one chunk of one reader, and gives each token's weight for the keys up to it. A
-// thread follows one key as it decays, and sums its weights for half of the rows.
+// A block takes one chunk of one reader, and gives each token's weight for the keys up to it. This
+// is for one gate over all channels.
 struct ChunkWeights {
   static constexpr int kResidentBlocks = 3;
-  static constexpr int kSharedBytes = 3 * FloatTile::kBytes;
-  static constexpr int kRows = kTile * kTile / kThreads;
+  static constexpr int kSharedBytes = 2 * FloatTile::kBytes;
 
   static int64_t blocks(const GatedDelta& p) { return p.heads * p.chunks * p.readers; }
 
@@ -109,30 +74,79 @@ struct ChunkWeights {
     const DeltaChunk chunk{p, block / p.chunks, block % p.chunks};
     const FloatTile left(0);
     const FloatTile keys(FloatTile::kBytes);
+    const int tokens = chunk.tokens();
+    const int seen = lesser(tokens, (warp_index() + 1) * kStep);
+    TileSums products;
+    for (int64_t channel = 0; channel < p.depth; channel += kTile) {
+      const Window k = chunk.window(p.k, p.depth, channel);
+      stage_async<DType::f32>(keys, k);
+      stage_async<DType::f32>(left, chunk.rows_of_reader(reader, channel));
+      sync_block();
+      multiply<DType::f32, Sum::over_columns>(products, left, keys, {tokens, seen, k.columns});
+      sync_block();
+    }
+    chunk.decay_products(left, products);
+    const Window to = chunk.weights(reader);
+    const int key = thread_index();
+    for (int token = 0; token < tokens && key < tokens; ++token) {
+      *address<float>(to.array, to.index(token, key)) = *left.at(token, key);
+    }
+  }
+};
+
+// The same with a gate for each channel, in chunks of up to kChunk. That is no matrix product. A
+// thread follows one key as it decays, four channels at a time, and sums its weights for some rows.
+template <int kChunk>
+struct ChannelWeights {
+  static constexpr int kResidentBlocks = 3;
+  static constexpr int kSharedBytes = 3 * FloatTile::kBytes;
+  static constexpr int kRows = kChunk * kChunk / kThreads;
+
+  static int64_t blocks(const GatedDelta& p) { return ChunkWeights::blocks(p); }
+
+  ATTNCHECK_DEVICE static void age(Floats& key, const Floats& decays) {
+    ATTNCHECK_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      key.at[i] *= decays.at[i];
+    }
+  }
+
+  ATTNCHECK_DEVICE static float inner(const Floats& a, const Floats& b) {
+    return a.at[0] * b.at[0] + a.at[1] * b.at[1] + a.at[2] * b.at[2] + a.at[3] * b.at[3];
+  }
+
+  ATTNCHECK_DEVICE static void run(const GatedDelta& p, int64_t block) {
+    const int64_t reader = peel(block, p.readers);
+    const DeltaChunk chunk{p, block / p.chunks, block % p.chunks};
+    const FloatTile left(0);
+    const FloatTile keys(FloatTile::kBytes);
     const FloatTile decays(2 * FloatTile::kBytes);
     const int tokens = chunk.tokens();
-    const int key = thread_index() % kTile;
-    const int first = thread_index() / kTile * kRows;
+    const int key = thread_index() % kChunk;
+    const int first = thread_index() / kChunk * kRows;
     const bool has_work = key < lesser(tokens, first + kRows) && first < tokens;
     float sums[kRows] = {};
     for (int64_t channel = 0; channel < p.depth; channel += kTile) {
       const Window k = chunk.window(p.k, p.depth, channel);
       stage_async<DType::f32>(keys, k);
-      stage_async<DType::f32>(
-          left, reader < p.group ? chunk.of_reader(p.q, reader, p.depth, channel) : k);
-      stage_async<DType::f32>(decays, chunk.window(p.decays, p.gates, p.gates > 1 ? channel : 0));
+      stage_async<DType::f32>(left, chunk.rows_of_reader(reader, channel));
+      stage_async<DType::f32>(decays, chunk.window(p.decays, p.gates, channel));
       sync_block();
-      for (int column = 0; has_work && column < k.columns; ++column) {
-        const int gate = p.gates > 1 ? column : 0;
-        float aged = *keys.at(key, column);
+      for (int column = 0; has_work && column < k.columns; column += 4) {
+        const auto four = [&](const FloatTile& tile, int row) -> Floats {
+          return view_as<Floats>(tile.at(row, column, 4));
+        };
+        Floats aged = four(keys, key);
         for (int row = key + 1; row < first; ++row) {
-          aged *= *decays.at(row, gate);
+          age(aged, four(decays, row));
         }
         ATTNCHECK_UNROLL
         for (int i = 0; i < kRows; ++i) {
           if (const int row = first + i; row >= key && row < tokens) {
-            aged *= row > key ? *decays.at(row, gate) : 1;
-            sums[i] += aged * *left.at(row, column);
+            if (row > key) {
+              age(aged, four(decays, row));
+            }
+            sums[i] += inner(aged, four(left, row));
           }
         }
       }
@@ -162,8 +176,7 @@ struct DeltaScan {
     const FloatTile rows(FloatTile::kBytes);
     const Window v = chunk.window(p.v, p.value_depth, column);
     TileSums known;
-    chunk.read_state(known, column,
-                     [&](int64_t channel) { return chunk.window(p.k, p.depth, channel); });
+    read_state(chunk, p.group, column, known);
     put<DType::f32>(rows, known, v.rows, v.columns);
     stage_async<DType::f32>(overlaps, chunk.weights(p.group));
     sync_block();
@@ -187,8 +200,8 @@ struct DeltaScan {
     const FloatTile updates(FloatTile::kBytes);
     stage_async<DType::f32>(updates, chunk.window(p.updates, p.value_depth, column));
     for (int64_t channel = 0; channel < p.depth; channel += kTile) {
-      const Window s = chunk.state(channel, column);
-      chunk.stage_decayed(keys, chunk.window(p.k, p.depth, channel), p.to_end, channel);
+      const Window s = state_before(chunk, channel, column);
+      stage_decayed(chunk, keys, chunk.window(p.k, p.depth, channel), p.to_end, channel);
       sync_block();
       TileSums added;
       multiply_f32<Sum::over_rows, Sum::over_rows>(added, keys, updates,
@@ -207,7 +220,7 @@ struct DeltaScan {
   template <class Visit>
   ATTNCHECK_DEVICE static void each_of_state(const DeltaChunk& chunk, int64_t column, Visit visit) {
     const GatedDelta& p = chunk.p;
-    const Window s = chunk.state(0, column);
+    const Window s = state_before(chunk, 0, column);
     const int64_t first = chunk.head * p.depth * p.value_depth + column;
     for (int64_t i = thread_index(); i < p.depth * s.columns; i += kThreads) {
       const int64_t place = i / s.columns * p.value_depth + i % s.columns;
@@ -263,9 +276,7 @@ struct DeltaAnswers {
     const int64_t reader = peel(block, p.group);
     const DeltaChunk chunk{p, block / p.chunks, block % p.chunks};
     TileSums sums;
-    chunk.read_state(sums, column, [&](int64_t channel) {
-      return chunk.of_reader(p.q, reader, p.depth, channel);
-    });
+    read_state(chunk, reader, column, sums);
 
     const FloatTile weights(0);
     const FloatTile updates(FloatTile::kBytes);

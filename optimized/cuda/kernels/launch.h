@@ -13,6 +13,9 @@ void launch_operation(Queue& queue, const Operation& operation);
 bool launch_on_tensor_cores(Queue& queue, const Attention& a);
 bool launch_on_tensor_cores(Queue& queue, const Product& p);
 bool launch_on_tensor_cores(Queue& queue, const LinearOutputs& p);
+bool launch_on_tensor_cores(Queue& queue, const AttentionGradients& g);
+
+void launch_on_tensor_cores(Queue& queue, const MmaDelta& m);
 
 // Work past the grid's limit goes into further launches.
 template <class Kernel, class Arguments>

@@ -78,13 +78,16 @@ struct StateScan {
     stage<kType>(features, k, Features(p.features));
     stage_async<kType>(values, v);
     sync_block();
+    if (warp_index() * kStep >= k.columns) {
+      return;
+    }
     // Summing the chunk by itself first keeps small terms from vanishing against a large state.
     TileSums chunk;
     multiply_f32<Sum::over_rows, Sum::over_rows>(chunk, features, values,
                                                  {k.columns, v.columns, k.rows});
     ATTNCHECK_UNROLL
-    for (int i = 0; i < TileSums::kGroups * 4; ++i) {
-      state.group[i / 4][i % 4] += chunk.group[i / 4][i % 4];
+    for (int i = 0; i < TileSums::kCount; ++i) {
+      state.at(i) += chunk.at(i);
     }
     if (thread_index() < k.columns) {
       float sum = 0;

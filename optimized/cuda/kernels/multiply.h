@@ -13,27 +13,30 @@ struct Extent {
   int depth;
 };
 
-// Four terms of the sum for one row or column of the result.
+// Four terms of the sums for `places` rows or columns of the result, from `place` on. The bounds of
+// all of them are checked at once.
 template <Sum kSum>
-ATTNCHECK_DEVICE Floats four_terms(const Tile<DType::f32>& tile, int place, int depth) {
-  if constexpr (kSum == Sum::over_columns) {
-    return view_as<Floats>(tile.at(place, depth, 4));
-  } else {
-    return {{*tile.at(depth, place), *tile.at(depth + 1, place), *tile.at(depth + 2, place),
-             *tile.at(depth + 3, place)}};
+class FourTerms {
+ public:
+  ATTNCHECK_DEVICE FourTerms(const Tile<DType::f32>& tile, int place, int places, int depth)
+      : first_(kSum == Sum::over_columns ? tile.at(place, depth, (places - 1) * kFloatPitch + 4)
+                                         : tile.at(depth, place, 3 * kFloatPitch + places)) {
+    check_alignment(first_, kSum == Sum::over_columns ? sizeof(Floats) : sizeof(float));
   }
-}
 
-ATTNCHECK_DEVICE void add_four_terms(float (&sums)[4], const Floats& upper, const Floats& lower,
-                                     const Floats& even, const Floats& odd) {
-  ATTNCHECK_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    sums[0] += upper.at[i] * even.at[i];
-    sums[1] += upper.at[i] * odd.at[i];
-    sums[2] += lower.at[i] * even.at[i];
-    sums[3] += lower.at[i] * odd.at[i];
+  ATTNCHECK_DEVICE Floats of(int64_t place) const {
+    if constexpr (kSum == Sum::over_columns) {
+      return *reinterpret_cast<const Floats*>(first_ + place * kFloatPitch);
+    } else {
+      const float* top = first_ + place;
+      constexpr int64_t kPitch = kFloatPitch;
+      return {{top[0], top[kPitch], top[2 * kPitch], top[3 * kPitch]}};
+    }
   }
-}
+
+ private:
+  const float* first_;
+};
 
 template <Sum kLeft, Sum kRight>
 ATTNCHECK_DEVICE void multiply_f32(TileSums& sums, const Tile<DType::f32>& left,
@@ -43,17 +46,20 @@ ATTNCHECK_DEVICE void multiply_f32(TileSums& sums, const Tile<DType::f32>& left,
   if (row >= extent.rows) {
     return;
   }
+  count_work(extent.columns * extent.depth / 8);
   with_size<kTile>(extent.columns, [&](auto columns) {
     ATTNCHECK_KEEP_LOOP
     for (int depth = 0; depth < extent.depth; depth += 4) {
-      const Floats upper = four_terms<kLeft>(left, row, depth);
-      const Floats lower = four_terms<kLeft>(left, row + 8, depth);
+      // A lane's rows lie 8 apart, and its last pair of columns starts 56 past its first.
+      const FourTerms<kLeft> rows(left, row, 8 + 1, depth);
+      const FourTerms<kRight> pairs(right, first, 56 + 2, depth);
+      const Floats upper = rows.of(0);
+      const Floats lower = rows.of(8);
       ATTNCHECK_UNROLL
-      for (int g = 0; g < TileSums::kGroups; ++g) {
+      for (int64_t g = 0; g < TileSums::kGroups; ++g) {
         if (8 * g < columns) {
-          add_four_terms(sums.group[g], upper, lower,
-                         four_terms<kRight>(right, first + 8 * g, depth),
-                         four_terms<kRight>(right, first + 8 * g + 1, depth));
+          add_four_terms(sums.group[g], upper.at, lower.at, pairs.of(8 * g).at,
+                         pairs.of(8 * g + 1).at);
         }
       }
     }
@@ -79,6 +85,7 @@ ATTNCHECK_DEVICE void multiply(TileSums& sums, const Tile<kType>& left, const Ti
         }
       }
     });
+    finish_products();
   }
 }
 

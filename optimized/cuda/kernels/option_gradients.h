@@ -9,8 +9,14 @@ namespace attncheck::cuda::ATTNCHECK_TARGET {
 ATTNCHECK_DEVICE float dot(const Array& a, int64_t in_a, const Array& b, int64_t in_b,
                            int64_t count) {
   float sum = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    sum += load(a, in_a + i) * load(b, in_b + i);
+  ATTNCHECK_KEEP_LOOP
+  for (int64_t first = 0; first < count; first += kOctet) {
+    const Octet left = load_octet(a, in_a + first, clip(count - first, kOctet));
+    const Octet right = load_octet(b, in_b + first, clip(count - first, kOctet));
+    ATTNCHECK_UNROLL
+    for (int i = 0; i < kOctet; ++i) {
+      sum += left.at[i] * right.at[i];
+    }
   }
   return sum;
 }
@@ -33,26 +39,35 @@ ATTNCHECK_DEVICE float grad_score(const AttentionGradients& g, const AttentionBl
     score += load(a.bias.array, row.bias + key * a.bias.key);
   }
   const float grad_weight = dot(g.grad_out, row.out, a.v.array, v_row, a.value_depth);
-  return weight_of(score, natural_lse(a, row)) * (grad_weight - load(g.means, row.index));
+  const RowFigures figures = figures_of(g, row.index);
+  return weight_of(score, figures.lse) * (grad_weight - figures.mean);
 }
 
 struct RowSums {
+  static int64_t threads(const AttentionGradients& g) { return g.forward.lse.size; }
+
+  ATTNCHECK_DEVICE static void run(const AttentionGradients& g, int64_t row) {
+    const Attention& a = g.forward;
+    const int64_t start = row * a.value_depth;
+    figures_of(g, row) = {load(a.lse, row) / a.lse_unit,
+                          dot(g.grad_out, start, a.out.array, start, a.value_depth)};
+  }
+};
+
+// The kernel on tensor cores finds these on its way.
+struct SlopeTerms {
   static int64_t threads(const AttentionGradients& g) {
-    return AttentionBlock::count(g.forward, 1);
+    return exists(g.forward.slopes) ? AttentionBlock::count(g.forward, 1) : 0;
   }
 
   ATTNCHECK_DEVICE static void run(const AttentionGradients& g, int64_t index) {
-    const Attention& a = g.forward;
-    const AttentionBlock block(a, index, 1);
-    const QueryRow row = block.describe(a, 0);
-    store(g.means, row.index, dot(g.grad_out, row.out, a.out.array, row.out, a.value_depth));
-    if (exists(a.slopes)) {
-      float sum = 0;
-      for (int64_t key = row.keys.first; key < row.keys.end; ++key) {
-        sum -= grad_score(g, block, row, key) * fabsf(static_cast<float>(row.position - key));
-      }
-      store(g.slope_terms, row.index, sum);
+    const AttentionBlock block(g.forward, index, 1);
+    const QueryRow row = block.describe(g.forward, 0);
+    float sum = 0;
+    for (int64_t key = row.keys.first; key < row.keys.end; ++key) {
+      sum -= grad_score(g, block, row, key) * fabsf(static_cast<float>(row.position - key));
     }
+    store(g.slope_terms, row.index, sum);
   }
 };
 
@@ -67,11 +82,10 @@ struct HeadGradients {
     float of_sink = 0;
     float of_slope = 0;
     for (int64_t i = 0; i < a.batch * a.queries; ++i) {
-      const QueryRow row{.index = (i / a.queries * a.kv_heads * a.group + head) * a.queries +
-                                  i % a.queries};
-      of_sink -=
-          sink == -INFINITY ? 0 : weight_of(sink, natural_lse(a, row)) * load(g.means, row.index);
-      of_slope += exists(a.slopes) ? load(g.slope_terms, row.index) : 0;
+      const int64_t row = (i / a.queries * a.kv_heads * a.group + head) * a.queries + i % a.queries;
+      const RowFigures figures = figures_of(g, row);
+      of_sink -= sink == -INFINITY ? 0 : weight_of(sink, figures.lse) * figures.mean;
+      of_slope += exists(a.slopes) ? load(g.slope_terms, row) : 0;
     }
     if (exists(a.sinks)) {
       store(g.grad_sinks, head, of_sink);

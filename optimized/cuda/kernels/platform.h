@@ -82,10 +82,11 @@ ATTNCHECK_DEVICE float elu1(float x) {
 }
 
 // Calls step(size), with a constant if it is kFull. Tests against the size then drop out of the
-// usual case, and the compiler can start loads ahead of the arithmetic.
+// usual case, and the compiler can start loads ahead of the arithmetic. For cuda-host a second copy
+// of the code would only lengthen the build.
 template <int kFull, class Step>
 ATTNCHECK_DEVICE void with_size(int size, Step step) {
-  if (size == kFull) {
+  if (kGainsFromConstants && size == kFull) {
     step(std::integral_constant<int, kFull>());
   } else {
     step(size);

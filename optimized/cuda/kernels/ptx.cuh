@@ -20,6 +20,11 @@ namespace attncheck::cuda::gpu {
 // Only cuda-host checks these.
 ATTNCHECK_DEVICE void check_bounds(const char*, int64_t, int64_t, int64_t) {}
 ATTNCHECK_DEVICE void check_alignment(const void*, int) {}
+// It also counts work that comes with no check.
+ATTNCHECK_DEVICE void count_work(int) {}
+
+// See with_size().
+inline constexpr bool kGainsFromConstants = true;
 
 ATTNCHECK_DEVICE int thread_index() {
   return static_cast<int>(threadIdx.x);
@@ -96,19 +101,45 @@ ATTNCHECK_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// Four 8×8 matrices. Lane 8m + r gives the address of row r of matrix m.
-ATTNCHECK_DEVICE void load_matrices(uint32_t (&to)[4], const uint16_t* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(shared_address(row))
-               : "memory");
+// Two rows times two columns, over four terms in order. The sums are laid out like those of mma.
+ATTNCHECK_DEVICE void add_four_terms(float (&sums)[4], const float (&upper)[4],
+                                     const float (&lower)[4], const float (&even)[4],
+                                     const float (&odd)[4]) {
+  ATTNCHECK_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    sums[0] += upper[i] * even[i];
+    sums[1] += upper[i] * odd[i];
+    sums[2] += lower[i] * even[i];
+    sums[3] += lower[i] * odd[i];
+  }
 }
 
-ATTNCHECK_DEVICE void load_matrices_transposed(uint32_t (&to)[4], const uint16_t* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+// 16×16 elements of a 16-bit type, as four 8×8 matrices with a register in each lane.
+struct Operand {
+  uint32_t at[4];
+};
+
+ATTNCHECK_DEVICE Operand held_operand(const uint32_t (&words)[4]) {
+  return {{words[0], words[1], words[2], words[3]}};
+}
+
+// Lane 8m + r gives the address of row r of matrix m.
+ATTNCHECK_DEVICE Operand shared_operand(const uint16_t* row) {
+  Operand to;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to.at[0]), "=r"(to.at[1]), "=r"(to.at[2]), "=r"(to.at[3])
                : "r"(shared_address(row))
                : "memory");
+  return to;
+}
+
+ATTNCHECK_DEVICE Operand transposed_shared_operand(const uint16_t* row) {
+  Operand to;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to.at[0]), "=r"(to.at[1]), "=r"(to.at[2]), "=r"(to.at[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return to;
 }
 
 // c (16×8) += a (16×16) · b (16×8)
@@ -128,6 +159,18 @@ ATTNCHECK_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, ui
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   }
 }
+
+// Adds left·right to two groups of eight columns.
+template <DType kType>
+ATTNCHECK_DEVICE void mma_pair(float (&low)[4], float (&high)[4], const Operand& left,
+                               const Operand& right) {
+  mma<kType>(low, left.at, right.at[0], right.at[1]);
+  mma<kType>(high, left.at, right.at[2], right.at[3]);
+}
+
+// The whole warp calls this after a run of products, before it uses their sums or meets in any
+// other way. No operand outlives it. cuda-host does the products only then.
+ATTNCHECK_DEVICE void finish_products() {}
 
 template <class Kernel, int kBlockThreads, class Arguments>
 __global__ void __launch_bounds__(kBlockThreads, Kernel::kResidentBlocks)

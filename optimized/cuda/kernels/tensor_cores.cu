@@ -1,5 +1,8 @@
 // The kernels that use tensor cores. None of them may spill registers.
+#include "optimized/cuda/kernels/attention_backward_mma.h"
 #include "optimized/cuda/kernels/attention_mma.h"
+#include "optimized/cuda/kernels/delta_operands.h"
+#include "optimized/cuda/kernels/delta_scan_mma.h"
 #include "optimized/cuda/kernels/linear.h"
 #include "optimized/cuda/kernels/product.h"
 
@@ -16,7 +19,7 @@ bool suits_tensor_cores(const Attention& a) {
   const DType out = a.out.array.dtype;
   return dtype != DType::f32 && a.k.array.dtype == dtype && a.v.array.dtype == dtype &&
          (out == dtype || out == DType::f32) && !a.linear_weights && a.depth % kOctet == 0 &&
-         a.value_depth % kOctet == 0 && greater(a.depth, a.value_depth) <= 256 &&
+         a.value_depth % kOctet == 0 && greater(a.depth, a.value_depth) <= kWidestMmaHead &&
          has_aligned_rows(a.q) && has_aligned_rows(a.k) && has_aligned_rows(a.v) &&
          has_aligned_rows(a.out);
 }
@@ -44,6 +47,36 @@ void launch_mma_attention(Queue& queue, const Attention& a) {
   }
 }
 
+bool suits_tensor_cores(const AttentionGradients& g) {
+  const auto suits = [&](const Array& x) {
+    return x.dtype == g.forward.q.array.dtype && is_aligned(x.data);
+  };
+  return suits_tensor_cores(g.forward) && suits(g.grad_out) && suits(g.grad_q) && suits(g.grad_k) &&
+         suits(g.grad_v);
+}
+
+template <DType kType>
+void launch_mma_gradients(Queue& queue, const AttentionGradients& g) {
+  const int64_t widest = greater(g.forward.depth, g.forward.value_depth);
+  if (widest <= 64) {
+    launch<MmaGradients<kType, 64>>(queue, g);
+  } else if (widest <= 128) {
+    launch<MmaGradients<kType, 128>>(queue, g);
+  } else {
+    launch<MmaGradients<kType, 256>>(queue, g);
+  }
+}
+
+template <DType kType>
+void launch_mma_delta(Queue& queue, const MmaDelta& m) {
+  launch<DeltaOperands<kType>>(queue, m);
+  if (m.rule.depth <= 128) {
+    launch<MmaDeltaScan<kType, 128>>(queue, m);
+  } else {
+    launch<MmaDeltaScan<kType, 256>>(queue, m);
+  }
+}
+
 }  // namespace
 
 bool launch_on_tensor_cores(Queue& queue, const Attention& a) {
@@ -56,6 +89,26 @@ bool launch_on_tensor_cores(Queue& queue, const Attention& a) {
     launch_mma_attention<DType::bf16>(queue, a);
   }
   return true;
+}
+
+bool launch_on_tensor_cores(Queue& queue, const AttentionGradients& g) {
+  if (!suits_tensor_cores(g)) {
+    return false;
+  }
+  if (g.grad_out.dtype == DType::f16) {
+    launch_mma_gradients<DType::f16>(queue, g);
+  } else {
+    launch_mma_gradients<DType::bf16>(queue, g);
+  }
+  return true;
+}
+
+void launch_on_tensor_cores(Queue& queue, const MmaDelta& m) {
+  if (m.rule.out.dtype == DType::f16) {
+    launch_mma_delta<DType::f16>(queue, m);
+  } else {
+    launch_mma_delta<DType::bf16>(queue, m);
+  }
 }
 
 bool launch_on_tensor_cores(Queue& queue, const Product& p) {

@@ -8,8 +8,10 @@
 namespace attncheck::cuda::ATTNCHECK_TARGET {
 
 // Rows are padded by 16 bytes, which spreads a column over all the banks.
+inline constexpr int kFloatPitch = kTile + 4;
+
 template <DType kType>
-using Tile = std::conditional_t<kType == DType::f32, Shared<float, kTile, kTile + 4>,
+using Tile = std::conditional_t<kType == DType::f32, Shared<float, kTile, kFloatPitch>,
                                 Shared<uint16_t, kTile, kTile + 8>>;
 
 using TileSums = Sums<kTile>;
@@ -40,20 +42,21 @@ ATTNCHECK_DEVICE int tile_row(int half) {
 inline constexpr int kRowsPerPass = kThreads * kOctet / kTile;
 inline constexpr int kPasses = kTile / kRowsPerPass;
 
-// This thread's octet in the first pass.
+// This thread's octet in the first pass over rows of kColumns.
+template <int kColumns>
 struct FirstOctet {
   int thread = fresh_thread_index();
-  int row = thread / (kTile / kOctet);
-  int column = thread % (kTile / kOctet) * kOctet;
+  int row = thread / (kColumns / kOctet);
+  int column = thread % (kColumns / kOctet) * kOctet;
 };
 
 // Calls visit(row, column) for this thread's octets.
-template <class Visit>
+template <int kColumns = kTile, class Visit>
 ATTNCHECK_DEVICE void each_octet(int rows, int columns, Visit visit) {
-  const FirstOctet first;
+  const FirstOctet<kColumns> first;
   if (first.column < columns) {
     ATTNCHECK_KEEP_LOOP
-    for (int row = first.row; row < rows; row += kRowsPerPass) {
+    for (int row = first.row; row < rows; row += kThreads * kOctet / kColumns) {
       visit(row, first.column);
     }
   }
@@ -82,7 +85,7 @@ ATTNCHECK_DEVICE void fill(const Tile<kType>& tile, int rows, int columns, Read 
 // As stage(), with all of a thread's loads in flight before it uses the first.
 template <DType kType, class Change, class From>
 ATTNCHECK_DEVICE void stage_whole_octets(const Tile<kType>& tile, const From& from, Change change) {
-  const FirstOctet first;
+  const FirstOctet<kTile> first;
   const int column = first.column;
   if (column >= whole_steps(from.columns)) {
     return;
@@ -130,17 +133,26 @@ ATTNCHECK_DEVICE void stage(const Tile<kType>& tile, const From& from, Change ch
   }
 }
 
+// Starts to copy a window of whole octets, padded with zeros to whole steps. wait_for_copies() and
+// a barrier must follow.
+template <int kRows, int kPitch>
+ATTNCHECK_DEVICE void fetch_window(const Shared<uint16_t, kRows, kPitch>& to, const Window& from) {
+  // The window may refer to shared memory, which the compiler would read again after every copy.
+  const Array array = from.array;
+  const auto copy = [&](int row, int column) {
+    const bool padding = row >= from.rows || column >= from.columns;
+    const int64_t index = padding ? from.offset : from.index(row, column);
+    copy_async(to.at(row, column, kOctet), address<uint16_t>(array, index, kOctet), padding);
+  };
+  each_octet<kPitch - kOctet>(whole_steps(from.rows), whole_steps(from.columns), copy);
+}
+
 // Fills a tile with the elements as they are. wait_for_copies() and a barrier must follow.
 template <DType kType>
 ATTNCHECK_DEVICE void stage_async(const Tile<kType>& tile, const Window& from) {
   if constexpr (kType != DType::f32) {
     if (from.array.dtype == kType && from.is_whole_octets()) {
-      each_octet(whole_steps(from.rows), whole_steps(from.columns), [&](int row, int column) {
-        const bool padding = row >= from.rows || column >= from.columns;
-        const int64_t index = padding ? from.offset : from.index(row, column);
-        copy_async(tile.at(row, column, kOctet), address<uint16_t>(from.array, index, kOctet),
-                   padding);
-      });
+      fetch_window(tile, from);
       return;
     }
   }
