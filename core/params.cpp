@@ -270,12 +270,20 @@ std::vector<int64_t> Params::integers(std::string_view name) const {
   return at(name).get<std::vector<int64_t>>();
 }
 
+std::vector<double> Params::reals(std::string_view name) const {
+  return at(name).get<std::vector<double>>();
+}
+
 Params Params::nested(std::string_view name) const {
   return has(name) ? Params(at(name)) : Params();
 }
 
 std::string Params::text(std::string_view name) const {
   return typed_text(at(name));
+}
+
+std::string Params::json_text() const {
+  return object_->dump();
 }
 
 Names Params::names() const {
@@ -302,6 +310,14 @@ Params Params::with_word(std::string_view name, std::string_view value) const {
 
 Params Params::with_integers(std::string_view name, const std::vector<int64_t>& values) const {
   return with_json(name, values);
+}
+
+Params Params::with_reals(std::string_view name, const std::vector<double>& values) const {
+  return with_json(name, values);
+}
+
+Params Params::with_nested(std::string_view name, const Params& values) const {
+  return with_json(name, values.json());
 }
 
 Params Params::with_json(std::string_view name, const Json& value) const {

@@ -45,6 +45,7 @@ class Params {
   double real(std::string_view name) const;
   std::string word(std::string_view name) const;
   std::vector<int64_t> integers(std::string_view name) const;
+  std::vector<double> reals(std::string_view name) const;
   Params nested(std::string_view name) const;
 
   // The value as the user would type it.
@@ -58,6 +59,8 @@ class Params {
   Params with_real(std::string_view name, double value) const;
   Params with_word(std::string_view name, std::string_view value) const;
   Params with_integers(std::string_view name, const std::vector<int64_t>& values) const;
+  Params with_reals(std::string_view name, const std::vector<double>& values) const;
+  Params with_nested(std::string_view name, const Params& values) const;
   Params with_json(std::string_view name, const nlohmann::json& value) const;
   // Takes the value that `source` has under the name.
   Params with_value_of(std::string_view name, const Params& source) const;
@@ -72,6 +75,8 @@ class Params {
   // "causal=true scale=0.5"
   std::string describe() const;
 
+  std::string json_text() const;
+  // Using it takes nlohmann/json.hpp, which adds seconds to a folder's build.
   const nlohmann::json& json() const { return *object_; }
 
   // The tensors that expressions among the values read. Parameters that are made from these, or

@@ -1,7 +1,5 @@
 #include "properties/comparison.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -109,7 +107,7 @@ class Comparer {
     comparison_.variant = problem_.variant->name;
     comparison_.dtype = name_of(problem_.storage);
     comparison_.dims = as_read(problem_).describe_dims();
-    comparison_.params = problem_.params.json().dump();
+    comparison_.params = problem_.params.json_text();
     comparison_.part = part_.describe();
     comparison_.oracle = judged_.empty()
                              ? own_oracle_

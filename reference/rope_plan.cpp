@@ -1,7 +1,5 @@
 #include "reference/rope_plan.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <functional>
 #include <map>
@@ -30,8 +28,9 @@ RopeScaling::RopeScaling(const Problem& problem)
                                                      {"longrope", Type::longrope}};
   const Params scaling = problem.params.nested("scaling");
   type_ = kTypes.at(scaling.word("rope_type"));
-  factor_ = scaling.json().value("factor", 1.0);
-  trained_length_ = scaling.json().value("original_max_position_embeddings", 0.0);
+  factor_ = scaling.has("factor") ? scaling.real("factor") : 1;
+  constexpr const char* kTrainedLength = "original_max_position_embeddings";
+  trained_length_ = scaling.has(kTrainedLength) ? scaling.real(kTrainedLength) : 0;
   if (type_ == Type::llama3) {
     least_turns_ = scaling.real("low_freq_factor");
     most_turns_ = scaling.real("high_freq_factor");
@@ -41,7 +40,7 @@ RopeScaling::RopeScaling(const Problem& problem)
     truncates_ = scaling.flag("truncate");
   } else if (type_ == Type::longrope) {
     const bool is_long = static_cast<double>(problem.dim("span")) > trained_length_;
-    scaling.json().at(is_long ? "long_factor" : "short_factor").get_to(listed_);
+    listed_ = scaling.reals(is_long ? "long_factor" : "short_factor");
   }
 }
 

@@ -1,5 +1,3 @@
-#include <nlohmann/json.hpp>
-
 #include <numeric>
 
 #include "core/hash.h"
@@ -15,7 +13,7 @@ std::optional<int64_t> implied_rotary_dim(const Params& params) {
     return 2 * std::reduce(sections.begin(), sections.end());
   }
   if (params.is_set("scaling.long_factor")) {
-    return 2 * std::ssize(params.json().at("scaling").at("long_factor"));
+    return 2 * std::ssize(params.reals("scaling.long_factor"));
   }
   return std::nullopt;
 }

@@ -1,7 +1,5 @@
 #include "optimized/common/rope_turns.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <cmath>
 #include <numbers>
@@ -51,9 +49,9 @@ void scale_frequencies(const Problem& problem, std::vector<double>& frequencies)
   const std::string type = scaling.word("rope_type");
   if (type == "longrope") {
     const bool fits = problem.dim("span") <= scaling.integer(kOriginalLength);
-    const nlohmann::json& factors = scaling.json().at(fits ? "short_factor" : "long_factor");
+    const std::vector<double> factors = scaling.reals(fits ? "short_factor" : "long_factor");
     for (size_t pair = 0; pair < frequencies.size(); ++pair) {
-      frequencies[pair] /= factors.at(pair).get<double>();
+      frequencies[pair] /= factors.at(pair);
     }
   } else if (type != "default") {
     const auto shares = type == "llama3" ? llama3_shares(scaling, frequencies)

@@ -1,7 +1,6 @@
 #include "properties/variants/rope_diagnosis.h"
 
 #include <fmt/core.h>
-#include <nlohmann/json.hpp>
 
 #include <algorithm>
 
@@ -21,8 +20,7 @@ Case restated_rope(const Problem& problem) {
     if (!settings.has("factor") && settings.has("long_factor")) {
       settings = settings.with_real("factor", 1);
     }
-    restated.params =
-        problem.params.with_json("scaling", settings.without("attention_factor").json());
+    restated.params = problem.params.with_nested("scaling", settings.without("attention_factor"));
   }
   return restated;
 }
@@ -84,8 +82,9 @@ class RopeReadings {
         {"scaling=null"});
     if (scaling.has("factor") && type != "linear") {
       Case& linear = add("linear scaling: it divides every frequency by the factor");
-      linear.params = linear.params.with_json(
-          "scaling", {{"rope_type", "linear"}, {"factor", scaling.real("factor")}});
+      linear.params = linear.params.with_nested(
+          "scaling",
+          Params().with_word("rope_type", "linear").with_real("factor", scaling.real("factor")));
     }
     if (type == "yarn") {
       const bool other = !scaling.flag("truncate");

@@ -1,7 +1,5 @@
 #include "properties/variants/rope_forms.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -55,7 +53,7 @@ RopeForm::RopeForm(Draft& draft) : draft_(draft), source_(draw_source()) {
   take_given("scaling");
   if (is_scaled()) {
     const Params resolved = schemas::resolve_scaling(described_.nested("scaling"));
-    described_ = described_.with_json("scaling", resolved.json());
+    described_ = described_.with_nested("scaling", resolved);
   }
   draw_base();
   if (source_ == Source::tables) {
@@ -178,7 +176,7 @@ std::optional<int64_t> RopeForm::required_rotary_dim() const {
     return 2 * std::accumulate(sections.begin(), sections.end(), int64_t{0});
   }
   if (described_.has("scaling.short_factor")) {
-    return 2 * std::ssize(described_.json().at("scaling").at("short_factor"));
+    return 2 * std::ssize(described_.reals("scaling.short_factor"));
   }
   return std::nullopt;
 }
@@ -232,8 +230,9 @@ void RopeForm::draw_sections() {
 }
 
 void RopeForm::draw_scaling() {
-  const bool is_free =
-      !described_.has("scaling") && described_.json().value("section_layout", "") != "separate";
+  const bool is_separate =
+      described_.has("section_layout") && described_.word("section_layout") == "separate";
+  const bool is_free = !described_.has("scaling") && !is_separate;
   const bool is_stated = source_ == Source::formula;
   if (is_free && (is_stated ? has("scaling") : draft_.chance("scaled tensors", 0.5))) {
     const int64_t kind = draft_.below("kind of scaling", kScalingKinds);
@@ -243,10 +242,10 @@ void RopeForm::draw_scaling() {
     if (kind == kLongRope) {
       const int64_t pairs = rotary_dim_ / 2;
       const uint64_t seed = draft_.seed_for("factors");
-      scaling = scaling.with_json("short_factor", rising_factors(pairs, 1.5, seed))
-                    .with_json("long_factor", rising_factors(pairs, scaling.real("factor"), seed));
+      scaling = scaling.with_reals("short_factor", rising_factors(pairs, 1.5, seed))
+                    .with_reals("long_factor", rising_factors(pairs, scaling.real("factor"), seed));
     }
-    described_ = described_.with_json("scaling", scaling.json());
+    described_ = described_.with_nested("scaling", scaling);
   }
   if (is_stated) {
     state("scaling");

@@ -1,7 +1,5 @@
 #include "selftest/faults/rope_turns.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <cmath>
 #include <numbers>
@@ -31,7 +29,7 @@ class Scaler {
       return frequency / setting("factor") * (1 - plain_share) + frequency * plain_share;
     }
     if (type_ == "longrope") {
-      return frequency / scaling_.json().at(list()).at(pair).template get<T>();
+      return frequency / static_cast<T>(scaling_.reals(list()).at(pair));
     }
     return frequency;
   }

@@ -1,7 +1,5 @@
 #include "tools/cli/loose_params.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 
 #include "core/error.h"
@@ -34,7 +32,7 @@ Params param_from(const std::string& name, const ParamSpec& spec, const Tensor& 
   const bool is_pair = spec.kind == ParamSpec::Kind::tile && array.size() == 2;
   const bool is_list = spec.kind == ParamSpec::Kind::counts || spec.kind == ParamSpec::Kind::sizes;
   if ((is_list || is_pair) && array.rank() <= 1) {
-    return Params().with_json(name, array.values());
+    return Params().with_reals(name, array.values());
   }
   if (array.size() != 1) {
     refuse("parameter '{}' takes one value, but its array has shape {}", name,
