@@ -28,14 +28,16 @@ class DeltaChunk {
       const Tracks keys = times(k_, beta);
       const Tracks inverse = unit_lower_inverse(against_keys(keys));
       const Tracks readers = m.product(inverse, times(keys, exp_of(at_query_)));
-      updates_ = m.step(m.round(Role::operand, m.product(inverse, times(updates_, beta))) -
-                        m.product(readers, state_));
+      // A product's noise depends on its turn, and compilers take operands in different orders.
+      const Tracks recalled = m.product(readers, state_);
+      updates_ =
+          m.step(m.round(Role::operand, m.product(inverse, times(updates_, beta))) - recalled);
     }
   }
 
   Tracks read(const Tracks& q) const {
-    return m.step(m.product(times(q, exp_of(at_query_)), state_) +
-                  m.product(against_keys(q), updates_));
+    const Tracks within_chunk = m.product(against_keys(q), updates_);
+    return m.step(m.product(times(q, exp_of(at_query_)), state_) + within_chunk);
   }
 
   Tracks next_state() const {
