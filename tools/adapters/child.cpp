@@ -46,6 +46,16 @@ Names environment_with(const Names& extra) {
   return entries;
 }
 
+// posix_spawn_file_actions_addclosefrom_np does this, but needs a newer glibc than the wheel's.
+void close_from(int lowest, posix_spawn_file_actions_t& actions) {
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    const int descriptor = std::stoi(entry.path().filename());
+    if (descriptor >= lowest) {
+      posix_spawn_file_actions_addclose(&actions, descriptor);
+    }
+  }
+}
+
 }  // namespace
 
 Names command_words(const std::string& command) {
@@ -86,7 +96,7 @@ pid_t spawn(const Launch& launch, int output) {
     copies.emplace_back(fcntl(descriptor, F_DUPFD_CLOEXEC, above));
     posix_spawn_file_actions_adddup2(&actions, copies.back().number(), target);
   }
-  posix_spawn_file_actions_addclosefrom_np(&actions, above);
+  close_from(above, actions);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
