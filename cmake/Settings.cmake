@@ -29,5 +29,13 @@ if(ATTNCHECK_SANITIZE)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${attncheck_cxx_options}>")
 
+if(ATTNCHECK_PORTABLE)
+  # Its symbols stay hidden, so that neither PyTorch's copy nor a kernel's binds to them.
+  add_link_options(-static-libstdc++ LINKER:--exclude-libs,ALL)
+endif()
+
+# For code that is warm but not hot. At this level GCC 12 sees an overrun in `vector = {one}`.
+set(attncheck_light_optimization $<$<CONFIG:Release>:-O1> -Wno-array-bounds)
+
 # Eigen's own threading would make results depend on the thread count.
 add_compile_definitions(EIGEN_DONT_PARALLELIZE)

@@ -21,6 +21,21 @@ function(attncheck_library name)
   attncheck_unite(attncheck_${name})
 endfunction()
 
+# Makes one unit of those sources of attncheck_LIBRARY that match, at an optimization level of its own.
+# Call it when the library has all its sources.
+function(attncheck_unit_at level library unit pattern)
+  set(target attncheck_${library})
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "${pattern}")
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${target}_${unit})
+  if(ATTNCHECK_UNITY)
+    # Options on the sources themselves would take them out of the unit.
+    set(sources
+      ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${target}.dir/Unity/unity_${target}_${unit}_cxx.cxx)
+  endif()
+  set_property(SOURCE ${sources} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:${level}>)
+endfunction()
+
 # attncheck_test(NAME SOURCES ... LIBRARIES ...) makes the GoogleTest program NAME_test.
 function(attncheck_test name)
   if(NOT ATTNCHECK_TESTS)

@@ -98,6 +98,10 @@ attncheck_library(properties
   PUBLIC attncheck_judge
   PRIVATE rapidcheck)
 attncheck_variant_sources(properties properties/variants/variants.inc variants/NAME.cpp REQUIRED)
+# Only the generators' loops over elements are hot.
+target_compile_options(attncheck_properties PRIVATE ${attncheck_light_optimization})
+attncheck_unit_at(-O2 properties generators "^generators/")
+attncheck_unit_at(-Og properties models "^models/")
 
 set_source_files_properties(generators/fill.cpp
   PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2>;${attncheck_vectorizing}")

@@ -29,6 +29,11 @@ PRECOMPILED = [
     ("core/problem.h", "nlohmann/json.hpp"),
     ("core/problem.h", "Eigen/Core"),
     ("properties/variants/suite.h",),
+    ("properties/checks/trial.h",),
+    ("reference/expectation.h",),
+    ("core/problem.h", "selftest/faults/fault.h"),
+    ("core/problem.h", "fmt/core.h"),
+    ("core/problem.h", "cmath"),
     ("core/problem.h",),
     ("core/tensor.h",),
 ]
