@@ -10,6 +10,7 @@ option(ATTNCHECK_PYTHON_PACKAGE "Build the Python package, which needs nanobind"
 option(ATTNCHECK_UNITY "Compile each folder as one unit, which shortens a cold build" ON)
 option(ATTNCHECK_WERROR "Treat compiler warnings as errors" OFF)
 option(ATTNCHECK_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+option(ATTNCHECK_PORTABLE "For tools/wheel: link the C++ library statically, and install DLPack's header" OFF)
 
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)

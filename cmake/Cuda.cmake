@@ -26,8 +26,11 @@ if(ATTNCHECK_HAS_CUDA)
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
-  # Line numbers are for compute-sanitizer's reports.
-  set(attncheck_cuda_options --expt-relaxed-constexpr -lineinfo)
+  set(attncheck_cuda_options --expt-relaxed-constexpr)
+  # Line numbers are for compute-sanitizer's reports. They would be much of a wheel's size.
+  if(NOT ATTNCHECK_PORTABLE)
+    list(APPEND attncheck_cuda_options -lineinfo)
+  endif()
   # For sources that may not spill registers. Another nvcc allocates differently, so outside
   # ATTNCHECK_WERROR a spill is only a warning.
   set(attncheck_no_spills -Xptxas=--warn-on-spills)

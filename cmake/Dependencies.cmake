@@ -4,7 +4,8 @@ macro(attncheck_require package debian_package)
   if(NOT ${package}_FOUND)
     message(FATAL_ERROR "${package} was not found. On Debian or Ubuntu, install it with\n"
                         "  sudo apt-get install ${debian_package}\n"
-                        "or run tools/setup, which installs everything that is missing.")
+                        "or run tools/setup, which installs everything that is missing.\n"
+                        "Without root, build in the conda environment of environment.yml.")
   endif()
 endmacro()
 
@@ -21,6 +22,12 @@ attncheck_require(nlohmann_json nlohmann-json3-dev)
 attncheck_require(OpenMP "g++ (or libomp-dev for Clang)" COMPONENTS CXX)
 attncheck_require(OpenSSL libssl-dev COMPONENTS Crypto)
 attncheck_require(rapidcheck librapidcheck-dev)
+
+# Users of the installed package need DLPack too, unless it carries the header.
+set(attncheck_dlpack dlpack::dlpack)
+if(ATTNCHECK_PORTABLE)
+  set(attncheck_dlpack $<BUILD_INTERFACE:dlpack::dlpack>)
+endif()
 
 if(ATTNCHECK_TESTS)
   attncheck_require(GTest libgtest-dev)

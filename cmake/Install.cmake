@@ -17,8 +17,13 @@ install(TARGETS attncheck attncheck_worker EXPORT attncheck
   ARCHIVE DESTINATION ${CMAKE_INSTALL_LIBDIR}
   INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/tools/adapters/include/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+if(ATTNCHECK_PORTABLE)
+  find_path(dlpack_folder dlpack/dlpack.h REQUIRED)
+  install(DIRECTORY ${dlpack_folder}/dlpack DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+endif()
 install(EXPORT attncheck NAMESPACE attncheck:: FILE attncheckTargets.cmake DESTINATION ${package_folder})
 
 write_basic_package_version_file(attncheckConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES ${CMAKE_CURRENT_LIST_DIR}/attncheckConfig.cmake
+configure_file(${CMAKE_CURRENT_LIST_DIR}/attncheckConfig.cmake.in attncheckConfig.cmake @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/attncheckConfig.cmake
   ${PROJECT_BINARY_DIR}/attncheckConfigVersion.cmake DESTINATION ${package_folder})

@@ -8,7 +8,7 @@ target_include_directories(attncheck_worker
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(attncheck_worker
-  PUBLIC dlpack::dlpack
+  PUBLIC ${attncheck_dlpack}
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ${CMAKE_DL_LIBS})
 target_compile_definitions(attncheck_worker
   INTERFACE $<BUILD_INTERFACE:ATTNCHECK_PROGRAM="${PROJECT_BINARY_DIR}/attncheck">)

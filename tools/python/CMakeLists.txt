@@ -1,5 +1,6 @@
 # The Python package, for the interpreter in Python_EXECUTABLE, which needs nanobind.
-attncheck_require(Python python3-dev 3.10 COMPONENTS Interpreter Development.Module)
+attncheck_require(Python python3-dev 3.10 COMPONENTS Interpreter Development.Module
+  ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 if(NOT nanobind_DIR)
@@ -10,7 +11,9 @@ find_package(nanobind CONFIG REQUIRED)
 
 # nanobind's own sources are not written to our warnings, and no call here is hot.
 add_compile_options(-Og -Wno-shadow -Wno-error)
-nanobind_add_module(attncheck_native NOMINSIZE NB_SUPPRESS_WARNINGS native.cpp native_own.cpp)
+# STABLE_ABI takes effect only where scikit-build-core is asked for it, as tools/wheel does.
+nanobind_add_module(attncheck_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+  native.cpp native_own.cpp)
 target_link_libraries(attncheck_native PRIVATE attncheck_cli)
 # No symbol of the static libraries may bind to another module's. That also lets the few objects
 # of RapidCheck that diagnosis draws in, which are not position-independent, be linked.

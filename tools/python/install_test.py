@@ -52,6 +52,20 @@ def test_pip_installs_the_program_and_the_package(tmp_path, monkeypatch, way):
     subprocess.run(["venv/bin/python", "-c", script], check=True)
 
 
+@pytest.mark.parametrize("is_ours", [True, False], ids=["environment.yml", "another environment"])
+def test_setup_calls_apt_unless_the_conda_environment_has_the_libraries(tmp_path, is_ours):
+    for name in ("apt-get", "dpkg-query", "sudo"):
+        (tmp_path / name).write_text(f"#!/bin/sh\ntouch {name}.called\n")
+        (tmp_path / name).chmod(0o755)
+    if is_ours:
+        (tmp_path / "include").mkdir()
+        (tmp_path / "include/rapidcheck.h").touch()
+    variables = {"PATH": f"{tmp_path}:/usr/bin:/bin", "CONDA_PREFIX": str(tmp_path)}
+    subprocess.run([ROOT / "tools/setup", "python3-dev"], env=variables, check=True)
+    installers = {"apt-get.called", "sudo.called"} & {path.name for path in tmp_path.iterdir()}
+    assert bool(installers) != is_ours
+
+
 def test_cmake_names_the_command_that_installs_a_missing_library():
     without_cli11 = ["-DCMAKE_DISABLE_FIND_PACKAGE_CLI11=ON"]
     result = subprocess.run(["cmake", ROOT, *without_cli11], capture_output=True, text=True)
