@@ -1,5 +1,6 @@
 #include "tools/adapters/activity.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -57,7 +58,7 @@ bool is_compiler(const Task& process) {
 }
 
 bool is_at_work(const Task& thread) {
-  return thread.id != gettid() && (thread.state == 'R' || thread.state == 'D');
+  return thread.id != syscall(SYS_gettid) && (thread.state == 'R' || thread.state == 'D');
 }
 
 }  // namespace
