@@ -34,8 +34,5 @@ if(ATTNCHECK_PORTABLE)
   add_link_options(-static-libstdc++ LINKER:--exclude-libs,ALL)
 endif()
 
-# For code that is warm but not hot. At this level GCC 12 sees an overrun in `vector = {one}`.
-set(attncheck_light_optimization $<$<CONFIG:Release>:-O1> -Wno-array-bounds)
-
 # Eigen's own threading would make results depend on the thread count.
 add_compile_definitions(EIGEN_DONT_PARALLELIZE)

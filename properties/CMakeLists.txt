@@ -98,8 +98,8 @@ attncheck_library(properties
   PUBLIC attncheck_judge
   PRIVATE rapidcheck)
 attncheck_variant_sources(properties properties/variants/variants.inc variants/NAME.cpp REQUIRED)
-# Only the generators' loops over elements are hot.
-target_compile_options(attncheck_properties PRIVATE ${attncheck_light_optimization})
+# Only the generators' loops over elements are hot. At -O1, GCC 12 sees an overrun in `vector = {one}`.
+target_compile_options(attncheck_properties PRIVATE $<$<CONFIG:Release>:-O1> -Wno-array-bounds)
 attncheck_unit_at(-O2 properties generators "^generators/")
 attncheck_unit_at(-Og properties models "^models/")
 

@@ -46,7 +46,5 @@ attncheck_variant_sources(faults selftest/faults/autograd/variants.inc autograd/
 attncheck_variant_sources(faults selftest/faults/tables.inc NAME_table.cpp)
 
 target_compile_options(attncheck_faults PRIVATE ${attncheck_vectorizing})
-# The tables run once, and are long to optimize.
-attncheck_unit_at(-Og faults tables "_(table|faults)\\.cpp$|^(catalogue|controls)\\.cpp$")
 
 attncheck_test(faults SOURCES catalogue_test.cpp LIBRARIES attncheck_faults)
