@@ -83,6 +83,10 @@ bool DimRules::allows(const std::string& dim, int64_t size, const Dims& settled)
   if (rules_.empty()) {
     return size <= ceiling(dim);
   }
+  // A generator asks about thousands of sizes that this alone turns down.
+  if (!own_rule_allows(dim, size, settled) && !settled.contains(dim)) {
+    return false;
+  }
   Dims dims = settled;
   dims[dim] = size;
   return allows_all(dims);
