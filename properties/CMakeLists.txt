@@ -106,8 +106,26 @@ attncheck_unit_at(-Og properties models "^models/")
 set_source_files_properties(generators/fill.cpp
   PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2>;${attncheck_vectorizing}")
 
+attncheck_library(conventions
+  SOURCES
+    conventions/account.cpp
+    conventions/arguments.cpp
+    conventions/faults.cpp
+    conventions/first_case.cpp
+    conventions/inquiry.cpp
+    conventions/questions.cpp
+    conventions/readings.cpp
+    conventions/rehearsal.cpp
+    conventions/samples.cpp
+    conventions/size_rules.cpp
+    conventions/sizes.cpp
+  PUBLIC attncheck_properties)
+# Its time goes into the oracle and the kernel.
+target_compile_options(attncheck_conventions PRIVATE -Og)
+
 attncheck_test(properties
   SOURCES
+    conventions/size_rules_test.cpp
     diagnosis/diagnosis_test.cpp
     diagnosis/findings_test.cpp
     diagnosis/small_faults_test.cpp
@@ -116,4 +134,4 @@ attncheck_test(properties
     gate/gradients_test.cpp
     gate/schedule_test.cpp
     variants/probes_test.cpp
-  LIBRARIES attncheck_selftest attncheck_optimized)
+  LIBRARIES attncheck_conventions attncheck_selftest attncheck_optimized)

@@ -16,9 +16,11 @@ attncheck_library(cli SOURCES
   cli/loose_files.cpp
   cli/loose_names.cpp
   cli/loose_params.cpp
+  cli/probe.cpp
   cli/report.cpp
   cli/session.cpp
-  PUBLIC attncheck_adapters attncheck_bench attncheck_golden attncheck_optimized attncheck_selftest)
+  PUBLIC attncheck_adapters attncheck_bench attncheck_conventions attncheck_golden
+    attncheck_optimized attncheck_selftest)
 
 add_executable(attncheck cli/main.cpp)
 target_link_libraries(attncheck PRIVATE attncheck_cli CLI11::CLI11)

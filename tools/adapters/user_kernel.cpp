@@ -270,6 +270,12 @@ RunResult UserKernel::run_turn(const Problem& problem, const TensorMap& outputs,
   if (const auto reason = time_limits_.reason_to_stop(problem)) {
     return as_declared(give_up(*reason));
   }
+  return run_in_layout(layout_, problem, outputs, turn);
+}
+
+RunResult UserKernel::run_in_layout(const Layout& layout, const Problem& problem,
+                                    const TensorMap& outputs,
+                                    const std::optional<Turn>& turn) const {
   TensorMap inputs;
   for (const auto& [name, tensor] : problem.inputs) {
     if (!(declaration_.strided && declaration_.spreads) && spread_axis(tensor)) {
@@ -281,11 +287,11 @@ RunResult UserKernel::run_turn(const Problem& problem, const TensorMap& outputs,
     if (!declaration_.strided && !tensor.is_contiguous()) {
       return skip("it gets contiguous inputs only, so strides are not checked");
     }
-    inputs[name] = in_layout(layout_, problem, name, tensor);
+    inputs[name] = in_layout(layout, problem, name, tensor);
   }
   TensorMap views;
   for (const auto& [name, tensor] : outputs) {
-    views[name] = layout_.convert(name, tensor, *problem.variant);
+    views[name] = layout.convert(name, tensor, *problem.variant);
   }
   RunResult result = call(problem, inputs, views, turn);
   if (result.status == RunResult::Status::failed) {

@@ -49,6 +49,9 @@ class UserKernel : public IsolatedImplementation {
 
   RunResult run_turn(const Problem& problem, const TensorMap& outputs,
                      const std::optional<Turn>& turn) const final;
+  // Whatever its declaration says of the layout, or against the case.
+  RunResult run_in_layout(const Layout& layout, const Problem& problem, const TensorMap& outputs,
+                          const std::optional<Turn>& turn) const;
   bool is_untrusted() const final { return untrusted_; }
 
  protected:

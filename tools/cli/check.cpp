@@ -16,6 +16,7 @@
 #include "selftest/selftest.h"
 #include "tools/adapters/user_kernel.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/gate_options.h"
 #include "tools/cli/implementations.h"
 #include "tools/cli/layout_advice.h"
 #include "tools/cli/loose_files.h"
@@ -23,7 +24,6 @@
 #include "tools/cli/session.h"
 
 namespace attncheck::cli {
-namespace {
 
 GateOptions gate_options(const Options& options, Session& session) {
   GateOptions gate{.variants = options.variants,
@@ -66,6 +66,8 @@ GateOptions gate_options(const Options& options, Session& session) {
   gate.interrupted = Session::watch_interrupts();
   return gate;
 }
+
+namespace {
 
 void tell_ceilings(const GateOptions& gate) {
   Names items;

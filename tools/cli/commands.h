@@ -9,6 +9,7 @@ namespace attncheck::cli {
 void find_helpers(Options& options);
 
 int check_command(const Options& options);
+int probe_command(const Options& options);
 int selftest_command(const Options& options);
 int replay_command(const Options& options);
 int compare_command(const Options& options);

@@ -32,20 +32,6 @@ std::string advice_to_change(const Names& from, const Names& to) {
              : fmt::format("try {} in place of {}", as_options(to), as_options(from));
 }
 
-void reword(Names& diagnosis, const Names& layout) {
-  const std::pair<std::string, std::string> changes[] = {
-      {advice_to_exchange_all({}), advice_to_exchange_all(layout)},
-      {advice_to_exchange("out", {}), advice_to_exchange("out", layout)}};
-  for (std::string& line : diagnosis) {
-    for (const auto& [plain, fitting] : changes) {
-      if (const size_t at = line.find(plain); at != std::string::npos) {
-        line.replace(at, plain.size(), fitting);
-        break;
-      }
-    }
-  }
-}
-
 }  // namespace
 
 std::string advice_to_exchange_all(const Names& layout) {
@@ -70,15 +56,29 @@ std::string advice_to_exchange(const std::string& tensor, const Names& layout) {
   return advice_to_change(layout, changed);
 }
 
+void fit_advice_to_layout(Names& diagnosis, const Names& layout) {
+  const std::pair<std::string, std::string> changes[] = {
+      {advice_to_exchange_all({}), advice_to_exchange_all(layout)},
+      {advice_to_exchange("out", {}), advice_to_exchange("out", layout)}};
+  for (std::string& line : diagnosis) {
+    for (const auto& [plain, fitting] : changes) {
+      if (const size_t at = line.find(plain); at != std::string::npos) {
+        line.replace(at, plain.size(), fitting);
+        break;
+      }
+    }
+  }
+}
+
 void fit_advice_to_layout(Report& report, const Names& layout) {
   for (Comparison& comparison : report.comparisons) {
     for (ComparedResult& result : comparison.results) {
-      reword(result.diagnosis, layout);
+      fit_advice_to_layout(result.diagnosis, layout);
     }
   }
   if (report.gate) {
     for (Failure& failure : report.gate->failures) {
-      reword(failure.diagnosis, layout);
+      fit_advice_to_layout(failure.diagnosis, layout);
     }
   }
 }

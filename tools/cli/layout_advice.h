@@ -14,5 +14,6 @@ std::string advice_to_exchange(const std::string& tensor, const Names& layout);
 
 // Rewords the diagnoses' advice for a run that had this layout.
 void fit_advice_to_layout(Report& report, const Names& layout);
+void fit_advice_to_layout(Names& diagnosis, const Names& layout);
 
 }  // namespace attncheck::cli

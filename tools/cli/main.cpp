@@ -187,6 +187,7 @@ class Grammar {
         "  attncheck compare case.safetensors --output result.safetensors\n"
         "  attncheck check --help");
     add_gate_commands();
+    add_probe_command();
     add_case_commands();
     add_golden_commands();
     add_bench_command();
@@ -220,7 +221,7 @@ class Grammar {
     if (options_.command == "check" && options_.untrusted && command.count("--seed") == 0) {
       draw_fresh_seed(options_);
     }
-    if (options_.command == "check" || options_.command == "golden generate") {
+    if (contains({"check", "probe", "golden generate"}, options_.command)) {
       name_wide_tensors_as_specialties(options_);
     }
     if ((options_.command == "check" && !options_.large) || options_.command == "selftest") {
@@ -271,6 +272,18 @@ class Grammar {
          "--failures"},
         "attncheck selftest\n"
         "attncheck selftest --variant linear --seed 3");
+  }
+
+  void add_probe_command() {
+    CLI::App& probe =
+        add("probe", "Find a kernel's conventions, and print the check command that states them",
+            probe_command,
+            {"--impl", "--variant", "--dtype", "--precision", "--param", "--dim", "--without",
+             "--always", "--layout", "--seed", "--cases", "--threads", "--captured"},
+            "attncheck probe --impl py:kernel.py:attention --variant softmax\n"
+            "attncheck probe --impl lib:./kernel.so --dtype bf16 --dim D=64,128");
+    probe.add_flag("--gradients", options_.gradients, "Rehearse your kernel's backward pass too");
+    probe.get_option("--impl")->required();
   }
 
   void add_case_commands() {
