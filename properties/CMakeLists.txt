@@ -121,7 +121,7 @@ attncheck_library(conventions
     conventions/sizes.cpp
   PUBLIC attncheck_properties)
 # Its time goes into the oracle and the kernel.
-target_compile_options(attncheck_conventions PRIVATE -Og)
+target_compile_options(attncheck_conventions PRIVATE $<$<CONFIG:Release>:-Og>)
 
 attncheck_test(properties
   SOURCES

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <set>
 
+#include "core/cuda_errors.h"
 #include "properties/diagnosis/diagnosis.h"
 
 namespace attncheck::conventions {
@@ -127,9 +128,9 @@ std::vector<LikelyFault> failed_calls(const Sampler& sampler, const Params& conv
   }
   std::vector<LikelyFault> faults;
   for (const auto& [example, labels] : kinds) {
-    const char* what = example->result.kind == "hang" ? "it hangs"
-                       : example->is_lost()           ? "it crashes"
-                                                      : "it ends in an error";
+    const char* what = example->result.kind == kHang ? "it hangs"
+                       : example->is_lost()          ? "it crashes"
+                                                     : "it ends in an error";
     faults.push_back({what + (labels.empty() ? "" : " with " + some_of(labels)),
                       {example->result.message, "case: " + example->description}});
   }

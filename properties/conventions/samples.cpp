@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/cuda_errors.h"
 #include "core/error.h"
 #include "core/hash.h"
 #include "core/parallel.h"
@@ -12,6 +13,7 @@
 #include "core/weighting.h"
 #include "properties/checks/execution.h"
 #include "properties/gate/counterexample.h"
+#include "properties/gate/given_up.h"
 #include "properties/gate/plan.h"
 #include "reports/coverage.h"
 
@@ -106,7 +108,8 @@ std::optional<Problem> Sample::read_with(const Params& conventions) const try {
 }
 
 bool Sample::is_lost() const {
-  return result.kind == "hang" || result.kind.find("signal") != std::string::npos;
+  return result.kind == kHang || result.kind == kBrokenContext ||
+         result.kind.find("signal") != std::string::npos;
 }
 
 Sampler::Sampler(const Access& access)
@@ -264,7 +267,7 @@ bool Sampler::has_lost_too_much() {
 
 void Sampler::note_loss(const Sample& sample, Deadline start) {
   const std::lock_guard lock(mutex_);
-  hangs_ += sample.result.kind == "hang" ? 1 : 0;
+  hangs_ += sample.result.kind == kHang ? 1 : 0;
   patience_ = std::min(patience_, start + kPatience);
 }
 
@@ -292,7 +295,7 @@ Sample Sampler::run(const Setup& setup) {
     throw Cancelled();
   }
   // That skip is the adapter's, and says nothing of what the kernel takes.
-  if (execution.result.message.starts_with("it could not be started again")) {
+  if (execution.result.message.starts_with(kGivenUp)) {
     const std::lock_guard lock(mutex_);
     patience_ = start;
     cut_short_ = true;
