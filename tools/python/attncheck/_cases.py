@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from attncheck import _runner
 from attncheck._arrays import (
     FOREIGN_TO_NUMPY,
     SHORT_NAMES,
@@ -58,7 +59,7 @@ def compare(
     text, json_text = _in_background(
         variant, params, impl, words, mods, lambda job: job.compare(given, results, chosen)
     )
-    return make_report(text, json_text)
+    return _runner.current.note(make_report(text, json_text))
 
 
 def run(

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from attncheck import _runner
 from attncheck._channel import Channel
 from attncheck._mods import Functions, bind, take_functions, trace
 from attncheck._options import CheckOptions, File, Impl, ReplayOptions, to_words
@@ -36,6 +37,10 @@ def check(impl: Impl | Iterable[Impl] = (), **options: Unpack[CheckOptions]) -> 
     The keywords are the options of `attncheck check`. With `reference` and `inputs`, a PyTorch
     function of your own is the definition. Bad usage raises ValueError.
     """
+    return _runner.current.check(_run_gate, impl, dict(options))
+
+
+def _run_gate(impl: Impl | Iterable[Impl], options: dict[str, Any]) -> Report:
     reference, inputs = options.pop("reference", None), options.pop("inputs", None)
     if reference is not None or inputs is not None:
         from attncheck._own import api
@@ -48,6 +53,10 @@ def replay(
     file: File, impl: Impl | Iterable[Impl] = (), **options: Unpack[ReplayOptions]
 ) -> Report:
     """Reruns a saved counterexample."""
+    return _runner.current.note(rerun(file, impl, dict(options)))
+
+
+def rerun(file: File, impl: Impl | Iterable[Impl], options: dict[str, Any]) -> Report:
     reference = options.pop("reference", None)
     if reference is not None or read_record(Path(file)) is not None:
         from attncheck._own import api
