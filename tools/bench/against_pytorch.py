@@ -19,9 +19,9 @@ from typing import Any
 
 import peers
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Inputs = dict[str, Tensor]
 Form = Callable[[], Tensor | Inputs]
@@ -41,7 +41,13 @@ TARGETS = {
     "axial-per-line": 2.0,
     "axial-pooled": 2.0,
 }
-VERDICT_TARGET = 2.0
+# A workload at ten times the size: the inputs that are repeated, and along which axis.
+GROWN = {
+    "softmax-bf16-long": ("softmax-bf16", "qkv", 2),
+    "softmax-bf16-heads": ("softmax-bf16", "qkv", 1),
+    "hybrid-long": ("hybrid", "x", 1),
+    "axial-pooled-batch": ("axial-pooled", "x", 0),
+}
 PAGING_LIMIT = 1.15
 MEMORY_LIMIT = 2**30
 SCALING_LIMIT = 12
@@ -128,8 +134,8 @@ class Runner:
             sys.exit(done.stdout + done.stderr)
         return report
 
-    def time_simd(self, case: Path) -> Report:
-        options = ("--unverified", "--repeats", str(RUNS_PER_ROUND))
+    def time_simd(self, case: Path, runs: int = RUNS_PER_ROUND) -> Report:
+        options = ("--unverified", "--repeats", str(runs))
         bench: Report = self.attncheck("bench", case, *options, verdict="inconclusive")["bench"]
         return bench
 
@@ -162,26 +168,31 @@ class Runner:
         forms = peer_forms(workload, inputs)
         if verify:
             self.verify(case, forms)
+        self.race(workload, case, forms, TARGETS[workload], self.rounds, RUNS_PER_ROUND)
+
+    def race_grown(self, name: str) -> None:
+        """A run takes up to seconds, so there are fewer. The smaller size has been judged."""
+        workload, grown, axis = GROWN[name]
+        case, inputs = self.load(workload)
+        with safe_open(case, "pt") as file:
+            metadata = file.metadata()
+        inputs |= {tensor: torch.cat([inputs[tensor]] * 10, axis) for tensor in grown}
+        save_file(inputs, case, metadata)
+        self.race(name, case, peer_forms(workload, inputs), TARGETS[workload], rounds=1, runs=2)
+
+    def race(
+        self, name: str, case: Path, forms: list[Form], target: float, rounds: int, runs: int
+    ) -> None:
         benches = []
         theirs: list[list[float]] = [[] for _ in forms]
-        for _ in range(self.rounds):
-            benches.append(self.time_simd(case))
+        for _ in range(rounds):
+            benches.append(self.time_simd(case, runs))
             for form, seconds in zip(forms, theirs, strict=True):
-                seconds += time_form(form, RUNS_PER_ROUND)
+                seconds += time_form(form, runs)
         ours = [seconds for bench in benches for seconds in bench["results"][0]["seconds"]]
         gflops = statistics.median(bench["results"][0]["gflops"] for bench in benches)
         rate = f"{gflops:.0f} ({gflops / max(bench['peak_gflops'] for bench in benches):.0%})"
-        print_ratio(workload, ours, min(theirs, key=statistics.median), TARGETS[workload], rate)
-
-    def race_verdict(self) -> None:
-        case, inputs = self.load("softmax-f32")
-        doubles = {name: tensor.double() for name, tensor in inputs.items()}
-        ours, theirs = [], []
-        for _ in range(self.rounds):
-            ours.append(self.attncheck("compare", case)["comparisons"][0]["verdict_seconds"])
-            with sdpa_kernel(SDPBackend.MATH):
-                theirs += time_form(partial(peers.sdpa, causal=True, **doubles), 1)
-        print_ratio("verdict", ours, theirs, VERDICT_TARGET, "-")
+        print_ratio(name, ours, min(theirs, key=statistics.median), target, rate)
 
     def measure_paging(self) -> None:
         """The least time of each counts, because noise only adds and the two are close."""
@@ -216,7 +227,7 @@ class Runner:
 
 
 def main() -> None:
-    parts = [*TARGETS, "verdict", "paging", "limits"]
+    parts = [*TARGETS, *GROWN, "paging", "limits"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=Path("build/attncheck"))
     parser.add_argument("--only", action="append", choices=parts, help="repeatable")
@@ -241,8 +252,9 @@ def main() -> None:
         for workload in TARGETS:
             if workload in chosen:
                 runner.race_kernels(workload, verify=not options.unverified)
-        if "verdict" in chosen:
-            runner.race_verdict()
+        for name in GROWN:
+            if name in chosen:
+                runner.race_grown(name)
         if "paging" in chosen:
             runner.measure_paging()
         if "limits" in chosen:
