@@ -6,6 +6,7 @@ attncheck_library(judge
     delta_drift.cpp
     drift_fit.cpp
     dropout_pattern.cpp
+    floors.cpp
     gpu_judge.cpp
     gpu_measurer.cpp
     impossible.cpp
@@ -23,7 +24,7 @@ attncheck_library(judge
 # Eigen takes long, so the other files do not wait for it.
 set_source_files_properties(correlation.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-attncheck_test(judge SOURCES dropout_pattern_test.cpp judge_test.cpp local_grade_test.cpp
+attncheck_test(judge SOURCES dropout_pattern_test.cpp floors_test.cpp judge_test.cpp local_grade_test.cpp
   LIBRARIES attncheck_properties attncheck_optimized)
 
 # It uses a GPU if there is one.

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/presentations/presentation.h"
 #include "core/weighting.h"
+#include "judge/floors.h"
 #include "judge/score.h"
 #include "properties/checks/dropout.h"
 #include "properties/checks/execution.h"
@@ -27,8 +28,11 @@ class Comparer {
   Comparer(const Problem& problem, const Part& part, const Venue& venue = {})
       : problem_(problem),
         part_(part),
-        expectation_(std::make_shared<Expectation>(oracle_part(problem, part))),
-        gpu_(expectation_->problem(), venue) {}
+        expectation_(std::make_shared<Expectation>(oracle_part(problem, part),
+                                                   reference::kDigits50WorkInGate)),
+        gpu_(expectation_->problem(), venue) {
+    expectation_->allow_floors();
+  }
 
   // A kernel that draws a dropout pattern is judged under that, and so is near no other result.
   void add_run_under_own_pattern(const Candidate& candidate) {
@@ -69,9 +73,9 @@ class Comparer {
     const TensorMap outputs = result_part(expectation_->problem(), saved.outputs);
     const JudgeOptions options{.rows = part_.rows};
     const std::optional<GpuVerdict> on_gpu = gpu_.judge(outputs, saved.contract, options);
-    ComparedResult result{
-        saved.name, saved.contract.name(),
-        on_gpu ? on_gpu->judgement : judge(*expectation_, outputs, saved.contract, options)};
+    ComparedResult result{saved.name, saved.contract.name(),
+                          on_gpu ? on_gpu->judgement
+                                 : judge_quickly(*expectation_, outputs, saved.contract, options)};
     if (std::ranges::none_of(result.judgement.scores, &OutputScore::elements)) {
       result.judgement = {Outcome::uninformative, "the result has no elements to judge"};
     }
@@ -127,6 +131,7 @@ class Comparer {
   void add_diagnosis(const SavedResult& saved, const Implementation* implementation,
                      const std::optional<GpuVerdict>& on_gpu, ComparedResult& result) const {
     gpu_.bring_to_host();
+    expectation_->drop_floors();
     Witness witness{problem_, saved.outputs, Grading::given_inputs, part_, expectation_};
     if (const auto narrowed = on_gpu ? narrow_to_head(witness, on_gpu->worst_head) : std::nullopt) {
       witness = narrowed->witness;

@@ -62,5 +62,6 @@ set_source_files_properties(evaluate_digits50.cpp evaluate_extended.cpp gradient
 add_subdirectory(gpu)
 
 attncheck_test(reference
-  SOURCES copies_test.cpp evaluate_test.cpp products_test.cpp gradients/gradients_test.cpp
+  SOURCES copies_test.cpp evaluate_test.cpp products_test.cpp fast/sweep_test.cpp
+    gradients/gradients_test.cpp
   LIBRARIES attncheck_reference hwy::hwy)

@@ -92,31 +92,6 @@ TEST(TiledOracle, MatchesFiftyDigitsOnSampledRowsOnEveryTarget) {
   }
 }
 
-TEST(TiledOracle, BoundsInF32MatchThoseInF64OnEveryTarget) {
-  Case plain = testing::softmax_case(DType::f32, 1, 530, 530, 19, R"({"causal": true})");
-  plain.inputs["q"] = testing::noise(DType::f32, {1, 1, 530, 19}, 4, 3);
-  // A mask keeps the sweep in f64.
-  Case masked = plain;
-  masked.inputs["mask"] = Tensor::from_values(DType::boolean, {1}, {{1}});
-  const auto allowance = [](const Case& judged) {
-    const Precision precision = Contract::strict().for_storage(DType::f32);
-    return softmax_budget(validate(judged), precision).allowances.outputs.at("out");
-  };
-  const Allowance wide = allowance(masked);
-  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
-    hwy::SetSupportedTargetsForTest(target | HWY_STATIC_TARGET);
-    const Allowance narrow = allowance(plain);
-    double gap = 0;
-    for (size_t i = 0; i < wide.budget.size(); ++i) {
-      gap = std::max({gap, std::abs(narrow.budget[i] / wide.budget[i] - 1),
-                      std::abs(narrow.sigma[i] / wide.sigma[i] - 1)});
-    }
-    EXPECT_GT(gap, 1e-9) << hwy::TargetName(target);
-    EXPECT_LT(gap, 0x1p-17) << hwy::TargetName(target);
-  }
-  hwy::SetSupportedTargetsForTest(0);
-}
-
 TEST(Expectation, UsesAnOracleThatIsWiderThanTheCandidate) {
   const auto oracle = [](DType dtype, int64_t length) {
     return std::string(

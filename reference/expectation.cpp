@@ -1,5 +1,8 @@
 #include "reference/expectation.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "core/error.h"
 #include "core/weighting.h"
 #include "reference/budgets/error_model.h"
@@ -17,6 +20,8 @@ namespace {
 constexpr int64_t kMaxJudgedElements = int64_t{1} << 27;
 // A verdict bit for bit holds about four copies of each output, so this is 9 GB for one in 16 bits.
 constexpr int64_t kMaxExactElements = int64_t{1} << 30;
+
+constexpr const char* kTiledF32 = "tiled f32";
 
 Entry::Budget closed_form_for(const Problem& problem) {
   const Entry& entry = entry_for(problem.variant->name);
@@ -97,8 +102,9 @@ bool Expectation::wants_digits50() const {
   return passes * entry_for(problem_.variant->name).work(problem_) <= digits50_work_;
 }
 
-void Expectation::evaluate(TensorMap tiled) {
-  if (!oracle_.empty()) {
+void Expectation::evaluate(TensorMap tiled, bool is_floor) {
+  // Answers that came with floors are too coarse for any other budget.
+  if (!oracle_.empty() && (oracle_ != kTiledF32 || is_floor || tiled.empty())) {
     return;
   }
   if (wants_digits50()) {
@@ -109,7 +115,7 @@ void Expectation::evaluate(TensorMap tiled) {
     oracle_ = "long double";
   } else if (!tiled.empty()) {
     outputs_ = std::move(tiled);
-    oracle_ = "tiled f64";
+    oracle_ = is_floor ? kTiledF32 : "tiled f64";
   } else {
     outputs_ = forward_ ? differentiate_f64(problem_) : evaluate_f64(problem_);
     oracle_ = "f64";
@@ -185,8 +191,13 @@ Allowances Expectation::own_allowances(const Precision& precision, const InputEx
   if (closed_form == nullptr) {
     return ensemble_budget(problem_, precision);
   }
-  ClosedForm form = closed_form(problem_, precision);
-  evaluate(std::move(form.values));
+  const auto floor = entry_for(problem_.variant->name).floor;
+  const bool takes_floor = allows_floors_ && floor != nullptr && !problem_.has_gradients();
+  ClosedForm form = (takes_floor ? floor : closed_form)(problem_, precision);
+  if (form.is_floor) {
+    floors_.push_back(precision);
+  }
+  evaluate(std::move(form.values), form.is_floor);
   const auto add_quantization = entry_for(problem_.variant->name).add_quantization;
   if (precision.quantization.any() && add_quantization != nullptr) {
     add_quantization(problem_, precision, extents, form.allowances);
@@ -196,6 +207,17 @@ Allowances Expectation::own_allowances(const Precision& precision, const InputEx
     allow_for_flushed_inputs(problem_, outputs_, form.allowances);
   }
   return std::move(form.allowances);
+}
+
+bool Expectation::drop_floors() {
+  allows_floors_ = false;
+  if (oracle_ == kTiledF32) {
+    oracle_.clear();
+  }
+  const std::vector<Precision> floors = std::exchange(floors_, {});
+  return allowances_.remove_if([&](const auto& known) {
+    return std::ranges::find(floors, known.first) != floors.end();
+  }) > 0;
 }
 
 const std::string& Expectation::oracle() {

@@ -18,8 +18,8 @@ namespace attncheck::reference {
 
 class InputExtents;
 
-// Multiply-adds, at about 140 ns each in 50 digits: half a second for a case that the user gave,
-// and three milliseconds for each of the gate's thousands.
+// Multiply-adds, at about 140 ns each in 50 digits: half a second for answers that are handed out,
+// and three milliseconds for a verdict, whose budgets count the error of a cheaper oracle.
 inline constexpr double kDigits50WorkForOneCase = 4e6;
 inline constexpr double kDigits50WorkInGate = 2e4;
 
@@ -54,13 +54,19 @@ class Expectation {
   const TensorMap& exact_outputs();
   const Allowances& allowances(const Contract& contract);
 
-  // "50 digits", "long double", "f64", "tiled f64" or "exact copy"
+  // From now on, budgets and expected errors may be *floors*: lower bounds that take half the work.
+  // A result that passes them is right. Any other verdict has to be made again without them.
+  void allow_floors() { allows_floors_ = true; }
+  // Forgets them, with the answers that came with them. Returns whether there were any.
+  bool drop_floors();
+
+  // "50 digits", "long double", "f64", "tiled f64", "tiled f32" or "exact copy"
   const std::string& oracle();
   // "closed form", "propagated variance", "ensemble" or "bit for bit"
   std::string budget_kind() const;
 
  private:
-  void evaluate(TensorMap tiled);
+  void evaluate(TensorMap tiled, bool is_floor = false);
   bool wants_digits50() const;
   // `extents` are those of the whole call, of which this may be one sequence.
   const Allowances& allowances(const Contract& contract, const InputExtents& extents);
@@ -72,6 +78,8 @@ class Expectation {
   Problem problem_;
   double digits50_work_;
   Delegate delegate_;
+  bool allows_floors_ = false;
+  std::vector<Precision> floors_;
   std::string oracle_;
   TensorMap outputs_;
   TensorMap exact_outputs_;

@@ -35,8 +35,12 @@ int exit_status(Verdict verdict) {
 }
 
 size_t share_bin(double share) {
-  return std::isnan(share) ? kShareBins - 1
-                           : std::ranges::lower_bound(kShareEdges, share) - std::begin(kShareEdges);
+  // Unlike a search, this has no branch to mispredict. NaN is past every edge.
+  size_t bin = 0;
+  for (const double edge : kShareEdges) {
+    bin += static_cast<size_t>(!(share <= edge));
+  }
+  return bin;
 }
 
 void add_share(Histogram& histogram, double share) {

@@ -11,9 +11,12 @@ struct ClosedForm {
   Allowances allowances;  // before add_output_rounding
   // The outputs, where working out the budget gives them too and every value read is finite.
   TensorMap values;
+  // Some budgets and expected errors are lower bounds, which allow for coarser `values`.
+  bool is_floor = false;
 };
 
 ClosedForm softmax_budget(const Problem& problem, const Precision& precision);
+ClosedForm softmax_floor(const Problem& problem, const Precision& precision);
 ClosedForm linear_budget(const Problem& problem, const Precision& precision);
 ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision);
 ClosedForm rope_budget(const Problem& problem, const Precision& precision);

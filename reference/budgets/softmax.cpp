@@ -26,7 +26,10 @@ void sweep_key_head(ForwardSweep& shared, int64_t b, int64_t key_head) {
   if (end_head <= first_head || panels == 0) {
     return;
   }
-  const KeyHead head(problem, b, key_head);
+  KeyHead head(problem, b, key_head, KeyHead::Sizes::left_out);
+  if (shared.allows_floors) {
+    head.measure_keys();
+  }
   parallel_for((end_head - first_head) * panels, [&](int64_t i) {
     // Last rows first: under a causal mask they take longest.
     const int64_t first = (panels - 1 - i % panels) * kPanelWidth;
@@ -52,9 +55,7 @@ double softmax_work(const Problem& problem) {
   return queries * size_of(problem, "Lk") * per_key;
 }
 
-}  // namespace
-
-ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
+ClosedForm sweep_problem(const Problem& problem, const Precision& precision, bool allows_floors) {
   if (has_sigmoid_weights(problem.params)) {
     return sigmoid_budget(problem, precision);
   }
@@ -66,7 +67,7 @@ ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
     allowance.longest_sum = static_cast<double>(problem.dim("Lk"));
     allowance.may_lean = weights_may_lean(problem, model);
   }
-  ForwardSweep shared{problem, model, form};
+  ForwardSweep shared{problem, model, form, allows_floors};
   const int64_t key_heads = problem.dim("Hkv");
   const auto sweep = [&](int64_t i) { sweep_key_head(shared, i / key_heads, i % key_heads); };
   // Threads take whole heads where each has too few panels to share, or where there are enough
@@ -88,14 +89,27 @@ ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
     form.values.clear();
   }
   form.allowances.out_of_range = shared.range.overflow(precision);
+  form.is_floor = shared.is_floor;
   return form;
+}
+
+}  // namespace
+
+ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
+  return sweep_problem(problem, precision, /*allows_floors=*/false);
+}
+
+ClosedForm softmax_floor(const Problem& problem, const Precision& precision) {
+  const bool may_gain = has_many_scores(problem) && problem.dim("Lq") >= kPanelWidth;
+  return sweep_problem(problem, precision, may_gain && !precision.quantization.any());
 }
 
 Entry softmax_entry() {
   return {.work = softmax_work,
           .closed_form = softmax_budget,
           .of_gradients = softmax_gradient_budget,
-          .add_quantization = add_quantized_softmax};
+          .add_quantization = add_quantized_softmax,
+          .floor = softmax_floor};
 }
 
 }  // namespace attncheck::reference

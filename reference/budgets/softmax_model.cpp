@@ -1,7 +1,6 @@
 #include "reference/budgets/softmax_model.h"
 
 #include <numeric>
-#include <ranges>
 
 #include "core/stored/stored.h"
 #include "core/weighting.h"
@@ -10,51 +9,72 @@
 namespace attncheck::reference {
 namespace {
 
-void add_narrow_copies(fast::Moments& moments) {
-  if (std::ranges::all_of(moments.sizes, fast::is_moderate)) {
-    moments.narrow_sizes.assign(moments.sizes.begin(), moments.sizes.end());
-    moments.narrow_squares.assign(moments.squares.begin(), moments.squares.end());
+void take_out_wild(fast::Moments& matrix, std::vector<WildValue>& wild) {
+  for (int64_t i = 0; i < std::ssize(matrix.values); ++i) {
+    if (is_wild(matrix.values[i])) {
+      wild.push_back({i / matrix.columns, i % matrix.columns});
+      matrix.values[i] = 0;
+    }
   }
+}
+
+void add_sizes(fast::Moments& matrix) {
+  matrix.sizes.resize(matrix.values.size());
+  matrix.squares.resize(matrix.values.size());
+  for (size_t i = 0; i < matrix.values.size(); ++i) {
+    matrix.sizes[i] = std::abs(matrix.values[i]);
+    matrix.squares[i] = square(matrix.values[i]);
+  }
+}
+
+fast::Survey survey_tame(fast::Moments& matrix, std::vector<WildValue>& wild) {
+  fast::Survey found = fast::survey(matrix);
+  if (std::ranges::none_of(found.row_sizes, is_wild)) {
+    return found;
+  }
+  take_out_wild(matrix, wild);
+  return fast::survey(matrix);
 }
 
 }  // namespace
 
 fast::Moments moments_of(const Tensor& matrix, std::vector<WildValue>& wild, double factor) {
   fast::Moments moments{matrix.dim(1), matrix.values()};
-  moments.sizes.resize(moments.values.size());
-  moments.squares.resize(moments.values.size());
-  for (int64_t i = 0; i < std::ssize(moments.values); ++i) {
-    double& value = moments.values[i] *= factor;
-    if (is_wild(value)) {
-      wild.push_back({i / moments.columns, i % moments.columns});
-      value = 0;
-    }
-    moments.sizes[i] = std::abs(value);
-    moments.squares[i] = square(value);
+  for (double& value : moments.values) {
+    value *= factor;
   }
+  take_out_wild(moments, wild);
+  add_sizes(moments);
   return moments;
 }
 
-KeyHead::KeyHead(const Problem& problem, int64_t b, int64_t h) {
+KeyHead::KeyHead(const Problem& problem, int64_t b, int64_t h, Sizes sizes) {
   const Tensor* kv_len = problem.find("kv_len");
   keys = kv_len ? static_cast<int64_t>(kv_len->at({b})) : problem.dim("Lk");
-  k = moments_of(problem.input("k").select(0, b).select(0, h).slice(0, 0, keys), wild_k);
-  v = moments_of(problem.input("v").select(0, b).select(0, h).slice(0, 0, keys), wild_v);
-  for (auto row = k.sizes.begin(); row != k.sizes.end(); row += k.columns) {
-    key_sizes.push_back(std::accumulate(row, row + k.columns, 0.0));
+  const auto read = [&](const char* name) {
+    const Tensor rows = problem.input(name).select(0, b).select(0, h).slice(0, 0, keys);
+    return fast::Moments{rows.dim(1), rows.values()};
+  };
+  k = read("k");
+  key_sizes = survey_tame(k, wild_k).row_sizes;
+  v = read("v");
+  fast::Survey of_values = survey_tame(v, wild_v);
+  value_means = std::move(of_values.column_sums);
+  for (double& mean : value_means) {
+    mean /= static_cast<double>(std::max<int64_t>(keys, 1));
   }
-  value_means.resize(v.columns);
-  for (auto row = v.values.begin(); row != v.values.end(); row += v.columns) {
-    for (int64_t c = 0; c < v.columns; ++c) {
-      value_means[c] += row[c] / static_cast<double>(keys);
-    }
+  block_values = std::move(of_values.block_sizes);
+  largest_value = v.largest;
+  if (sizes == Sizes::kept) {
+    add_sizes(k);
+    add_sizes(v);
   }
-  largest_value = v.sizes.empty() ? 0 : std::ranges::max(v.sizes);
-  // From here on, the copies take less time than they save. f64 kernels need a finer bound.
-  constexpr int64_t kManyRows = 512;
-  if (keys >= kManyRows && problem.dim("Lq") >= kManyRows && problem.storage != DType::f64) {
-    add_narrow_copies(k);
-    add_narrow_copies(v);
+}
+
+void KeyHead::measure_keys() {
+  for (auto row = k.values.begin(); row != k.values.end(); row += k.columns) {
+    const double squares = std::transform_reduce(row, row + k.columns, row, 0.0);
+    longest_key = std::max(longest_key, std::sqrt(squares));
   }
 }
 
@@ -98,6 +118,12 @@ SoftmaxUnits::SoftmaxUnits(const ErrorModel& model)
       summand_format(plain_format(model.format(Role::summand))),
       intermediate_format(plain_format(model.format(Role::intermediate))),
       values_format(plain_format(model.format(Role::values))) {}
+
+bool has_many_scores(const Problem& problem) {
+  constexpr double kManyScores = 1 << 21;
+  const int64_t queries = problem.dim("B") * problem.dim("Hq") * problem.dim("Lq");
+  return static_cast<double>(queries) * static_cast<double>(problem.dim("Lk")) >= kManyScores;
+}
 
 bool weights_may_lean(const Problem& problem, const ErrorModel& model) {
   if (problem.mods.score && rounds_coarsely(*problem.mods.score, model)) {
@@ -176,30 +202,42 @@ Tensor QueryRows::of(const Tensor& tensor) const {
   return tensor.select(0, b_).select(0, h_).slice(0, first_, first_ + count);
 }
 
-std::vector<double> QueryRows::largest_seen(const fast::Moments& v) const {
-  const auto raise = [&](double* largest, const double* sizes) {
-    std::transform(sizes, sizes + v.columns, largest, largest, std::ranges::max);
+std::vector<double> QueryRows::largest_seen(const KeyHead& head) const {
+  const int64_t width = head.v.columns;
+  const auto raise = [width](double* largest, const double* values) {
+    for (int64_t c = 0; c < width; ++c) {
+      largest[c] = std::max(largest[c], std::abs(values[c]));
+    }
   };
-  std::vector<double> own(count * v.columns);
-  std::vector<double> common(v.columns);
+  const bool hides = !mask_.empty() || !bias_.empty();
+  const auto is_common = [&](int64_t j) { return sees(0, j) && sees(count - 1, j); };
+  std::vector<double> own(count * width);
+  // A row of these also counts for all later queries.
+  std::vector<double> onward(count * width);
   for (int64_t j = first_visible(0); j < end_visible(count - 1); ++j) {
-    const double* sizes = v.sizes.data() + j * v.columns;
-    const auto sees_key = [&](int64_t i) { return sees(i, j); };
-    const bool is_common = has_offsets()
-                               ? std::ranges::all_of(std::views::iota(int64_t{0}, count), sees_key)
-                               : sees_key(0) && sees_key(count - 1);
-    if (is_common) {
-      raise(common.data(), sizes);
+    const int64_t last = j + fast::kSurveyBlock - 1;
+    if (!hides && j % fast::kSurveyBlock == 0 && is_common(j) && is_common(last)) {
+      raise(onward.data(), head.block_values.data() + j / fast::kSurveyBlock * width);
+      j = last;
       continue;
     }
-    for (int64_t i = 0; i < count; ++i) {
-      if (sees_key(i)) {
-        raise(own.data() + i * v.columns, sizes);
+    const double* values = head.v.values.data() + j * width;
+    int64_t from = count;
+    while (from > 0 && sees(from - 1, j)) {
+      --from;
+    }
+    if (from < count) {
+      raise(onward.data() + from * width, values);
+    }
+    for (int64_t i = 0; i < from; ++i) {
+      if (sees(i, j)) {
+        raise(own.data() + i * width, values);
       }
     }
   }
   for (int64_t i = 0; i < count; ++i) {
-    raise(own.data() + i * v.columns, common.data());
+    raise(onward.data(), onward.data() + i * width);
+    raise(own.data() + i * width, onward.data());
   }
   return own;
 }

@@ -20,7 +20,13 @@ struct WildValue {
 fast::Moments moments_of(const Tensor& matrix, std::vector<WildValue>& wild, double factor = 1);
 
 struct KeyHead {
-  KeyHead(const Problem& problem, int64_t b, int64_t h);
+  // Whether `k` and `v` have their sizes and squares.
+  enum class Sizes { kept, left_out };
+
+  KeyHead(const Problem& problem, int64_t b, int64_t h, Sizes sizes = Sizes::kept);
+
+  // Sets `longest_key`.
+  void measure_keys();
 
   int64_t keys;
   std::vector<WildValue> wild_k;
@@ -28,11 +34,17 @@ struct KeyHead {
   fast::Moments k;
   fast::Moments v;
   std::vector<double> key_sizes;
-  std::vector<double> value_means;  // of each channel
+  std::vector<double> value_means;   // of each channel
+  std::vector<double> block_values;  // Survey::block_sizes
   double largest_value;
+  double longest_key = 0;
 };
 
 fast::ScoreErrors score_errors(const Problem& problem, const ErrorModel& model);
+
+// Whether bounds may be summed in f32. Golden vectors are smaller, and so their budgets do not
+// depend on the CPU's vectors.
+bool has_many_scores(const Problem& problem);
 
 // Whether the contract allows an approximation that errs to one side throughout.
 bool weights_may_lean(const Problem& problem, const ErrorModel& model);
@@ -75,7 +87,7 @@ class QueryRows {
   }
 
   // [count, Dv]: for each query and channel, the largest size among the values that it sees.
-  std::vector<double> largest_seen(const fast::Moments& v) const;
+  std::vector<double> largest_seen(const KeyHead& head) const;
 
   bool has_offsets() const { return !mask_.empty() || !bias_.empty() || slope_ != 0; }
 

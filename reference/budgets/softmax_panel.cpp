@@ -64,7 +64,17 @@ class QueryPanel {
     input.least_term =
         std::max(flush_threshold(units.operand_format), flush_threshold(units.summand_format));
     input.least_weight = flush_threshold(units.intermediate_format);
+    input.count = count_;
+    if (has_many_scores(problem_)) {
+      input.rounding = [this](double keys) {
+        return forward_.weight_rounding() + forward_.units.a * (keys + kFew);
+      };
+    }
+    input.longest_key = head_.longest_key;
     const fast::SweepResult sums = fast::sweep_softmax(input);
+    if (sums.is_floor) {
+      shared_.is_floor = true;
+    }
     for (int64_t i = 0; i < count_; ++i) {
       write_out(sums, i);
       write_lse(sums, i);
@@ -220,7 +230,7 @@ class QueryPanel {
   int64_t first_row_;  // among all rows of `out`
   DropoutRows dropout_{problem_, rows_};
   std::vector<double> queries_;
-  std::vector<double> largest_seen_ = rows_.largest_seen(head_.v);
+  std::vector<double> largest_seen_ = rows_.largest_seen(head_);
   std::array<bool, kPanelWidth> wild_rows_ = {};
   std::optional<RunningError> score_mod_;
   std::vector<Rounded> raw_scores_;

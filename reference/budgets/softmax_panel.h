@@ -17,7 +17,9 @@ struct ForwardSweep {
   const Problem& problem;
   const ErrorModel& model;
   ClosedForm& form;
+  bool allows_floors;
   ForwardModel forward = forward_model(problem, model);
+  std::atomic<bool> is_floor = false;
   std::atomic<bool> read_wild = false;
   std::mutex mutex = {};
   RangeWatch range = {};

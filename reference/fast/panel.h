@@ -23,6 +23,12 @@ struct StridedOf {
   int64_t column_stride;
 
   StridedOf transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+
+  // Another matrix of this shape.
+  template <class U>
+  StridedOf<U> like(const U* other) const {
+    return {other, rows, columns, row_stride, column_stride};
+  }
 };
 
 using Strided = StridedOf<double>;

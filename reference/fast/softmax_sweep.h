@@ -6,6 +6,7 @@
 #include <hwy/aligned_allocator.h>
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <vector>
@@ -17,21 +18,16 @@ namespace attncheck::reference::fast {
 
 using PerQuery = std::array<double, kPanelWidth>;
 
-// f32 holds the squares of such numbers, and their products with any weight that counts.
-inline bool is_moderate(double size) {
-  return size == 0 || (size > 0x1p-30 && size < 0x1p20);
-}
-
-// A row-major matrix, with the sizes and the squares of its elements.
+// A row-major matrix, with the sizes and the squares of its elements. The sweep needs neither.
 struct Moments {
   int64_t columns = 0;
   std::vector<double> values;
   std::vector<double> sizes;
   std::vector<double> squares;
 
-  // The same two in f32, where is_moderate() holds for every element and there are many.
-  std::vector<float> narrow_sizes = {};
-  std::vector<float> narrow_squares = {};
+  // The least size that is not 0, and the largest, where they are known.
+  double least = 0;
+  double largest = INFINITY;
 
   template <class T>
   StridedOf<T> rows(const std::vector<T>& which, int64_t first, int64_t count) const {
@@ -74,6 +70,13 @@ struct SweepInput {
   double least_weight;
   // Fills a panel [count, width] with what dropout multiplies the weights by. May be empty.
   std::function<void(int64_t first, int64_t count, double* panel)> factors;
+  // The queries that the panel holds. Its other columns are 0.
+  int64_t count = 0;
+  // Allows the bounds to be summed in f32. It gives the share of Σ p·|v| that the budget of a row
+  // with so many keys has for rounding. May be empty.
+  std::function<double(double keys)> rounding;
+  // The largest Euclidean length of a key. Giving it allows floors.
+  double longest_key = 0;
 };
 
 // Sums over the visible keys, with p the weights and e = min(1, p·expm1(δ)).
@@ -95,8 +98,23 @@ struct SweepResult {
   hwy::AlignedFreeUniquePtr<double[]> sizes;  // Σ p·|v|
   hwy::AlignedFreeUniquePtr<double[]> spread;  // Σ (e + tiny)·|v|, and Σ p·|v| over those weights
   hwy::AlignedFreeUniquePtr<double[]> variance;  // Σ (a weight's variance)·v²
+  // The errors above are lower bounds, less the error of `out`, which was summed in f32.
+  bool is_floor;
 };
 
 SweepResult sweep_softmax(const SweepInput& input);
+
+// What one pass over a matrix tells.
+struct Survey {
+  std::vector<double> row_sizes;    // Σ|x|, which is not finite if an element is not
+  std::vector<double> column_sums;  // Σx
+  // [blocks, columns]: the largest |x| in each block of kSurveyBlock rows.
+  std::vector<double> block_sizes;
+};
+
+inline constexpr int64_t kSurveyBlock = 32;
+
+// Also sets the matrix's `least` and `largest`.
+Survey survey(Moments& matrix);
 
 }  // namespace attncheck::reference::fast

@@ -1,0 +1,539 @@
+// The cheap sweep, for a full panel of moderate numbers. Scores, weights and answers are in f64, as
+// in the wide sweep. All that only bounds an error is in f32, where a tile's sums are good to
+// 2^-17. For floors it also sums the answers in f32, and takes |r| for A and 0 for Q, which leaves
+// four of the seven products. Compiled once for each instruction set.
+#if defined(ATTNCHECK_FAST_NARROW_SWEEP_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef ATTNCHECK_FAST_NARROW_SWEEP_INL_H
+#undef ATTNCHECK_FAST_NARROW_SWEEP_INL_H
+#else
+#define ATTNCHECK_FAST_NARROW_SWEEP_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "reference/fast/score_model-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace attncheck::reference::fast::HWY_NAMESPACE {
+
+class NarrowSweep {
+  using Model = ScoreModel<Floats>;
+  using Narrow = hn::Vec<Floats>;
+  using PerQuery32 = std::array<float, kPanelWidth>;
+
+  static constexpr int64_t kWidth = kPanelWidth;
+  static constexpr int64_t kTile = kKeyTile * kWidth;
+  static constexpr int64_t kValuesInCacheLine = 8;
+  // f32 holds the squares of sizes between these, and their products with any weight that counts.
+  static constexpr double kLeastSize = 0x1p-30;
+  static constexpr double kLargestSize = 0x1p20;
+  // Bounds take a smaller weight for this one, and lift it before they square it.
+  static constexpr double kLeastWeight = 0x1p-48;
+  static constexpr double kLift = 0x1p36;
+  // With a larger δ, a lifted variance could overflow.
+  static constexpr double kLargestError = 16;
+  // Beside any δ or weight that counts, this is nothing, and its products would be subnormal.
+  static constexpr double kNothing = 0x1p-80;
+  // Of Σ p·|v|: the error of an answer that is summed in f32, twice over.
+  static constexpr double kAnswerError = 2 * (kKeyTile + 2) * 0x1p-24;
+  // A quarter of the oracle's share of a budget.
+  static constexpr double kHarmless = 0x1p-12;
+
+ public:
+  static bool suits(const SweepInput& in) {
+    const auto is_moderate = [](const Moments& matrix) {
+      return matrix.least > kLeastSize && matrix.largest < kLargestSize;
+    };
+    const auto is_small = [](double size) { return std::abs(size) < kLargestSize; };
+    const bool is_plain_enough = !in.modify && !in.factors && in.least_term + in.least_weight == 0;
+    // Arithmetic finer than f32 has errors that f32 cannot square.
+    const bool rounds_coarsely = in.errors.plain > kLeastSize;
+    return in.rounding && in.width == kWidth && is_plain_enough && rounds_coarsely &&
+           is_moderate(in.k) && is_moderate(in.v) && is_small(in.base) &&
+           std::all_of(in.queries, in.queries + in.k.columns * kWidth, is_small);
+  }
+
+  explicit NarrowSweep(const SweepInput& input)
+      : in_(input), keys_(input.end_key - input.first_key) {
+    const int64_t query_size = in_.k.columns * kWidth;
+    const int64_t rows_size = kKeyTile * std::max(in_.k.columns, in_.v.columns);
+    const int64_t changed_size = plain() ? 0 : keys_ * kWidth;
+    Scratch<double>::divide({{terms_, keys_ * kWidth}, {offsets_, kTile}});
+    Scratch<float>::divide({{gaps_, keys_ * kWidth},
+                            {raw_, changed_size},
+                            {capped_, changed_size},
+                            {weights_, kTile},
+                            {sizes_, kTile},
+                            {squares_, kTile},
+                            {q_sizes_, query_size},
+                            {q_squares_, query_size},
+                            {row_values_, rows_size},
+                            {row_sizes_, rows_size},
+                            {row_squares_, rows_size},
+                            {tile_sums_, in_.v.columns * kWidth}});
+    for (int64_t i = 0; i < query_size; i += kLanes) {
+      // Raising a size keeps it a bound.
+      const Vec size = hn::Max(hn::Abs(get(in_.queries + i)), all(kLeastSize));
+      put(size, q_sizes_ + i);
+      put(size * size, q_squares_ + i);
+    }
+  }
+
+  // Nothing if f32 turns out not to do.
+  std::optional<SweepResult> run() {
+    result_.top.fill(in_.sink);
+    result_.top_key.fill(-1);
+    top_tile_.fill(-1);
+    for (int64_t first = 0; first < keys_; first += kKeyTile) {
+      score_tile(first, std::min(kKeyTile, keys_ - first));
+    }
+    find_top_keys();
+    exponentiate();
+    if (!prepare_rows()) {
+      return std::nullopt;
+    }
+    result_.is_floor = in_.longest_key > 0 && has_close_floors();
+    for (Panel* panel : {&result_.out, &result_.sizes, &result_.spread, &result_.variance}) {
+      *panel = zero_panel(in_.v.columns * kWidth);
+    }
+    for (int64_t first = 0; first < keys_; first += kKeyTile) {
+      if (!weigh_tile(first, std::min(kKeyTile, keys_ - first))) {
+        return std::nullopt;
+      }
+    }
+    finish_sums();
+    return raised_weights_are_harmless() ? std::optional(std::move(result_)) : std::nullopt;
+  }
+
+ private:
+  static HWY_INLINE Narrow narrow(double value) { return Model::lanes(value); }
+  static HWY_INLINE Narrow load(const float* place) { return hn::LoadU(Floats(), place); }
+  static HWY_INLINE void store(Narrow value, float* place) { hn::StoreU(value, Floats(), place); }
+  static float narrowed(double size) { return static_cast<float>(size > kNothing ? size : 0); }
+
+  // Raised to the least weight, as all that it multiplies would be.
+  static HWY_INLINE Narrow exp_of(Narrow x) {
+    constexpr double kLeastExponent = -48 * std::numbers::ln2;
+    // From e^32 on, any weight's error is capped.
+    return hn::Exp(Floats(), hn::Min(hn::Max(x, narrow(kLeastExponent)), narrow(32)));
+  }
+
+  bool plain() const { return in_.softcap == 0 && !in_.offsets; }
+
+  Strided tile_of(const Moments& matrix, int64_t first, int64_t count) const {
+    return matrix.rows(matrix.values, in_.first_key + first, count);
+  }
+
+  void score_tile(int64_t first, int64_t count) {
+    double* scores = terms_ + first * kWidth;
+    multiply_panel(tile_of(in_.k, first, count), in_.queries, kWidth, scores, Into::overwrite);
+    const auto first_key = static_cast<double>(in_.first_key + first);
+    const bool sees_all =
+        plain() && std::ranges::max(in_.first_visible) <= first_key &&
+        std::ranges::min(in_.end_visible) >= first_key + static_cast<double>(count);
+    if (!sees_all) {
+      change_scores(first, count);
+    }
+    for (int64_t lane = 0; lane < kWidth; lane += kLanes) {
+      const Vec before = get(&result_.top[lane]);
+      Vec top = before;
+      for (int64_t j = 0; j < count; ++j) {
+        top = hn::Max(top, get(scores + j * kWidth + lane));
+      }
+      const Vec tile = all(static_cast<double>(first));
+      put(hn::IfThenElse(top > before, tile, get(&top_tile_[lane])), &top_tile_[lane]);
+      put(top, &result_.top[lane]);
+      const Vec seen = all(sees_all ? static_cast<double>(count) : 0);
+      put(get(&result_.keys[lane]) + seen, &result_.keys[lane]);
+    }
+  }
+
+  // Caps, shifts and hides a tile's scores, and counts those that stay.
+  void change_scores(int64_t first, int64_t count) {
+    const bool has_offsets = static_cast<bool>(in_.offsets);
+    if (has_offsets) {
+      in_.offsets(in_.first_key + first, count, offsets_);
+    }
+    for (int64_t lane = 0; lane < kWidth; lane += kLanes) {
+      const Vec first_visible = get(&in_.first_visible[lane]);
+      const Vec end_visible = get(&in_.end_visible[lane]);
+      Vec keys = get(&result_.keys[lane]);
+      for (int64_t j = 0; j < count; ++j) {
+        const int64_t place = (first + j) * kWidth + lane;
+        const Vec key = all(static_cast<double>(in_.first_key + first + j));
+        Vec s = get(terms_ + place);
+        if (!plain()) {
+          put(s, raw_ + place);
+          s = capped(s, in_.softcap);
+          put(s, capped_ + place);
+          s = has_offsets ? s + get(offsets_ + j * kWidth + lane) : s;
+        }
+        s = hn::IfThenElse(hn::AndNot(key < first_visible, key < end_visible), s, all(-INFINITY));
+        keys = keys + hn::IfThenElseZero(s > all(-INFINITY), all(1));
+        put(s, terms_ + place);
+      }
+      put(keys, &result_.keys[lane]);
+    }
+  }
+
+  void find_top_keys() {
+    for (int64_t i = 0; i < kWidth; ++i) {
+      auto j = static_cast<int64_t>(top_tile_[i]);
+      while (j >= 0 && terms_[j * kWidth + i] != result_.top[i]) {
+        ++j;
+      }
+      result_.top_key[i] = j < 0 ? -1 : static_cast<double>(in_.first_key + j);
+    }
+  }
+
+  // Turns the scores into terms, and notes their gaps. That of a hidden key is past all others.
+  void exponentiate() {
+    double* terms = terms_;
+    float* gaps = gaps_;
+    for (int64_t first = 0; first < keys_; first += kKeyTile) {
+      const int64_t end = std::min(first + kKeyTile, keys_) * kWidth;
+      for (int64_t lane = 0; lane < kWidth; lane += kLanes) {
+        const Vec top = hn::Max(get(&result_.top[lane]), all(-kLargestSize));
+        Vec total = get(&result_.total[lane]);
+        Vec squares = get(&rows_.concentration[lane]);
+        Vec widest = get(&widest_gap_[lane]);
+        for (int64_t at = first * kWidth + lane; at < end; at += kWidth) {
+          const Vec gap = top - get(terms + at);
+          const Vec term = exp_or_zero(hn::Neg(gap));
+          put(gap, gaps + at);
+          put(term, terms + at);
+          total = total + term;
+          squares = hn::MulAdd(term, term, squares);
+          widest = hn::Max(widest, hn::IfThenElseZero(gap < all(INFINITY), gap));
+        }
+        put(total, &result_.total[lane]);
+        put(squares, &rows_.concentration[lane]);
+        put(widest, &widest_gap_[lane]);
+      }
+    }
+  }
+
+  bool prepare_rows() {
+    for (int64_t i = 0; i < kWidth; ++i) {
+      rows_.finish(in_, result_, i);
+      const double top = result_.keys[i] > 0 ? result_.top[i] : 0;
+      if (!(std::abs(top) + widest_gap_[i] < kLargestSize) || rows_.weight_variance[i] > 1) {
+        return false;
+      }
+      top_[i] = static_cast<float>(top);
+      inverse_total_[i] = static_cast<float>(rows_.inverse_total[i]);
+      surviving_[i] = static_cast<float>(1 + rows_.concentration[i]);
+      weight_variance_[i] = static_cast<float>(rows_.weight_variance[i]);
+      rounding_[i] = in_.rounding(result_.keys[i]);
+    }
+    challenge_.fill(-INFINITY);
+    return true;
+  }
+
+  // Whether the errors that a floor leaves out are the lesser part of every budget.
+  bool has_close_floors() const {
+    // On shorter rows they are most of the budget of lse. Such rows are little of the work.
+    constexpr int64_t kLeastKeys = 256;
+    PerQuery squares = {};
+    for (int64_t at = 0; at < in_.k.columns * kWidth; at += kWidth) {
+      for (int64_t i = 0; i < kWidth; ++i) {
+        squares[i] += q_squares_[at + i];
+      }
+    }
+    for (int64_t i = 0; i < in_.count; ++i) {
+      const double most = in_.errors.per_size * std::sqrt(squares[i]) * in_.longest_key;
+      // In f32 or finer, rounding leaves no room for an answer that is summed in f32.
+      if (most > rounding_[i] / 2 || kAnswerError > rounding_[i] / 32) {
+        return false;
+      }
+    }
+    return keys_ >= kLeastKeys;
+  }
+
+  void size_tile(int64_t first, int64_t count) {
+    const Strided keys = tile_of(in_.k, first, count);
+    split_sizes(keys.data, count * keys.columns, row_sizes_, row_squares_);
+    multiply_panel(keys.like<float>(row_sizes_), q_sizes_, kWidth, sizes_, Into::overwrite);
+    multiply_panel(keys.like<float>(row_squares_), q_squares_, kWidth, squares_, Into::overwrite);
+  }
+
+  void add_answers(const Strided& values, int64_t first) {
+    if (!result_.is_floor) {
+      multiply_panel(values.transposed(), terms_ + first * kWidth, kWidth, result_.out.get(),
+                     Into::add);
+      return;
+    }
+    std::copy_n(values.data, values.rows * values.columns, row_values_);
+    add_values(values.like<float>(row_values_), weights_, result_.out);
+  }
+
+  void narrow_weights(const double* terms, int64_t count) {
+    const PerQuery inverse_total = rows_.inverse_total;
+    float* weights = weights_;
+    for (int64_t j = 0; j < count; ++j, terms += kWidth, weights += kWidth) {
+      for (int64_t lane = 0; lane < kWidth; lane += kLanes) {
+        const Vec p = get(terms + lane) * get(&inverse_total[lane]);
+        put(hn::Max(p, all(kLeastWeight)), weights + lane);
+      }
+    }
+  }
+
+  bool weigh_tile(int64_t first, int64_t count) {
+    if (!result_.is_floor) {
+      size_tile(first, count);
+    }
+    for (int64_t j = 0; j < count; ++j) {
+      key_errors_[j] = narrowed(in_.errors.per_key_size * in_.key_sizes[in_.first_key + first + j]);
+    }
+    for (int64_t i = 0; i < kWidth; ++i) {
+      const double place = result_.top_key[i] - static_cast<double>(in_.first_key + first);
+      top_place_[i] = static_cast<float>(std::max(place, -1.0));
+    }
+    narrow_weights(terms_ + first * kWidth, count);
+    for (int64_t lane = 0; lane < kWidth; lane += kFloatLanes) {
+      plain() ? weigh_lanes<true>(first, count, lane) : weigh_lanes<false>(first, count, lane);
+    }
+    const bool merges = add_row_sums();
+    if (!(largest_error_ <= kLargestError)) {
+      return false;
+    }
+
+    const Strided values = tile_of(in_.v, first, count);
+    split_sizes(values.data, count * values.columns, row_sizes_, row_squares_);
+    add_answers(values, first);
+    if (merges) {
+      merge_errors(count);
+    } else {
+      add_values(values.like<float>(row_sizes_), sizes_, result_.spread);
+    }
+    add_values(values.like<float>(row_sizes_), weights_, result_.sizes);
+    add_values(values.like<float>(row_squares_), squares_, result_.variance);
+    return true;
+  }
+
+  // Replaces the tiles sizes_ and squares_ by each weight's error and its lifted variance.
+  template <bool kPlain>
+  void weigh_lanes(int64_t first, int64_t count, int64_t lane) {
+    const Model model(in_.errors);
+    const Narrow top = load(&top_[lane]);
+    const Narrow row_error = model.row_error(top, narrow(in_.base));
+    const Narrow row_variance = model.row_variance(top, narrow(in_.base));
+    const Narrow tiny = narrow(narrowed(in_.tiny));
+    const Narrow lifted_underflow = narrow(narrowed(in_.tiny) / 4 * kLift);
+    const Narrow cap_slope = narrow(kPlain || in_.softcap == 0 ? 0 : -2 / in_.softcap);
+    Narrow to_top = load(&top_place_[lane]);
+    Narrow challenge = load(&challenge_[lane]);
+    Narrow largest_score = load(&largest_score_[lane]);
+    Narrow largest_error = narrow(0);
+    Narrow errors = narrow(0);
+    Narrow mean_delta = narrow(0);
+    Narrow mean_sigma = narrow(0);
+    const float* gaps = gaps_ + first * kWidth + lane;
+    const bool is_floor = result_.is_floor;
+    // This loop leaves the memory idle, so it fetches its share of the tile's values.
+    const Strided values = tile_of(in_.v, first, count);
+    const int64_t share = values.columns * kFloatLanes / kWidth;
+    const double* ahead = values.data + lane / kFloatLanes * share * count;
+    float* weights = weights_ + lane;
+    float* sizes = sizes_ + lane;
+    float* squares = squares_ + lane;
+    for (int64_t j = 0; j < count; ++j, to_top = to_top - narrow(1)) {
+      const int64_t at = j * kWidth;
+      for (int64_t c = 0; c < share; c += kValuesInCacheLine) {
+        __builtin_prefetch(ahead + j * share + c, /*rw=*/0, /*locality=*/2);
+      }
+      const auto visible = load(gaps + at) < narrow(2 * kLargestSize);
+      const Narrow gap = hn::IfThenElseZero(visible, load(gaps + at));
+      const Narrow p = hn::IfThenElseZero(visible, load(weights + at));
+      const Narrow s = top - gap;
+      const Narrow r = kPlain ? s : load(raw_ + first * kWidth + lane + at);
+      const Narrow of_key = hn::Set(Floats(), key_errors_[j]);
+      Narrow delta = model.raw_error(r, is_floor ? hn::Abs(r) : load(sizes + at), of_key);
+      Narrow variance = model.raw_variance(r, is_floor ? narrow(0) : load(squares + at));
+      if constexpr (kPlain) {
+        delta = model.plain_error(s, gap, delta, row_error);
+        variance = model.plain_variance(s, gap, variance, row_variance);
+      } else {
+        Narrow slope = narrow(1);
+        if (in_.softcap > 0) {
+          const Narrow nearest = hn::Max(hn::Abs(r) - delta, narrow(0));
+          slope = hn::Min(narrow(4) * exp_of(nearest * cap_slope), slope);
+        }
+        const Model::Score score{r, load(capped_ + first * kWidth + lane + at), s, gap, slope};
+        delta = model.error(score, delta, row_error);
+        variance = hn::IfThenElseZero(visible, model.variance(score, variance, row_variance));
+      }
+      delta = hn::IfThenElseZero(visible, delta);
+      Narrow e = p * hn::MulAdd(delta, delta, delta);
+      const auto large = delta > narrow(1);
+      if (HWY_UNLIKELY(!hn::AllFalse(Floats(), large))) {
+        e = hn::IfThenElse(large, exp_of(delta - gap) * load(&inverse_total_[lane]), e);
+      }
+      e = hn::Min(e, narrow(1));
+      Narrow lead = hn::IfThenElse(visible, delta - gap, narrow(-INFINITY));
+      const auto is_top = to_top == narrow(0);
+      if (HWY_UNLIKELY(!hn::AllFalse(Floats(), is_top))) {
+        store(hn::IfThenElse(is_top, e, load(&top_error_[lane])), &top_error_[lane]);
+        store(hn::IfThenElse(is_top, delta, load(&top_delta_[lane])), &top_delta_[lane]);
+        lead = hn::IfThenElse(is_top, narrow(-INFINITY), lead);
+        e = hn::IfThenZeroElse(is_top, e);
+      }
+      challenge = hn::Max(challenge, lead);
+      largest_score = hn::Max(largest_score, hn::IfThenElseZero(visible, hn::Abs(r)));
+      largest_error = hn::Max(largest_error, delta);
+      errors = errors + e;
+      mean_delta = hn::MulAdd(p, delta, mean_delta);
+      mean_sigma = hn::MulAdd(p, hn::Sqrt(variance), mean_sigma);
+
+      const Narrow surviving = hn::NegMulAdd(narrow(2), p, load(&surviving_[lane]));
+      const Narrow relative =
+          hn::MulAdd(hn::Max(surviving, narrow(0)), variance, load(&weight_variance_[lane]));
+      const Narrow lifted = p * narrow(kLift);
+      const Narrow underflow = hn::Min(lifted, lifted_underflow);
+      store(p, weights + at);
+      store(e + hn::IfThenElseZero(visible, tiny), sizes + at);
+      store(hn::MulAdd(lifted * lifted, relative, underflow * underflow), squares + at);
+    }
+    store(challenge, &challenge_[lane]);
+    store(largest_score, &largest_score_[lane]);
+    store(largest_error, &tile_.largest_error[lane]);
+    store(errors, &tile_.errors[lane]);
+    store(mean_delta, &tile_.mean_delta[lane]);
+    store(mean_sigma, &tile_.mean_sigma[lane]);
+  }
+
+  // Returns whether the errors of the tile's weights are all small beside their roundings.
+  bool add_row_sums() {
+    // The magnitudes of `out` are then right to this share, and its budgets to the square of it.
+    constexpr double kSmallShare = 1.0 / 32;
+    bool is_small = in_.tiny < kNothing;
+    for (int64_t i = 0; i < kWidth; ++i) {
+      result_.errors[i] += tile_.errors[i];
+      result_.mean_delta[i] += tile_.mean_delta[i];
+      result_.mean_sigma[i] += tile_.mean_sigma[i];
+      largest_error_ = std::max<double>(largest_error_, tile_.largest_error[i]);
+      is_small = is_small && tile_.largest_error[i] <= kSmallShare * rounding_[i];
+    }
+    return is_small;
+  }
+
+  // A budget has rounding·Σ p·|v| + Σ e·|v|, so one product can form both.
+  void merge_errors(int64_t count) {
+    PerQuery32 per_rounding;
+    for (int64_t i = 0; i < kWidth; ++i) {
+      per_rounding[i] = static_cast<float>(1 / rounding_[i]);
+      merged_[i] += tile_.errors[i] / rounding_[i];
+    }
+    float* weights = weights_;
+    const float* errors = sizes_;
+    for (int64_t j = 0; j < count; ++j, weights += kWidth, errors += kWidth) {
+      for (int64_t lane = 0; lane < kWidth; lane += kFloatLanes) {
+        const Narrow factor = load(&per_rounding[lane]);
+        store(hn::MulAdd(load(errors + lane), factor, load(weights + lane)), weights + lane);
+      }
+    }
+  }
+
+  void add_values(const StridedOf<float>& values, const float* weights, const Panel& sums) const {
+    multiply_panel(values.transposed(), weights, kWidth, tile_sums_, Into::overwrite);
+    const float* of_tile = tile_sums_;
+    double* of_all = sums.get();
+    const int64_t size = values.columns * kWidth;
+    for (int64_t i = 0; i < size; i += kLanes) {
+      put(get(of_tile + i) + get(of_all + i), of_all + i);
+    }
+  }
+
+  void finish_sums() {
+    for (int64_t lane = 0; lane < kWidth; lane += kLanes) {
+      put(get(&top_error_[lane]), &result_.top_error[lane]);
+      put(get(&top_delta_[lane]), &result_.top_delta[lane]);
+      put(get(&challenge_[lane]), &result_.challenge[lane]);
+      put(get(&largest_score_[lane]), &result_.largest_score[lane]);
+      const Vec rounding = get(&rounding_[lane]);
+      const Vec normalizing = result_.is_floor ? all(1) : get(&rows_.inverse_total[lane]);
+      const Vec unmerged = all(1) / (all(1) + get(&merged_[lane]));
+      for (int64_t at = lane; at < in_.v.columns * kWidth; at += kWidth) {
+        const Vec both = get(&result_.sizes[at]);
+        const Vec sizes = both * unmerged;
+        put(sizes, &result_.sizes[at]);
+        const Vec spread = hn::MulAdd(both - sizes, rounding, get(&result_.spread[at]));
+        put(hn::NegMulAdd(all(result_.is_floor ? kAnswerError : 0), sizes, spread),
+            &result_.spread[at]);
+        put(get(&result_.out[at]) * normalizing, &result_.out[at]);
+        put(get(&result_.variance[at]) * all(1 / (kLift * kLift)), &result_.variance[at]);
+      }
+    }
+  }
+
+  bool raised_weights_are_harmless() const {
+    for (int64_t i = 0; i < kWidth; ++i) {
+      if (std::exp(-widest_gap_[i]) * rows_.inverse_total[i] >= kLeastWeight) {
+        continue;
+      }
+      const double errors = 2 * std::min(largest_error_, 1.0) / rounding_[i];
+      const double added = kLeastWeight * result_.keys[i] * in_.v.largest * (1 + errors);
+      for (int64_t at = i; at < in_.v.columns * kWidth; at += kWidth) {
+        if (result_.sizes[at] > 0 && added > kHarmless * result_.sizes[at]) {
+          return false;
+        }
+      }
+    }
+    return true;
+  }
+
+  struct TileSums {
+    PerQuery32 largest_error;
+    PerQuery32 errors;
+    PerQuery32 mean_delta;
+    PerQuery32 mean_sigma;
+  };
+
+  const SweepInput& in_;
+  int64_t keys_;
+  // Panels over all keys.
+  double* terms_ = nullptr;  // at first, the scores
+  float* gaps_ = nullptr;
+  float* raw_ = nullptr;
+  float* capped_ = nullptr;
+  // Panels over one tile of keys.
+  double* offsets_ = nullptr;
+  float* weights_ = nullptr;
+  float* sizes_ = nullptr;
+  float* squares_ = nullptr;
+  // Of the queries, and of one tile of keys or values.
+  float* q_sizes_ = nullptr;
+  float* q_squares_ = nullptr;
+  float* row_values_ = nullptr;
+  float* row_sizes_ = nullptr;
+  float* row_squares_ = nullptr;
+  float* tile_sums_ = nullptr;
+  std::array<float, kKeyTile> key_errors_ = {};
+  PerQuery32 top_place_ = {};
+  TileSums tile_ = {};
+  // Of each row.
+  RowTotals rows_;
+  PerQuery top_tile_ = {};  // the first key of the tile that has the top score
+  PerQuery widest_gap_ = {};
+  PerQuery rounding_ = {};
+  PerQuery merged_ = {};  // Σ e / rounding, over the tiles whose errors went with their weights
+  PerQuery32 top_ = {};
+  PerQuery32 inverse_total_ = {};
+  PerQuery32 surviving_ = {};  // 1 + Σ p²
+  PerQuery32 weight_variance_ = {};
+  PerQuery32 top_error_ = {};
+  PerQuery32 top_delta_ = {};
+  PerQuery32 challenge_ = {};
+  PerQuery32 largest_score_ = {};
+  double largest_error_ = 0;
+  SweepResult result_ = {};
+};
+
+}  // namespace attncheck::reference::fast::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,175 @@
+// The sweep's quick forms against the one that is all in f64.
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/testing.h"
+#include "reference/budgets/budgets.h"
+
+namespace attncheck::reference {
+namespace {
+
+// Together its heads have enough scores for bounds in f32, and one alone has not.
+constexpr int64_t kSweptHeads = 4;
+constexpr int64_t kSweptRows = 730;
+constexpr int64_t kSweptChannels = 11;
+
+Case swept_case(DType dtype, const char* params, double query_size = 1) {
+  Case made =
+      testing::softmax_case(dtype, kSweptHeads, kSweptRows, kSweptRows, kSweptChannels, params);
+  made.inputs["q"] = testing::noise(dtype, made.inputs.at("q").shape(), 4, query_size);
+  return made;
+}
+
+// The first heads or queries.
+Problem first_along(const Problem& problem, const std::string& dim, int64_t count) {
+  Case part = problem.to_case();
+  for (auto& [name, tensor] : part.inputs) {
+    if (dim == "Lq" && name == "q") {
+      tensor = tensor.slice(2, 0, count);
+    } else if (dim == "Hq" && name != "mask") {
+      tensor = tensor.slice(tensor.rank() == 1 ? 0 : 1, 0, count);
+    }
+  }
+  return validate(part);
+}
+
+struct Ratios {
+  double least = INFINITY;
+  double most = 0;
+
+  void add(double quick, double wide) {
+    least = std::min(least, quick == wide ? 1 : quick / wide);
+    most = std::max(most, quick == wide ? 1 : quick / wide);
+  }
+  double gap() const { return std::max(1 - least, most - 1); }
+};
+
+struct SweepGaps {
+  Ratios budgets;
+  Ratios sigmas;
+  double answers = 0;  // as a share of the budget
+  double reach = 0;    // how far from the answer a result can pass, as the same
+  bool is_floor = false;
+};
+
+// Of the first head.
+SweepGaps sweep_gaps(const Case& judged, const char* contract, const char* output,
+                     decltype(softmax_budget)* sweep = softmax_budget) {
+  const Problem problem = validate(judged);
+  const Precision precision = Contract::parse(contract).for_storage(problem.storage);
+  const ClosedForm quick = sweep(problem, precision);
+  const ClosedForm wide = softmax_budget(first_along(problem, "Hq", 1), precision);
+  const Allowance& ours = quick.allowances.outputs.at(output);
+  const Allowance& theirs = wide.allowances.outputs.at(output);
+  const std::vector<double> answers = quick.values.at(output).values();
+  const std::vector<double> truth = wide.values.at(output).values();
+  SweepGaps gaps{.is_floor = quick.is_floor};
+  for (size_t i = 0; i < truth.size(); ++i) {
+    gaps.budgets.add(ours.budget[i], theirs.budget[i]);
+    gaps.sigmas.add(std::sqrt(ours.sigma[i]), std::sqrt(theirs.sigma[i]));
+    const double off = answers[i] == truth[i] ? 0 : std::abs(answers[i] - truth[i]);
+    gaps.answers = std::max(gaps.answers, off / theirs.budget[i]);
+    gaps.reach = std::max(gaps.reach, (off + ours.budget[i]) / theirs.budget[i]);
+  }
+  return gaps;
+}
+
+void expect_same_bounds(const Case& judged, const char* contract, bool is_narrow = true) {
+  for (const char* output : {"out", "lse"}) {
+    SCOPED_TRACE(judged.params.describe() + " " + contract + " " + output);
+    const SweepGaps gaps = sweep_gaps(judged, contract, output);
+    EXPECT_EQ(gaps.budgets.gap() > 1e-10, is_narrow);
+    // Half of the oracle's share of a budget.
+    EXPECT_LT(gaps.budgets.gap(), 0x1p-11);
+    EXPECT_LT(gaps.sigmas.gap(), 0x1p-11);
+    EXPECT_LT(gaps.answers, 1e-6);
+  }
+}
+
+TEST(NarrowSweep, MatchesTheWideOneOnEveryTarget) {
+  const Case plain = swept_case(DType::bf16, R"({"causal": true})", 3);
+  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+    if ((target & (HWY_SSSE3 | HWY_SSE4)) != 0) {
+      continue;  // They run the portable code.
+    }
+    SCOPED_TRACE(hwy::TargetName(target));
+    hwy::SetSupportedTargetsForTest(target | HWY_STATIC_TARGET);
+    expect_same_bounds(plain, "strict");
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST(NarrowSweep, MatchesTheWideOneUnderEachOptionAndContract) {
+  Case sunk = swept_case(DType::f16, R"({"causal": true, "window_left": 200})", 2);
+  sunk.inputs["sinks"] = testing::noise(DType::f32, {kSweptHeads}, 7, 8);
+  expect_same_bounds(sunk, "fused");
+
+  Case shifted = swept_case(DType::bf16, R"({"causal": true, "softcap": 3})", 4);
+  shifted.inputs["alibi_slopes"] = testing::noise(DType::f32, {kSweptHeads}, 8, 0.01);
+  shifted.inputs["mask"] =
+      testing::noise(DType::f32, {kSweptRows, kSweptRows}, 6, 1e-45).cast(DType::boolean);
+  expect_same_bounds(shifted, "eager");
+
+  expect_same_bounds(swept_case(DType::f32, R"({"causal": true})"), "tf32");
+  // Scores whose errors pass 1, and weights too small for f32.
+  expect_same_bounds(swept_case(DType::bf16, R"({"causal": true})", 60), "fused");
+}
+
+TEST(NarrowSweep, GivesWayWhereFaintWeightsDecideABudget) {
+  Case readout = swept_case(DType::bf16, "{}", 60);
+  const Tensor& v = readout.inputs.at("v");
+  v.fill(0);
+  for (int64_t c = 0; c < kSweptChannels; ++c) {
+    v.set({0, 0, c, c}, 1);
+  }
+  expect_same_bounds(readout, "strict", /*is_narrow=*/false);
+}
+
+TEST(Floors, LetNothingPassThatBudgetsFailAndAreCloseToThem) {
+  for (const DType dtype : {DType::bf16, DType::f16}) {
+    const Case plain = swept_case(dtype, R"({"causal": true})", 2);
+    for (const char* output : {"out", "lse"}) {
+      const SweepGaps gaps = sweep_gaps(plain, "strict", output, softmax_floor);
+      EXPECT_TRUE(gaps.is_floor);
+      // Short rows have no floors, only the noise of f32.
+      EXPECT_LT(gaps.reach, 1 + 0x1p-13) << output;
+      EXPECT_LT(gaps.sigmas.most, 1 + 0x1p-13) << output;
+      EXPECT_LT(gaps.budgets.least, 0.999) << output;
+      EXPECT_GT(gaps.budgets.least, 0.85) << output;
+    }
+  }
+}
+
+TEST(Floors, AreNotTakenWhereTheScoresErrorsCount) {
+  const Case plain = swept_case(DType::bf16, R"({"causal": true})");
+  EXPECT_FALSE(sweep_gaps(plain, "fused", "out", softmax_floor).is_floor);
+  const Case single = swept_case(DType::f32, R"({"causal": true})");
+  EXPECT_FALSE(sweep_gaps(single, "strict", "out", softmax_floor).is_floor);
+}
+
+TEST(FewQueries, GetWhatTheyGetInAFullPanel) {
+  const Problem problem =
+      validate(testing::softmax_case(DType::f16, 1, 32, 150, 19, R"({"softcap": 2})"));
+  const Precision precision = Contract::parse("eager").for_storage(DType::f16);
+  const ClosedForm full = softmax_budget(problem, precision);
+  for (const int64_t count : {1, 3, 4}) {
+    const ClosedForm few = softmax_budget(first_along(problem, "Lq", count), precision);
+    const Allowance& ours = few.allowances.outputs.at("out");
+    const Allowance& theirs = full.allowances.outputs.at("out");
+    ASSERT_EQ(std::ssize(ours.budget), count * 19);
+    Ratios ratios;
+    for (size_t i = 0; i < ours.budget.size(); ++i) {
+      ratios.add(ours.budget[i], theirs.budget[i]);
+      ratios.add(ours.sigma[i], theirs.sigma[i]);
+    }
+    EXPECT_LT(ratios.gap(), 1e-12);
+    EXPECT_TRUE(
+        testing::matches(few.values.at("out"), full.values.at("out").slice(2, 0, count), 1e-13));
+  }
+}
+
+}  // namespace
+}  // namespace attncheck::reference
