@@ -1,4 +1,4 @@
-// The grades of rows, tiles, heads, batch items and channels. docs/passing.md derives the limits.
+// The grades of rows, tiles, heads, batch items and channels. docs/budgets.md derives the limits.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// What a contract allows each output element. docs/passing.md derives it.
+// What a contract allows each output element. docs/budgets.md derives it.
 #pragma once
 
 #include <cmath>

@@ -8,7 +8,7 @@
 
 namespace attncheck::reference {
 
-// The change that `scaling` makes to the frequencies. docs/variants.md has the formulas.
+// The change that `scaling` makes to the frequencies. docs/rope.md has the formulas.
 class RopeScaling {
  public:
   explicit RopeScaling(const Problem& problem);

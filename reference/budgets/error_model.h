@@ -1,4 +1,4 @@
-// The assumptions about rounding that all budgets share. docs/passing.md gives the reasoning.
+// The assumptions about rounding that all budgets share. docs/budgets.md gives the reasoning.
 #pragma once
 
 #include <algorithm>

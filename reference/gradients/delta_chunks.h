@@ -1,5 +1,5 @@
 // The gated delta rule in its chunkwise WY form. It equals the recurrence, but rounds elsewhere, so
-// the ensemble differentiates both. docs/passing.md has the formulas.
+// the ensemble differentiates both. docs/budgets.md has the formulas.
 #pragma once
 
 #include <algorithm>

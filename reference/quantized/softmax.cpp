@@ -89,7 +89,7 @@ class QuantizedPanel {
     return variance;
   }
 
-  // As for a plain kernel: see "softmax" in docs/passing.md.
+  // As for a plain kernel: see "softmax" in docs/budgets.md.
   double worst_from_scores(int64_t lane, int64_t c) const {
     const RowSums& row = sweep_.row(lane);
     const double size = std::abs(sums_.out[at(lane, c)]);

@@ -1,4 +1,4 @@
-// Softmax's budgets for a kernel that quantizes inside. docs/quantizing.md derives them.
+// Softmax's budgets for a kernel that quantizes inside. docs/budgets.md derives them.
 #pragma once
 
 #include "core/contract.h"

@@ -125,7 +125,7 @@ def test_the_docs_name_every_option(attncheck_cli):
     commands = re.findall(r"^\| `([a-z ]*[a-z])", page.split("## Exit status")[0], re.MULTILINE)
     assert {"check", "golden verify", "list"} <= set(commands)
     # The others are the Python package's, and have pages of their own.
-    for command in set(commands) - {"kernelbench", "watch"}:
+    for command in set(commands) - {"kernelbench", "trace", "watch"}:
         help_text = attncheck_cli(*command.split(), "--help").stdout.split("Examples:")[0]
         for option in set(re.findall(r"--[a-z]+", help_text)) - {"--help"}:
             assert f"`{option}" in page, f"{command} {option}"
