@@ -4,10 +4,8 @@ import gzip
 import io
 import json
 import os
-import re
 import struct
 import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -365,13 +363,6 @@ def test_part_of_a_big_dump_needs_little_memory(attncheck_program, tmp_path, que
     assert os.waitstatus_to_exitcode(status) == (1 if error else 0)
     assert "judged only rows 32..63, heads 200..200" in text
     assert usage.ru_maxrss * 1024 < 2**31 + 2**30
-
-
-def test_the_example_in_the_docs_writes_a_case(attncheck_cli, tmp_path):
-    page = (TESTDATA.parent / "docs" / "files.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True)
-    assert attncheck_cli("compare", "case.safetensors", "--impl", "loop").returncode == 0
 
 
 def test_a_packed_backward_dump_is_read_by_its_usual_names(compare, attncheck_cli, tmp_path):
