@@ -6,6 +6,7 @@
 #include <bit>
 #include <span>
 
+#include "core/memory.h"
 #include "core/stored/stored.h"
 #include "core/vector_loops.h"
 
@@ -84,7 +85,13 @@ std::optional<std::string> RangeWatch::overflow(const Precision& precision) cons
 }
 
 Allowance allowance_for(const TensorSpec& output) {
-  const auto zeros = [&] { return std::vector<double>(element_count(output.shape)); };
+  const auto zeros = [size = static_cast<size_t>(element_count(output.shape))] {
+    std::vector<double> values;
+    values.reserve(size);
+    prefer_huge_pages(values.data(), size * sizeof(double));
+    values.resize(size);
+    return values;
+  };
   return {zeros(), zeros(), zeros()};
 }
 
