@@ -12,6 +12,7 @@ attncheck_library(judge
     impossible.cpp
     judge.cpp
     local_grade.cpp
+    ordinary_rows.cpp
     part.cpp
     places.cpp
     reasons.cpp
@@ -21,6 +22,7 @@ attncheck_library(judge
     score.cpp
   PUBLIC attncheck_gpu_oracle attncheck_reference attncheck_reports
   PRIVATE Eigen3::Eigen)
+target_compile_options(attncheck_judge PRIVATE ${attncheck_vectorizing})
 # Eigen takes long, so the other files do not wait for it.
 set_source_files_properties(correlation.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

@@ -6,6 +6,8 @@
 
 #include "core/hash.h"
 #include "core/parallel.h"
+#include "core/vector_loops.h"
+#include "judge/ordinary_rows.h"
 #include "reference/budgets/error_model.h"
 
 namespace attncheck {
@@ -44,16 +46,15 @@ class Scorer {
   }
 
   SquareSum add_row(int64_t begin, int64_t end) {
-    const auto& magnitude = allowance_.magnitude;
-    double row_size = 0;
-    for (int64_t i = begin; i < end; ++i) {
-      row_size = std::isfinite(magnitude[i]) ? std::max(row_size, magnitude[i]) : row_size;
-    }
+    const std::span magnitudes(allowance_.magnitude.data() + begin, end - begin);
+    const double row_size = vectorized([&] { return largest_finite(magnitudes); });
     SquareSum row;
-    for (int64_t i = begin; i < end; ++i) {
-      const SquareSum element = add_element(i, row_size);
-      row.add(element);
-      channels_[i - begin].add(element);
+    if (!add_ordinary_row(begin, row_size, row)) {
+      for (int64_t i = begin; i < end; ++i) {
+        const SquareSum element = add_element(i, row_size);
+        row.add(element);
+        channels_[i - begin].add(element);
+      }
     }
     graded_.add(row);
     if (row.count > 0 && distinct_rows_.size() < kRowsThatCount) {
@@ -104,6 +105,26 @@ class Scorer {
   }
 
  private:
+  // Does what add_element would, for a row that is_ordinary. Else it returns false.
+  bool add_ordinary_row(int64_t begin, double row_size, SquareSum& row) {
+    if (worst_ < 0 || row_size == 0 || !allowance_.other_branches.empty()) {
+      return false;
+    }
+    const RowUnderTest tested{.got = got_.data() + begin,
+                              .expected = expected_.data() + begin,
+                              .budgets = allowance_.budget.data() + begin,
+                              .sigmas = allowance_.sigma.data() + begin,
+                              .width = std::ssize(channels_)};
+    if (!is_ordinary(tested, {std::min(score_.worst_share, 1.0), score_.max_error,
+                              score_.max_ulps * unit_, kInformativeShare * row_size})) {
+      return false;
+    }
+    score_.elements += tested.width;
+    row = grade_ordinary(tested, channels_.data());
+    lean_ += takes_bias_ ? lean_of_ordinary(tested, spec_.dtype) : 0;
+    return true;
+  }
+
   SquareSum add_element(int64_t i, double row_size) {
     const double expected = expected_[i];
     const double budget = allowance_.budget[i];

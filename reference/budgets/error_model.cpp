@@ -3,10 +3,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <span>
 
 #include "core/memory.h"
+#include "core/parallel.h"
 #include "core/stored/stored.h"
 #include "core/vector_loops.h"
 
@@ -85,14 +87,22 @@ std::optional<std::string> RangeWatch::overflow(const Precision& precision) cons
 }
 
 Allowance allowance_for(const TensorSpec& output) {
-  const auto zeros = [size = static_cast<size_t>(element_count(output.shape))] {
-    std::vector<double> values;
+  Allowance allowance;
+  const auto size = static_cast<size_t>(element_count(output.shape));
+  const auto clear = [&](int64_t which) {
+    auto& values = *std::array{&allowance.budget, &allowance.sigma, &allowance.magnitude}[which];
     values.reserve(size);
     prefer_huge_pages(values.data(), size * sizeof(double));
     values.resize(size);
-    return values;
   };
-  return {zeros(), zeros(), zeros()};
+  // A smaller one is clear before another thread wakes.
+  constexpr size_t kLarge = 1 << 18;
+  if (size >= kLarge) {
+    parallel_for(3, clear);
+  } else {
+    std::ranges::for_each(std::array{0, 1, 2}, clear);
+  }
+  return allowance;
 }
 
 void add_output_rounding(const Problem& problem, const Precision& precision,

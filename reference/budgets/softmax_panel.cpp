@@ -5,12 +5,48 @@
 #include <numbers>
 
 #include "core/slicing.h"
+#include "core/vector_loops.h"
 #include "reference/budgets/dropout_model.h"
 
 namespace attncheck::reference {
 namespace {
 
 using fast::kPanelWidth;
+
+// One query's column of each panel of sums, and what goes with each channel.
+struct RowSums {
+  const double* out;
+  const double* sizes;
+  const double* spread;
+  const double* variance;
+  int64_t width;
+  int64_t channels;
+  double top_factor;
+  const double* top_values;
+  const double* largest_seen;
+  const double* mean_values;
+};
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): copies let the loop vectorize.
+void answer_row(ForwardModel model, OutTerms terms, RowSums row, double* __restrict values,
+                double* __restrict budgets, double* __restrict sigmas,
+                double* __restrict magnitudes) {
+  for (int64_t c = 0; c < row.channels; ++c) {
+    const int64_t at = c * row.width;
+    const SweptElement element{.out = row.out[at],
+                               .sizes = row.sizes[at],
+                               .spread = row.spread[at],
+                               .variance = row.variance[at],
+                               .top_value = row.top_factor * row.top_values[c],
+                               .largest_seen = row.largest_seen[c],
+                               .mean_value = row.mean_values[c]};
+    const ElementAnswer answer = out_answer(model, terms, element);
+    values[c] = answer.value;
+    budgets[c] = answer.budget;
+    sigmas[c] = answer.sigma;
+    magnitudes[c] = answer.magnitude;
+  }
+}
 
 // Up to kPanelWidth queries of one head.
 class QueryPanel {
@@ -90,13 +126,18 @@ class QueryPanel {
   void load_queries(const std::vector<double>& q) {
     const int64_t d = head_.k.columns;
     queries_.resize(d * width_);
-    for (int64_t i = 0; i < count_ * d; ++i) {
-      const double scaled = forward_.scale * q[i];
-      wild_rows_[i / d] = wild_rows_[i / d] || is_wild(scaled);
-      queries_[i % d * width_ + i / d] = is_wild(scaled) ? 0 : scaled;
-      // A kernel that uses exp2 folds log2(e) into the scale.
-      range_.note(Role::query, std::abs(scaled) * std::numbers::log2e);
+    double largest = 0;
+    for (int64_t i = 0; i < count_; ++i) {
+      for (int64_t c = 0; c < d; ++c) {
+        const double scaled = forward_.scale * q[i * d + c];
+        wild_rows_[i] = wild_rows_[i] || is_wild(scaled);
+        queries_[c * width_ + i] = is_wild(scaled) ? 0 : scaled;
+        // A kernel that uses exp2 folds log2(e) into the scale.
+        const double size = std::abs(scaled) * std::numbers::log2e;
+        largest = size > largest && size < INFINITY ? size : largest;
+      }
     }
+    range_.note(Role::query, largest);
   }
 
   void fill_offsets(int64_t first, int64_t count, double* panel) {
@@ -171,24 +212,29 @@ class QueryPanel {
       return;
     }
     Allowance& out = shared_.form.allowances.outputs.at("out");
-    double* values = values_of("out");
     const int64_t dv = head_.v.columns;
     const OutTerms terms = out_terms(forward_, row_of(sums, i), head_.largest_value);
-    const auto top_key = static_cast<int64_t>(sums.top_key[i]);
-    for (int64_t c = 0; c < dv; ++c) {
-      const int64_t at = c * width_ + i;
-      const double top_value =
-          top_key < 0 ? 0 : dropout_.factor(i, top_key) * head_.v.values[top_key * dv + c];
-      const SweptElement element{.out = sums.out[at],
-                                 .sizes = sums.sizes[at],
-                                 .spread = sums.spread[at],
-                                 .variance = sums.variance[at],
-                                 .top_value = top_value,
-                                 .largest_seen = largest_seen_[i * dv + c],
-                                 .mean_value = head_.value_means[c]};
-      store_answer(out_answer(forward_, terms, element), (first_row_ + i) * dv + c, values, out);
-      range_.note(Role::accumulator, sums.sizes[at] * sums.total[i]);
-    }
+    // The sink has no value, and so takes any key's with a factor of 0.
+    const auto top_key = static_cast<int64_t>(std::max(sums.top_key[i], 0.0));
+    const RowSums row{.out = &sums.out[i],
+                      .sizes = &sums.sizes[i],
+                      .spread = &sums.spread[i],
+                      .variance = &sums.variance[i],
+                      .width = width_,
+                      .channels = dv,
+                      .top_factor = sums.top_key[i] < 0 ? 0 : dropout_.factor(i, top_key),
+                      .top_values = head_.v.values.data() + top_key * dv,
+                      .largest_seen = largest_seen_.data() + i * dv,
+                      .mean_values = head_.value_means.data()};
+    const int64_t first = (first_row_ + i) * dv;
+    double* values = values_of("out") + first;
+    double* magnitudes = out.magnitude.data() + first;
+    const double largest_size = vectorized([&] {
+      answer_row(forward_, terms, row, values, out.budget.data() + first, out.sigma.data() + first,
+                 magnitudes);
+      return largest_finite({magnitudes, static_cast<size_t>(dv)});
+    });
+    range_.note(Role::accumulator, largest_size * sums.total[i]);
     range_.note(Role::values, terms.largest_sum());
   }
 

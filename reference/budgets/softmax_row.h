@@ -211,8 +211,8 @@ ATTNCHECK_HOST_DEVICE ElementAnswer out_answer(const ForwardModel& model, const 
   const double variance = sums.variance + square(sums.out) * terms.common_variance + square(lost) +
                           square(terms.floor / 16) / keys + merges.variance +
                           square(terms.top_weight * row.mean_sigma) * std::max(unswept, 0.0);
-  return {sums.out, std::fmin(budget, terms.largest_out + size) + terms.floor, variance,
-          sums.sizes};
+  // This order passes over a budget that is NaN.
+  return {sums.out, std::min(terms.largest_out + size, budget) + terms.floor, variance, sums.sizes};
 }
 
 }  // namespace attncheck::reference

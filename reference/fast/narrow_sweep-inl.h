@@ -192,29 +192,41 @@ class NarrowSweep {
 
   // Turns the scores into terms, and notes their gaps. That of a hidden key is past all others.
   void exponentiate() {
+    // As many as the registers hold, and a panel has.
+    constexpr int64_t kVectors = 4;
     double* terms = terms_;
     float* gaps = gaps_;
-    for (int64_t first = 0; first < keys_; first += kKeyTile) {
-      const int64_t end = std::min(first + kKeyTile, keys_) * kWidth;
-      for (int64_t lane = 0; lane < kWidth; lane += kLanes) {
-        const Vec top = hn::Max(get(&result_.top[lane]), all(-kLargestSize));
-        Vec total = get(&result_.total[lane]);
-        Vec squares = get(&rows_.concentration[lane]);
-        Vec widest = get(&widest_gap_[lane]);
-        for (int64_t at = first * kWidth + lane; at < end; at += kWidth) {
-          const Vec gap = top - get(terms + at);
-          const Vec term = exp_or_zero(hn::Neg(gap));
+    PerQuery top;
+    PerQuery total = {};
+    PerQuery squares = {};
+    PerQuery widest = {};
+    std::ranges::transform(result_.top, top.begin(),
+                           [](double score) { return std::max(score, -kLargestSize); });
+    for (int64_t j = keys_; j > 0; --j, terms += kWidth, gaps += kWidth) {
+      for (int64_t first = 0; first < kWidth; first += kVectors * kLanes) {
+        Vec exponents[kVectors];
+        Vec powers[kVectors];
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < kVectors; ++i) {
+          const int64_t at = first + i * kLanes;
+          const Vec gap = get(&top[at]) - get(terms + at);
           put(gap, gaps + at);
-          put(term, terms + at);
-          total = total + term;
-          squares = hn::MulAdd(term, term, squares);
-          widest = hn::Max(widest, hn::IfThenElseZero(gap < all(INFINITY), gap));
+          put(hn::Max(get(&widest[at]), hn::IfThenElseZero(gap < all(INFINITY), gap)), &widest[at]);
+          exponents[i] = hn::Neg(gap);
         }
-        put(total, &result_.total[lane]);
-        put(squares, &rows_.concentration[lane]);
-        put(widest, &widest_gap_[lane]);
+        exp_or_zero(exponents, powers);
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < kVectors; ++i) {
+          const int64_t at = first + i * kLanes;
+          put(powers[i], terms + at);
+          put(get(&total[at]) + powers[i], &total[at]);
+          put(hn::MulAdd(powers[i], powers[i], get(&squares[at])), &squares[at]);
+        }
       }
     }
+    result_.total = total;
+    rows_.concentration = squares;
+    widest_gap_ = widest;
   }
 
   bool prepare_rows() {
@@ -443,6 +455,7 @@ class NarrowSweep {
     const float* of_tile = tile_sums_;
     double* of_all = sums.get();
     const int64_t size = values.columns * kWidth;
+#pragma GCC unroll 4
     for (int64_t i = 0; i < size; i += kLanes) {
       put(get(of_tile + i) + get(of_all + i), of_all + i);
     }

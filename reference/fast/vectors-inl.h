@@ -13,6 +13,7 @@
 #include <cmath>
 #include <cstdint>
 #include <initializer_list>
+#include <iterator>
 #include <numbers>
 
 HWY_BEFORE_NAMESPACE();
@@ -52,29 +53,46 @@ HWY_INLINE double sum_of(Vec lanes) {
 }
 
 // For x up to 700. Below -700 it gives 0, since subnormal arithmetic is a hundred times slower.
-// Those limits make it three times as fast as Highway's own.
-HWY_INLINE Vec exp_or_zero(Vec x) {
+// Each step waits for the last, so several vectors side by side take little longer than one.
+template <size_t kCount>
+HWY_INLINE void exp_or_zero(const Vec (&x)[kCount], Vec (&result)[kCount]) {
   // Adding this leaves the nearest integer in the lowest bits.
   constexpr double kRounder = 0x1.8p52;
   // ln 2 in two parts. The first has 32 bits, so its product with that integer is exact.
   constexpr double kLogHigh = 0x1.62e42fee00000p-1;
   constexpr double kLogLow = 0x1.a39ef35793c76p-33;
-  const Vec bounded = hn::Max(x, all(-700));
-  const Vec marked = hn::MulAdd(bounded, all(std::numbers::log2e), all(kRounder));
-  const Vec twos = marked - all(kRounder);
-  const Vec y = hn::NegMulAdd(twos, all(kLogLow), hn::NegMulAdd(twos, all(kLogHigh), bounded));
-  // Taylor's series to y¹², which is off by 2⁻⁵² for |y| ≤ ln(2)/2. Two chains halve its latency.
-  const Vec y2 = y * y;
-  Vec even = hn::MulAdd(all(1.0 / 479001600), y2, all(1.0 / 3628800));
-  Vec odd = hn::MulAdd(all(1.0 / 39916800), y2, all(1.0 / 362880));
-  even = hn::MulAdd(hn::MulAdd(even, y2, all(1.0 / 40320)), y2, all(1.0 / 720));
-  odd = hn::MulAdd(hn::MulAdd(odd, y2, all(1.0 / 5040)), y2, all(1.0 / 120));
-  even = hn::MulAdd(hn::MulAdd(even, y2, all(1.0 / 24)), y2, all(1.0 / 2));
-  odd = hn::MulAdd(odd, y2, all(1.0 / 6));
-  const Vec near_one = hn::MulAdd(hn::MulAdd(odd, y, even), y2, y) + all(1);
+  // Taylor's series to y¹², which is off by 2⁻⁵² for |y| ≤ ln(2)/2.
+  constexpr double kFactorials[] = {479001600, 39916800, 3628800, 362880, 40320, 5040, 720,
+                                    120,       24,       6,       2,      1,     1};
+  Vec marked[kCount];
+  Vec y[kCount];
+#pragma GCC unroll 4
+  for (size_t i = 0; i < kCount; ++i) {
+    const Vec bounded = hn::Max(x[i], all(-700));
+    marked[i] = hn::MulAdd(bounded, all(std::numbers::log2e), all(kRounder));
+    const Vec twos = marked[i] - all(kRounder);
+    y[i] = hn::NegMulAdd(twos, all(kLogLow), hn::NegMulAdd(twos, all(kLogHigh), bounded));
+    result[i] = all(1 / kFactorials[0]);
+  }
+  constexpr size_t kSteps = std::size(kFactorials) * kCount;
+#pragma GCC unroll 48
+  for (size_t step = kCount; step < kSteps; ++step) {
+    const size_t i = step % kCount;
+    result[i] = hn::MulAdd(result[i], y[i], all(1 / kFactorials[step / kCount]));
+  }
   const hn::RebindToUnsigned<Doubles> bits;
-  const auto scaled = hn::BitCast(bits, near_one) + hn::ShiftLeft<52>(hn::BitCast(bits, marked));
-  return hn::IfThenElseZero(x > all(-700), hn::BitCast(Doubles(), scaled));
+#pragma GCC unroll 4
+  for (size_t i = 0; i < kCount; ++i) {
+    const auto power = hn::ShiftLeft<52>(hn::BitCast(bits, marked[i]));
+    const Vec scaled = hn::BitCast(Doubles(), hn::BitCast(bits, result[i]) + power);
+    result[i] = hn::IfThenElseZero(x[i] > all(-700), scaled);
+  }
+}
+
+HWY_INLINE Vec exp_or_zero(Vec x) {
+  Vec result[1];
+  exp_or_zero({x}, result);
+  return result[0];
 }
 
 // Writes the sizes and the squares of `count` values.
