@@ -212,6 +212,22 @@ def test_a_fault_of_a_softmax_fails(fault, dtype):
     assert report.verdict == ("pass" if (fault, dtype) in MISSED else "fail"), report
 
 
+def test_a_softmax_of_the_input_itself_needs_its_maximum():
+    def inputs(seed):
+        return {"x": torch.randn(8, 64).bfloat16()}
+
+    def kernel(x, maximum):
+        terms = (x.float() - maximum(x.float())).exp()
+        return (terms / terms.sum(-1, keepdim=True)).to(x.dtype)
+
+    def verdict(maximum):
+        options = {"reference": lambda x: x.softmax(-1), "inputs": inputs, "threads": 1}
+        return attncheck.check(lambda x: kernel(x, maximum), **options).verdict
+
+    assert verdict(lambda x: x.amax(-1, keepdim=True)) == "pass"
+    assert verdict(lambda x: 0) == "fail"
+
+
 def test_a_fault_of_a_recurrence_fails_and_its_gate_is_left_alone():
     inputs = functools.partial(gated_inputs, torch.bfloat16)
     kernel = with_options(chunked, fault="last decay")

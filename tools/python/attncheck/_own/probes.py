@@ -34,6 +34,7 @@ LEAST_FAR_MEAN = 4
 
 # Their arguments have a domain, or are exponents, as those of gates are.
 _OF_GATES = {"log", "log2", "log1p", "sqrt", "rsqrt", "cumprod", "cumsum", "logit", "reciprocal"}
+_OF_SCORES = {"_log_softmax", "logsumexp", "logcumsumexp", "amax", "max"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Domains:
     kept: dict[str, str]
     constant: list[str]  # masks and tables, of which no gradient is expected
     normalized: list[str]  # whose rows have length 1, or get it in the function
+    scores: list[str]  # that a softmax takes directly, in a function without a product of inputs
 
 
 def floating(inputs: Inputs) -> dict[str, torch.Tensor]:
@@ -71,7 +73,10 @@ def find_domains(inputs: Inputs, other_draw: Inputs, tape: Tape) -> Domains:
     normalized = [
         name for name in free if _row_length(tensors[name]) or _uses_of(tape, name).is_measured
     ]
-    return Domains(free, kept, [name for name in tensors if name not in varying], normalized)
+    uses = {name: _uses_of(tape, name) for name in free}
+    has_products = any(use.is_factor for use in uses.values())
+    scores = [name for name, use in uses.items() if use.is_score and not has_products]
+    return Domains(free, kept, [n for n in tensors if n not in varying], normalized, scores)
 
 
 def _sample_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -120,6 +125,7 @@ class _Uses:
     is_factor: bool = False  # of a product
     is_gate: bool = False
     is_measured: bool = False  # for the length of its rows
+    is_score: bool = False  # of a softmax, or of the maximum with which one is spelt out
 
 
 def _uses_of(tape: Tape, name: str) -> _Uses:
@@ -132,6 +138,7 @@ def _uses_of(tape: Tape, name: str) -> _Uses:
             continue
         squares = step.name == "pow" or (step.name == "mul" and views == views[:1] * 2)
         uses.is_measured |= squares or step.name in ("linalg_vector_norm", "norm")
+        uses.is_score |= step.kind is Kind.SOFTMAX or step.name in _OF_SCORES
         if step.kind is Kind.PRODUCT or is_outer_product(step):
             factors = [step.args[position] for position in factor_positions(step.name)]
             uses.is_factor |= any(view in factors for view in views)
@@ -172,6 +179,7 @@ class Redrawer:
         self._given = given
         self._free = domains.free
         self._normalized = domains.normalized
+        self._scores = domains.scores
         self._turn = turn
         self._generator = torch.Generator().manual_seed(seed)
         self._sizes = {name: _size_of(given[name]) for name in domains.free}
@@ -211,6 +219,9 @@ class Redrawer:
             values = base[name].float()
             # Two rows with the mean m in D channels have the score m²·√D.
             far = max(LEAST_FAR_MEAN, (FAR_SCORE / values.shape[-1] ** 0.5) ** 0.5)
+            if name in self._scores:
+                # The later turns allow for a temperature.
+                far = FAR_SCORE * PEAK ** (self._turn // 3 % 2)
             size = self._sizes[name]
             mean = size if self._turn % 3 == 2 else far * max(size, 1)
             flips = self._turn % 3 == 0 and position == 0 and bool((values < 0).any())
