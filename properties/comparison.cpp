@@ -29,7 +29,7 @@ class Comparer {
       : problem_(problem),
         part_(part),
         expectation_(std::make_shared<Expectation>(oracle_part(problem, part),
-                                                   reference::kDigits50WorkInGate)),
+                                                   reference::kDigits50WorkInVerdict)),
         gpu_(expectation_->problem(), venue) {
     expectation_->allow_floors();
   }

@@ -44,7 +44,7 @@ TEST(Reference, ANanComesOutExactlyWhereItIsRead) {
   const Case poisoned = testing::softmax_case(DType::f32, 1, 4, 4, 2, R"({"causal": true})");
   poisoned.inputs.at("v").set({0, 0, 2, 1}, NAN);
   poisoned.inputs.at("k").set({0, 0, 3, 0}, NAN);
-  for (const double digits50_work : {0.0, kDigits50WorkForOneCase}) {
+  for (const double digits50_work : {0.0, kDigits50WorkForAnswers}) {
     const std::vector<double> out =
         Expectation(validate(poisoned), digits50_work).outputs().at("out").values();
     for (int i = 0; i < 8; ++i) {

@@ -20,8 +20,8 @@ class InputExtents;
 
 // Multiply-adds, at about 140 ns each in 50 digits: half a second for answers that are handed out,
 // and three milliseconds for a verdict, whose budgets count the error of a cheaper oracle.
-inline constexpr double kDigits50WorkForOneCase = 4e6;
-inline constexpr double kDigits50WorkInGate = 2e4;
+inline constexpr double kDigits50WorkForAnswers = 4e6;
+inline constexpr double kDigits50WorkInVerdict = 2e4;
 
 // Refuses a problem whose verdict would not fit in memory.
 void require_judgeable(const Problem& problem);
@@ -40,7 +40,7 @@ class Expectation {
  public:
   // Uses 50 digits up to that much work. Beyond it, f64 for narrower types and long double for f64.
   // If the problem is the whole case of `copies`, only their originals are worked out.
-  explicit Expectation(Problem problem, double digits50_work = kDigits50WorkForOneCase,
+  explicit Expectation(Problem problem, double digits50_work = kDigits50WorkForAnswers,
                        std::shared_ptr<const Copies> copies = {});
 
   const Problem& problem() const { return problem_; }

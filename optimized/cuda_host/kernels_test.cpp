@@ -119,7 +119,7 @@ void expect_right(const Draft& draft) {
     }
   }
   EXPECT_EQ(matrix_counts().bank_conflicts, conflicts);
-  Expectation expectation(problem, reference::kDigits50WorkInGate);
+  Expectation expectation(problem, reference::kDigits50WorkInVerdict);
   expect_accepted(expectation, first);
   if (!find_gpu().problem) {
     SCOPED_TRACE("on the GPU");

@@ -30,7 +30,7 @@ bool is_poisoned(const Problem& problem) {
 
 Subject::Subject(Problem problem, const Limits& case_limits, uint64_t case_seed,
                  std::shared_ptr<const reference::Copies> copies)
-    : expectation(std::move(problem), reference::kDigits50WorkInGate, std::move(copies)),
+    : expectation(std::move(problem), reference::kDigits50WorkInVerdict, std::move(copies)),
       suite(suite_for(expectation.problem().variant->name)),
       limits(case_limits),
       seed(case_seed) {}

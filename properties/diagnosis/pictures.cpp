@@ -227,7 +227,7 @@ std::vector<Picture> picture_failure(const Problem& problem, const Implementatio
   if (!execution.done()) {
     return {};
   }
-  Expectation judged(problem, reference::kDigits50WorkInGate);
+  Expectation judged(problem, reference::kDigits50WorkInVerdict);
   return picture_result(problem, judged, execution.outputs, contract,
                         {std::nullopt, &implementation, limits});
 }

@@ -63,7 +63,7 @@ std::filesystem::path save_counterexample(const std::filesystem::path& folder,
                            .with_json("replay", replay);
   if (!lacks_pattern(example.problem) &&
       reference::entry_for(stored.variant).work(example.problem) <= kMostWorkForAnswers) {
-    Expectation expectation(example.problem, reference::kDigits50WorkForOneCase, example.copies);
+    Expectation expectation(example.problem, reference::kDigits50WorkForAnswers, example.copies);
     stored.expected =
         example.problem.variant->is_exact ? expectation.exact_outputs() : expectation.outputs();
   }

@@ -15,7 +15,7 @@
 #include <cmath>
 #include <optional>
 
-#include "reference/fast/score_model-inl.h"
+#include "reference/fast/panel_terms-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attncheck::reference::fast::HWY_NAMESPACE {
@@ -28,9 +28,6 @@ class NarrowSweep {
   static constexpr int64_t kWidth = kPanelWidth;
   static constexpr int64_t kTile = kKeyTile * kWidth;
   static constexpr int64_t kValuesInCacheLine = 8;
-  // f32 holds the squares of sizes between these, and their products with any weight that counts.
-  static constexpr double kLeastSize = 0x1p-30;
-  static constexpr double kLargestSize = 0x1p20;
   // Bounds take a smaller weight for this one, and lift it before they square it.
   static constexpr double kLeastWeight = 0x1p-48;
   static constexpr double kLift = 0x1p36;
@@ -40,8 +37,6 @@ class NarrowSweep {
   static constexpr double kNothing = 0x1p-80;
   // Of Σ p·|v|: the error of an answer that is summed in f32, twice over.
   static constexpr double kAnswerError = 2 * (kKeyTile + 2) * 0x1p-24;
-  // A quarter of the oracle's share of a budget.
-  static constexpr double kHarmless = 0x1p-12;
 
  public:
   static bool suits(const SweepInput& in) {
@@ -61,20 +56,15 @@ class NarrowSweep {
       : in_(input), keys_(input.end_key - input.first_key) {
     const int64_t query_size = in_.k.columns * kWidth;
     const int64_t rows_size = kKeyTile * std::max(in_.k.columns, in_.v.columns);
-    const int64_t changed_size = plain() ? 0 : keys_ * kWidth;
-    Scratch<double>::divide({{terms_, keys_ * kWidth}, {offsets_, kTile}});
-    Scratch<float>::divide({{gaps_, keys_ * kWidth},
-                            {raw_, changed_size},
-                            {capped_, changed_size},
-                            {weights_, kTile},
-                            {sizes_, kTile},
-                            {squares_, kTile},
-                            {q_sizes_, query_size},
-                            {q_squares_, query_size},
-                            {row_values_, rows_size},
-                            {row_sizes_, rows_size},
-                            {row_squares_, rows_size},
-                            {tile_sums_, in_.v.columns * kWidth}});
+    Scratch<float, NarrowSweep>::divide({{weights_, kTile},
+                                         {sizes_, kTile},
+                                         {squares_, kTile},
+                                         {q_sizes_, query_size},
+                                         {q_squares_, query_size},
+                                         {row_values_, rows_size},
+                                         {row_sizes_, rows_size},
+                                         {row_squares_, rows_size},
+                                         {tile_sums_, in_.v.columns * kWidth}});
     for (int64_t i = 0; i < query_size; i += kLanes) {
       // Raising a size keeps it a bound.
       const Vec size = hn::Max(hn::Abs(get(in_.queries + i)), all(kLeastSize));
@@ -85,14 +75,6 @@ class NarrowSweep {
 
   // Nothing if f32 turns out not to do.
   std::optional<SweepResult> run() {
-    result_.top.fill(in_.sink);
-    result_.top_key.fill(-1);
-    top_tile_.fill(-1);
-    for (int64_t first = 0; first < keys_; first += kKeyTile) {
-      score_tile(first, std::min(kKeyTile, keys_ - first));
-    }
-    find_top_keys();
-    exponentiate();
     if (!prepare_rows()) {
       return std::nullopt;
     }
@@ -122,118 +104,10 @@ class NarrowSweep {
     return hn::Exp(Floats(), hn::Min(hn::Max(x, narrow(kLeastExponent)), narrow(32)));
   }
 
-  bool plain() const { return in_.softcap == 0 && !in_.offsets; }
-
-  Strided tile_of(const Moments& matrix, int64_t first, int64_t count) const {
-    return matrix.rows(matrix.values, in_.first_key + first, count);
-  }
-
-  void score_tile(int64_t first, int64_t count) {
-    double* scores = terms_ + first * kWidth;
-    multiply_panel(tile_of(in_.k, first, count), in_.queries, kWidth, scores, Into::overwrite);
-    const auto first_key = static_cast<double>(in_.first_key + first);
-    const bool sees_all =
-        plain() && std::ranges::max(in_.first_visible) <= first_key &&
-        std::ranges::min(in_.end_visible) >= first_key + static_cast<double>(count);
-    if (!sees_all) {
-      change_scores(first, count);
-    }
-    for (int64_t lane = 0; lane < kWidth; lane += kLanes) {
-      const Vec before = get(&result_.top[lane]);
-      Vec top = before;
-      for (int64_t j = 0; j < count; ++j) {
-        top = hn::Max(top, get(scores + j * kWidth + lane));
-      }
-      const Vec tile = all(static_cast<double>(first));
-      put(hn::IfThenElse(top > before, tile, get(&top_tile_[lane])), &top_tile_[lane]);
-      put(top, &result_.top[lane]);
-      const Vec seen = all(sees_all ? static_cast<double>(count) : 0);
-      put(get(&result_.keys[lane]) + seen, &result_.keys[lane]);
-    }
-  }
-
-  // Caps, shifts and hides a tile's scores, and counts those that stay.
-  void change_scores(int64_t first, int64_t count) {
-    const bool has_offsets = static_cast<bool>(in_.offsets);
-    if (has_offsets) {
-      in_.offsets(in_.first_key + first, count, offsets_);
-    }
-    for (int64_t lane = 0; lane < kWidth; lane += kLanes) {
-      const Vec first_visible = get(&in_.first_visible[lane]);
-      const Vec end_visible = get(&in_.end_visible[lane]);
-      Vec keys = get(&result_.keys[lane]);
-      for (int64_t j = 0; j < count; ++j) {
-        const int64_t place = (first + j) * kWidth + lane;
-        const Vec key = all(static_cast<double>(in_.first_key + first + j));
-        Vec s = get(terms_ + place);
-        if (!plain()) {
-          put(s, raw_ + place);
-          s = capped(s, in_.softcap);
-          put(s, capped_ + place);
-          s = has_offsets ? s + get(offsets_ + j * kWidth + lane) : s;
-        }
-        s = hn::IfThenElse(hn::AndNot(key < first_visible, key < end_visible), s, all(-INFINITY));
-        keys = keys + hn::IfThenElseZero(s > all(-INFINITY), all(1));
-        put(s, terms_ + place);
-      }
-      put(keys, &result_.keys[lane]);
-    }
-  }
-
-  void find_top_keys() {
-    for (int64_t i = 0; i < kWidth; ++i) {
-      auto j = static_cast<int64_t>(top_tile_[i]);
-      while (j >= 0 && terms_[j * kWidth + i] != result_.top[i]) {
-        ++j;
-      }
-      result_.top_key[i] = j < 0 ? -1 : static_cast<double>(in_.first_key + j);
-    }
-  }
-
-  // Turns the scores into terms, and notes their gaps. That of a hidden key is past all others.
-  void exponentiate() {
-    // As many as the registers hold, and a panel has.
-    constexpr int64_t kVectors = 4;
-    double* terms = terms_;
-    float* gaps = gaps_;
-    PerQuery top;
-    PerQuery total = {};
-    PerQuery squares = {};
-    PerQuery widest = {};
-    std::ranges::transform(result_.top, top.begin(),
-                           [](double score) { return std::max(score, -kLargestSize); });
-    for (int64_t j = keys_; j > 0; --j, terms += kWidth, gaps += kWidth) {
-      for (int64_t first = 0; first < kWidth; first += kVectors * kLanes) {
-        Vec exponents[kVectors];
-        Vec powers[kVectors];
-#pragma GCC unroll 4
-        for (int64_t i = 0; i < kVectors; ++i) {
-          const int64_t at = first + i * kLanes;
-          const Vec gap = get(&top[at]) - get(terms + at);
-          put(gap, gaps + at);
-          put(hn::Max(get(&widest[at]), hn::IfThenElseZero(gap < all(INFINITY), gap)), &widest[at]);
-          exponents[i] = hn::Neg(gap);
-        }
-        exp_or_zero(exponents, powers);
-#pragma GCC unroll 4
-        for (int64_t i = 0; i < kVectors; ++i) {
-          const int64_t at = first + i * kLanes;
-          put(powers[i], terms + at);
-          put(get(&total[at]) + powers[i], &total[at]);
-          put(hn::MulAdd(powers[i], powers[i], get(&squares[at])), &squares[at]);
-        }
-      }
-    }
-    result_.total = total;
-    rows_.concentration = squares;
-    widest_gap_ = widest;
-  }
-
   bool prepare_rows() {
     for (int64_t i = 0; i < kWidth; ++i) {
-      rows_.finish(in_, result_, i);
       const double top = result_.keys[i] > 0 ? result_.top[i] : 0;
-      if (!(std::abs(top) + widest_gap_[i] < kLargestSize) || rows_.weight_variance[i] > 1) {
+      if (!(std::abs(top) + terms_.widest_gap(i) < kLargestSize) || rows_.weight_variance[i] > 1) {
         return false;
       }
       top_[i] = static_cast<float>(top);
@@ -267,7 +141,7 @@ class NarrowSweep {
   }
 
   void size_tile(int64_t first, int64_t count) {
-    const Strided keys = tile_of(in_.k, first, count);
+    const Strided keys = in_.tile_of(in_.k, first, count);
     split_sizes(keys.data, count * keys.columns, row_sizes_, row_squares_);
     multiply_panel(keys.like<float>(row_sizes_), q_sizes_, kWidth, sizes_, Into::overwrite);
     multiply_panel(keys.like<float>(row_squares_), q_squares_, kWidth, squares_, Into::overwrite);
@@ -275,7 +149,7 @@ class NarrowSweep {
 
   void add_answers(const Strided& values, int64_t first) {
     if (!result_.is_floor) {
-      multiply_panel(values.transposed(), terms_ + first * kWidth, kWidth, result_.out.get(),
+      multiply_panel(values.transposed(), terms_.terms(first), kWidth, result_.out.get(),
                      Into::add);
       return;
     }
@@ -305,16 +179,17 @@ class NarrowSweep {
       const double place = result_.top_key[i] - static_cast<double>(in_.first_key + first);
       top_place_[i] = static_cast<float>(std::max(place, -1.0));
     }
-    narrow_weights(terms_ + first * kWidth, count);
+    narrow_weights(terms_.terms(first), count);
     for (int64_t lane = 0; lane < kWidth; lane += kFloatLanes) {
-      plain() ? weigh_lanes<true>(first, count, lane) : weigh_lanes<false>(first, count, lane);
+      in_.is_plain() ? weigh_lanes<true>(first, count, lane)
+                     : weigh_lanes<false>(first, count, lane);
     }
     const bool merges = add_row_sums();
     if (!(largest_error_ <= kLargestError)) {
       return false;
     }
 
-    const Strided values = tile_of(in_.v, first, count);
+    const Strided values = in_.tile_of(in_.v, first, count);
     split_sizes(values.data, count * values.columns, row_sizes_, row_squares_);
     add_answers(values, first);
     if (merges) {
@@ -344,10 +219,10 @@ class NarrowSweep {
     Narrow errors = narrow(0);
     Narrow mean_delta = narrow(0);
     Narrow mean_sigma = narrow(0);
-    const float* gaps = gaps_ + first * kWidth + lane;
+    const float* gaps = terms_.gaps(first) + lane;
     const bool is_floor = result_.is_floor;
     // This loop leaves the memory idle, so it fetches its share of the tile's values.
-    const Strided values = tile_of(in_.v, first, count);
+    const Strided values = in_.tile_of(in_.v, first, count);
     const int64_t share = values.columns * kFloatLanes / kWidth;
     const double* ahead = values.data + lane / kFloatLanes * share * count;
     float* weights = weights_ + lane;
@@ -362,7 +237,7 @@ class NarrowSweep {
       const Narrow gap = hn::IfThenElseZero(visible, load(gaps + at));
       const Narrow p = hn::IfThenElseZero(visible, load(weights + at));
       const Narrow s = top - gap;
-      const Narrow r = kPlain ? s : load(raw_ + first * kWidth + lane + at);
+      const Narrow r = kPlain ? s : load(terms_.raw_scores(first) + lane + at);
       const Narrow of_key = hn::Set(Floats(), key_errors_[j]);
       Narrow delta = model.raw_error(r, is_floor ? hn::Abs(r) : load(sizes + at), of_key);
       Narrow variance = model.raw_variance(r, is_floor ? narrow(0) : load(squares + at));
@@ -375,7 +250,7 @@ class NarrowSweep {
           const Narrow nearest = hn::Max(hn::Abs(r) - delta, narrow(0));
           slope = hn::Min(narrow(4) * exp_of(nearest * cap_slope), slope);
         }
-        const Model::Score score{r, load(capped_ + first * kWidth + lane + at), s, gap, slope};
+        const Model::Score score{r, load(terms_.capped_scores(first) + lane + at), s, gap, slope};
         delta = model.error(score, delta, row_error);
         variance = hn::IfThenElseZero(visible, model.variance(score, variance, row_variance));
       }
@@ -484,14 +359,16 @@ class NarrowSweep {
   }
 
   bool raised_weights_are_harmless() const {
+    // A quarter of the oracle's share of a budget, or of the error allowed to an answer in f32.
+    const double harmless = (result_.is_floor ? kAnswerError : 0x1p-10) / 4;
     for (int64_t i = 0; i < kWidth; ++i) {
-      if (std::exp(-widest_gap_[i]) * rows_.inverse_total[i] >= kLeastWeight) {
+      if (std::exp(-terms_.widest_gap(i)) * rows_.inverse_total[i] >= kLeastWeight) {
         continue;
       }
       const double errors = 2 * std::min(largest_error_, 1.0) / rounding_[i];
       const double added = kLeastWeight * result_.keys[i] * in_.v.largest * (1 + errors);
       for (int64_t at = i; at < in_.v.columns * kWidth; at += kWidth) {
-        if (result_.sizes[at] > 0 && added > kHarmless * result_.sizes[at]) {
+        if (result_.sizes[at] > 0 && added > harmless * result_.sizes[at]) {
           return false;
         }
       }
@@ -508,13 +385,10 @@ class NarrowSweep {
 
   const SweepInput& in_;
   int64_t keys_;
-  // Panels over all keys.
-  double* terms_ = nullptr;  // at first, the scores
-  float* gaps_ = nullptr;
-  float* raw_ = nullptr;
-  float* capped_ = nullptr;
+  SweepResult result_ = {};
+  RowTotals rows_;
+  PanelTerms terms_{in_, result_, rows_};
   // Panels over one tile of keys.
-  double* offsets_ = nullptr;
   float* weights_ = nullptr;
   float* sizes_ = nullptr;
   float* squares_ = nullptr;
@@ -529,9 +403,6 @@ class NarrowSweep {
   PerQuery32 top_place_ = {};
   TileSums tile_ = {};
   // Of each row.
-  RowTotals rows_;
-  PerQuery top_tile_ = {};  // the first key of the tile that has the top score
-  PerQuery widest_gap_ = {};
   PerQuery rounding_ = {};
   PerQuery merged_ = {};  // Σ e / rounding, over the tiles whose errors went with their weights
   PerQuery32 top_ = {};
@@ -543,7 +414,6 @@ class NarrowSweep {
   PerQuery32 challenge_ = {};
   PerQuery32 largest_score_ = {};
   double largest_error_ = 0;
-  SweepResult result_ = {};
 };
 
 }  // namespace attncheck::reference::fast::HWY_NAMESPACE

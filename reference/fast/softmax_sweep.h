@@ -77,6 +77,14 @@ struct SweepInput {
   std::function<double(double keys)> rounding;
   // The largest Euclidean length of a key. Giving it allows floors.
   double longest_key = 0;
+
+  // Whether the raw score is the final one.
+  bool is_plain() const { return softcap == 0 && !offsets; }
+
+  // `first` counts from `first_key`.
+  Strided tile_of(const Moments& matrix, int64_t first, int64_t rows) const {
+    return matrix.rows(matrix.values, first_key + first, rows);
+  }
 };
 
 // Sums over the visible keys, with p the weights and e = min(1, p·expm1(δ)).

@@ -117,8 +117,8 @@ inline Panel zero_panel(int64_t size) {
 }
 
 // Hands out parts of one block, which grows and is kept: fresh pages for each panel of queries
-// cost more than the arithmetic. A thread has one at a time of each type.
-template <class T>
+// cost more than the arithmetic. A thread has one for each type and owner.
+template <class T, class Owner>
 class Scratch {
  public:
   struct Part {

@@ -27,21 +27,21 @@ class WideSweep {
     const int64_t query_size = in_.k.columns * width_;
     const int64_t rows_size = is_few() ? 0 : kKeyTile * std::max(in_.k.columns, in_.v.columns);
     const int64_t modified_size = in_.modify ? keys_ * width_ : 0;
-    Scratch<double>::divide({{scores_, keys_ * width_},
-                             {terms_, keys_ * width_},
-                             {unshifted_, plain() ? 0 : keys_ * width_},
-                             {raw_errors_, modified_size},
-                             {raw_variances_, modified_size},
-                             {weights_, tile},
-                             {sizes_, tile},
-                             {squares_, tile},
-                             {offsets_, tile},
-                             {q_rows_, query_size},
-                             {q_sizes_, query_size},
-                             {q_squares_, query_size},
-                             {row_sizes_, rows_size},
-                             {row_squares_, rows_size}});
-    unshifted_ = plain() ? scores_ : unshifted_;
+    Scratch<double, WideSweep>::divide({{scores_, keys_ * width_},
+                                        {terms_, keys_ * width_},
+                                        {unshifted_, in_.is_plain() ? 0 : keys_ * width_},
+                                        {raw_errors_, modified_size},
+                                        {raw_variances_, modified_size},
+                                        {weights_, tile},
+                                        {sizes_, tile},
+                                        {squares_, tile},
+                                        {offsets_, tile},
+                                        {q_rows_, query_size},
+                                        {q_sizes_, query_size},
+                                        {q_squares_, query_size},
+                                        {row_sizes_, rows_size},
+                                        {row_squares_, rows_size}});
+    unshifted_ = in_.is_plain() ? scores_ : unshifted_;
     if (!is_few()) {
       split_sizes(in_.queries, query_size, q_sizes_, q_squares_);
       return;
@@ -78,13 +78,7 @@ class WideSweep {
   }
 
  private:
-  // The raw score is the final one.
-  bool plain() const { return in_.softcap == 0 && !in_.offsets; }
   bool is_few() const { return in_.count <= kFewQueries; }
-
-  Strided tile_of(const Moments& matrix, int64_t first, int64_t count) const {
-    return matrix.rows(matrix.values, in_.first_key + first, count);
-  }
 
   // The steepest that the softcap is within `error` of `raw`: 1 − tanh²(x) is below 4·exp(−2|x|).
   HWY_INLINE Vec steepest_cap(Vec raw, Vec error) const {
@@ -100,7 +94,7 @@ class WideSweep {
   }
 
   void size_tile(int64_t first, int64_t count) {
-    const Strided keys = tile_of(in_.k, first, count);
+    const Strided keys = in_.tile_of(in_.k, first, count);
     if (is_few()) {
       for (int64_t i = 0; i < in_.count; ++i) {
         size_keys(keys, q_rows_ + i * keys.columns, sizes_ + i, squares_ + i, width_);
@@ -127,7 +121,7 @@ class WideSweep {
   }
 
   void score_tile(int64_t first, int64_t count) {
-    const Strided keys = tile_of(in_.k, first, count);
+    const Strided keys = in_.tile_of(in_.k, first, count);
     double* raw = unshifted_ + first * width_;
     for (int64_t i = 0; is_few() && i < in_.count; ++i) {
       dot_keys(keys, q_rows_ + i * keys.columns, raw + i, width_);
@@ -194,7 +188,7 @@ class WideSweep {
     if (in_.factors) {
       apply_factors(first, count);
     }
-    const Strided values = tile_of(in_.v, first, count);
+    const Strided values = in_.tile_of(in_.v, first, count);
     if (is_few()) {
       for (int64_t i = 0; i < in_.count; ++i) {
         const std::array sums = {&result_.out[i], &result_.sizes[i], &result_.spread[i],

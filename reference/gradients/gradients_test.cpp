@@ -90,7 +90,7 @@ TEST(Gradients, WhatIsNeverReadGetsZeroAndChangesNothing) {
   const TensorMap expected = differentiate_f64(validate(clean));
   clean.inputs["k"].set({0, 0, 1, 0}, NAN);
   clean.inputs["v"].set({0, 0, 1, 1}, INFINITY);
-  for (const double digits50_work : {0.0, kDigits50WorkForOneCase}) {
+  for (const double digits50_work : {0.0, kDigits50WorkForAnswers}) {
     Expectation expectation(validate(clean), digits50_work);
     for (const auto& [name, gradient] : expected) {
       EXPECT_TRUE(testing::matches(expectation.outputs().at(name), gradient, 1e-14)) << name;

@@ -184,7 +184,7 @@ int replay_command(const Options& options) {
       report.gate.emplace(GateSummary{.seed = example.seed, .planned_cases = 1, .cases = 1});
   report.seed = example.seed;
   if (!lacks_pattern(example.problem)) {
-    summary.oracles[Expectation(example.problem, reference::kDigits50WorkInGate).oracle()] = 1;
+    summary.oracles[Expectation(example.problem, reference::kDigits50WorkInVerdict).oracle()] = 1;
   }
   const std::vector<Examination> exams = rerun(example, all);
   for (size_t i = 0; i < exams.size(); ++i) {
