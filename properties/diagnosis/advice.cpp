@@ -160,12 +160,19 @@ class Adviser {
   }
 
   std::optional<Advice> run(Suspicion suspicion) {
-    // It rests on better evidence than the size of the errors.
-    if (const auto found = suspicion == Suspicion::any
-                               ? find_quantizing_contract(cases_, claimed_, others_, deadline_)
-                               : std::nullopt) {
+    const auto found = suspicion == Suspicion::any
+                           ? find_quantizing_contract(cases_, claimed_, others_, deadline_)
+                           : std::nullopt;
+    // One that is shown rests on better evidence than the size of the errors.
+    auto advice = found && found->is_shown ? std::nullopt : advise_rounding(suspicion);
+    if (!advice && found) {
       return offer({found->contract, found->habit}, found->tried);
     }
+    return advice;
+  }
+
+ private:
+  std::optional<Advice> advise_rounding(Suspicion suspicion) {
     // Beneath roundings to 8 bits, one more to 16 cannot be told from a small bug.
     if (claimed_.quantization().may_scale()) {
       return std::nullopt;
@@ -209,7 +216,6 @@ class Adviser {
     return std::nullopt;
   }
 
- private:
   bool fails_a_focus(const Contract& contract) const {
     return std::ranges::any_of(foci_, [&](const JudgedResult& focus) {
       return is_past(deadline_) || focus.under(contract).outcome == Outcome::fail;

@@ -81,6 +81,10 @@ std::string describe_habits(const Quantization& now, const Quantization& before)
   return join(phrases, ", and ");
 }
 
+bool rounds_to_fp8(const Quantization& habits) {
+  return has_fp8(habits.q) || has_fp8(habits.k) || has_fp8(habits.v) || has_fp8(habits.weights);
+}
+
 // Widens a contract case by case. What passed before still does.
 class Widening {
  public:
@@ -89,19 +93,40 @@ class Widening {
 
   const Contract& contract() const { return contract_; }
 
+  // Whether its coarsest habit has shown on varied inputs. On patterned ones, such as constants, a
+  // rounding to 16 bits can have the very errors of one to 8.
+  bool is_shown() const {
+    return adds_fp8() ? rounds_to_fp8(shown_) && exceeds_eager_ : shown_.any();
+  }
+
+  bool adds_fp8() const {
+    return rounds_to_fp8(contract_.quantization()) && !rounds_to_fp8(claimed_.quantization());
+  }
+
   // False once it is clear that quantizing does not explain the failures.
   bool take(Witness witness) {
     // Each expectation keeps the allowances of all contracts that it has met.
     witness.expectation = nullptr;
-    if (is_widened() && !fails(witness, contract_)) {
+    const bool is_varied = witness.grading != Grading::off;
+    // One flipped pair of top scores can match some habit by chance.
+    exceeds_eager_ = exceeds_eager_ || (is_varied && fails(witness, eager_));
+    const bool is_mended = is_widened() && !fails(witness, contract_);
+    if (is_mended && (is_shown() || !is_varied)) {
       return true;
     }
     const Evidence evidence(witness, claimed_);
+    if (is_mended) {
+      if (!evidence.errors.got().empty()) {
+        shown_ = shown_.joined(find_quantizing_habits(evidence, claimed_, deadline_).quantization);
+      }
+      return true;
+    }
     if (evidence.errors.got().empty() ||
         fails(evidence.focused(), claimed_.with(loosest_quantization()))) {
       return false;
     }
     const FoundHabits found = find_quantizing_habits(evidence, claimed_, deadline_);
+    shown_ = is_varied ? shown_.joined(found.quantization) : shown_;
     const Quantization before = contract_.quantization();
     contract_ = claimed_.with(before.joined(found.quantization));
     waiting_.push_back(witness);
@@ -146,6 +171,9 @@ class Widening {
   const Contract& claimed_;
   Contract contract_;
   Deadline deadline_;
+  Contract eager_ = Contract::parse("eager").with(claimed_.quantization());
+  Quantization shown_;
+  bool exceeds_eager_ = false;
   std::vector<Witness> waiting_;  // they fail under `contract_`
 };
 
@@ -178,6 +206,10 @@ std::optional<QuantizingContract> find_quantizing_contract(const std::vector<Evi
   if ((tried == 0 && others.count > 0) || !widening.mends_the_rest()) {
     return std::nullopt;
   }
+  // fp8 is so coarse that varied inputs would fail too, also under `eager`, and show it.
+  if (widening.adds_fp8() && !widening.is_shown()) {
+    return std::nullopt;
+  }
   const Contract& contract = widening.contract();
   // A contract that only puts the failing cases out of range explains none of them.
   const auto is_out_of_range = [&](const Evidence& evidence) {
@@ -192,7 +224,7 @@ std::optional<QuantizingContract> find_quantizing_contract(const std::vector<Evi
   }
   return QuantizingContract{contract,
                             describe_habits(contract.quantization(), claimed.quantization()),
-                            std::ssize(cases) + tried};
+                            std::ssize(cases) + tried, widening.is_shown()};
 }
 
 }  // namespace attncheck

@@ -9,6 +9,7 @@ struct QuantizingContract {
   Contract contract;
   std::string habit;  // follows "a kernel that"
   int64_t tried;      // failing cases, of which none fails under it
+  bool is_shown;      // on varied inputs, and not only on patterned ones
 };
 
 // It allows only what some failing case's errors are seen to follow.

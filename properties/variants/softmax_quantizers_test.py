@@ -48,6 +48,16 @@ def test_int8_scores_pass_their_contract_and_are_told_of_it(check):
     check("sage", f"{SHORT} --dtype f16", 1, "--precision fused,q=int8,k=int8")
 
 
+@pytest.mark.peer
+@pytest.mark.parametrize("kernel", ["rounds_its_scores", "rounds_its_running_sum"])
+def test_a_kernel_that_rounds_to_16_bits_is_not_advised_8(attncheck_cli, kernel):
+    impl = f"py:{KERNELS.with_name('rounding_kernel.py')}:{kernel}"
+    options = "--arrays numpy --variant softmax --dtype bf16 --param align=top_left"
+    result = attncheck_cli("check", "--impl", impl, *options.split())
+    assert result.returncode == 1
+    assert not re.search(r"--precision \S*(e4m3|e5m2|fp8|int8)", result.stdout), result.stdout
+
+
 def test_gradients_are_refused(attncheck_cli):
     result = attncheck_cli("check", "--impl", "loop", "--precision", "fp8", "--gradients")
     assert result.returncode == 2
