@@ -58,9 +58,9 @@ Changes size_changes(const Sampler& sampler, std::initializer_list<Counts> kinds
 std::vector<Changes> all_size_changes(const Sampler& sampler) {
   std::vector<RankedSizes> lengths = {{0, 128, 128}, {1, 256, 256}, {1, 1, 128},    {2, 1, 256},
                                       {2, 64, 64},   {2, 16, 16},   {3, 1024, 1024}};
-  std::vector<RankedSizes> widths = {{0, 64, 64},   {1, 128, 128}, {2, 32, 32},
-                                     {2, 256, 256}, {2, 16, 16},   {3, 96, 96},
-                                     {3, 192, 128}, {3, 576, 512}, {3, 8, 8}};
+  std::vector<RankedSizes> widths = {{0, 64, 64},   {1, 128, 128}, {2, 32, 32}, {2, 256, 256},
+                                     {2, 16, 16},   {3, 96, 96},   {3, 80, 80}, {3, 192, 128},
+                                     {3, 576, 512}, {3, 8, 8}};
   if (sampler.is_layer()) {
     lengths = {{0, 16, 16}, {1, 128, 128}, {2, 1, 1}};
     widths = {{0, 16, 16}, {1, 128, 128}, {2, 64, 64}, {2, 1024, 1024}, {3, 4096, 4096}};

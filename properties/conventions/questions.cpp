@@ -27,11 +27,12 @@ std::vector<Params> reals(const std::string& param, const std::set<double>& valu
   return answers;
 }
 
-// Head sizes, Gemma's 144 and 168, DeepSeek's 0.135, and what people type.
-std::vector<Params> built_in_scales() {
+// Gemma's 144 and 168, DeepSeek's 192 and 0.135, what people type, and these head sizes.
+std::vector<Params> built_in_scales(std::vector<double> sizes = {}) {
   std::set<double> scales = {1.0 / 128, 0.01, 1.0 / 64, 0.02, 1.0 / 32, 0.05, 0.1, 0.15,
                              0.2,       0.25, 0.3,      0.4,  0.5,      1,    2};
-  for (const double size : {32, 64, 80, 96, 128, 144, 168, 192, 256, 512, 576}) {
+  sizes.insert(sizes.end(), {144, 168, 192});
+  for (const double size : sizes) {
     scales.insert(1 / std::sqrt(size));
   }
   scales.insert(std::pow(1 + 0.1 * std::log(40), 2) / std::sqrt(192));
@@ -53,6 +54,7 @@ std::vector<Telling> scale_tellings() {
   return {{.channels = 2}, {.channels = 0.5}, {.params = {"scale=0.3"}}};
 }
 
+// The root of a usual head size, at another size, comes from a padded or hard-coded head: a fault.
 Question scale_of_root() {
   return {"scale", Kind::single,     built_in_scales(), assigned("scale=null"),
           "1/√D",  meaning_of_scale, scale_tellings()};
@@ -253,8 +255,8 @@ std::vector<Question> linear_questions() {
            {{.probe = "tiny features"}, {.probe = "near the guard"}}},
           epsilon({1e-12, 1e-10, 1e-9, 1e-8, 1e-7, 1e-5, 1e-4, 1e-3},
                   {{.params = {"normalize=epsilon", "epsilon=100"}}}),
-          {"scale", Kind::single, built_in_scales(), assigned("scale=1"), "1", scale,
-           scale_tellings()}};
+          {"scale", Kind::single, built_in_scales({32, 64, 80, 96, 128, 256, 512, 576}),
+           assigned("scale=1"), "1", scale, scale_tellings()}};
 }
 
 std::vector<Question> delta_questions() {

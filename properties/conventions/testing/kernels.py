@@ -193,6 +193,11 @@ def scales_one_percent_off(q: Any, k: Any, v: Any) -> Any:
     return attend(q, k, v, scale=0.12625)[0]
 
 
+def scales_by_its_padded_head(q: Any, k: Any, v: Any) -> Any:
+    refuse_unless(q.shape[3] == v.shape[3] == 80, "the head size has to be 80")
+    return attend(q, k, v, scale=128**-0.5)[0]
+
+
 def scales_for_base_2(q: Any, k: Any, v: Any) -> Any:
     refuse_unless(q.shape[3] == v.shape[3] == 64, "D is 64")
     return attend(q, k, v, scale=0.125 / np.log(2))[0]
