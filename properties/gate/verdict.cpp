@@ -167,6 +167,9 @@ void decide(Report& report, const GateOptions& options, const Names& named_imple
     return;
   }
   Gaps gap = gate.interrupted ? "interrupted" : gap_after_losses(gate);
+  if (!gap && gate.cases == 0 && gate.shards > 1) {
+    gap = "this shard has no case. Use fewer shards, or more cases";
+  }
   gap = gap ? gap : gap_in_cells(gate, options, named_implementations);
   gap = gap ? gap : gap_in_coverage(gate, !named_implementations.empty());
   report.verdict = gap ? Verdict::inconclusive : Verdict::pass;

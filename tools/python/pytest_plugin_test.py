@@ -93,6 +93,11 @@ def test_a_case_outside_new_limits_is_not_replayed_nor_an_expected_failure(run_p
     assert "2 passed" in run_pytest("test_norm or expects").stdout
 
 
+def test_a_shard_without_a_case_fails_no_right_kernel(run_pytest):
+    result = run_pytest("own_seed", "--attncheck-shard=900/1000")
+    assert "verdicts: 1 pass" in summary_of(result)
+
+
 def test_a_bad_option_is_refused_before_any_test(run_pytest):
     result = run_pytest("norm", "--attncheck-shard=3/2")
     assert result.returncode == pytest.ExitCode.USAGE_ERROR

@@ -86,10 +86,16 @@ class _Plugin(_runner.Runner):
         for file in self._saved_for(call):
             replayed = _replay(file, impl, options)
             if replayed is not None and replayed.verdict == "fail":
-                return self.note(_with_last_words(replayed, REPLAYED))
+                entry = entry_for(replayed)
+                entry["details"].append(f"saved as {file}")
+                self._entries.append(entry)
+                return _with_last_words(replayed, REPLAYED)
             mended += bool(replayed)
 
         report = run(impl, self._with_defaults(options))
+        if report.verdict == "inconclusive" and _is_sharded(report) and not options.get("shard"):
+            # The share of a short check may hold too little to judge.
+            report = run(impl, self._with_defaults(options) | {"shard": None})
         failures = report.data["gate"]["failures"]
         files = [failure["file"] for failure in failures if failure["fails_gate"]]
         self._found += [(call, Path(file).absolute()) for file in files if file]
@@ -162,6 +168,11 @@ def _replay(file: Path, impl: Any, options: dict[str, Any]) -> Report | None:
         return rerun(file, impl, known)
     except ValueError:
         return None
+
+
+def _is_sharded(report: Report) -> bool:
+    gate = report.data["gate"]
+    return bool(gate["shards"] > 1 and not gate["interrupted"])
 
 
 def _with_last_words(report: Report, words: str) -> Report:
