@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "judge/repeats.h"
+#include "reference/budgets/budgets.h"
 
 namespace attncheck {
 namespace {
@@ -32,6 +33,11 @@ class ScaleFitter {
  private:
   std::vector<double> nudged_out(int64_t head) const {
     const Problem nudged = with_nudged_scale(problem_, {rows_, Range{head, head + 1}});
+    const TensorMap quick =
+        reference::is_packed(nudged) ? TensorMap() : reference::softmax_answers(nudged);
+    if (!quick.empty()) {
+      return quick.at("out").values();
+    }
     return reference::Expectation(nudged, /*digits50_work=*/0).outputs().at("out").values();
   }
 

@@ -22,6 +22,9 @@ ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision
 ClosedForm rope_budget(const Problem& problem, const Precision& precision);
 ClosedForm axial_contract_budget(const Problem& problem, const Precision& precision);
 
+// The `values` of softmax_budget, in a third of the time.
+TensorMap softmax_answers(const Problem& problem);
+
 // Of the outputs `grad.*` alone.
 ClosedForm softmax_gradient_budget(const Problem& problem, const Precision& precision);
 ClosedForm linear_gradient_budget(const Problem& problem, const Precision& precision);

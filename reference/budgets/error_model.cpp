@@ -118,10 +118,19 @@ void add_output_rounding(const Problem& problem, const Precision& precision,
     allowance.may_lean = allowance.may_lean || format.truncates || format.flushes;
     const std::span values(reinterpret_cast<const double*>(expected.at(spec.name).data()),
                            allowance.budget.size());
-    const double largest = vectorized([&] {
-      return add_own_roundings(output, steps, values, allowance.budget.data(),
-                               allowance.sigma.data(), allowance.magnitude.data());
+    // Long enough to be worth a thread.
+    constexpr size_t kRun = size_t{1} << 16;
+    std::vector<double> reaches(values.size() / kRun + 1);
+    parallel_for(std::ssize(reaches), [&](int64_t i) {
+      const size_t first = i * kRun;
+      const std::span run = values.subspan(first, std::min(kRun, values.size() - first));
+      reaches[i] = vectorized([&] {
+        return add_own_roundings(output, steps, run, allowance.budget.data() + first,
+                                 allowance.sigma.data() + first,
+                                 allowance.magnitude.data() + first);
+      });
     });
+    const double largest = std::ranges::max(reaches);
     for (auto& [position, other] : allowance.other_branches) {
       other.budget = with_own_rounding(output, std::abs(other.value), other.budget);
     }

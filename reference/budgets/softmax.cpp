@@ -27,7 +27,7 @@ void sweep_key_head(ForwardSweep& shared, int64_t b, int64_t key_head) {
     return;
   }
   KeyHead head(problem, b, key_head, KeyHead::Sizes::left_out);
-  if (shared.allows_floors) {
+  if (shared.wanted == Wanted::floors) {
     head.measure_keys();
   }
   parallel_for((end_head - first_head) * panels, [&](int64_t i) {
@@ -55,7 +55,7 @@ double softmax_work(const Problem& problem) {
   return queries * size_of(problem, "Lk") * per_key;
 }
 
-ClosedForm sweep_problem(const Problem& problem, const Precision& precision, bool allows_floors) {
+ClosedForm sweep_problem(const Problem& problem, const Precision& precision, Wanted wanted) {
   if (has_sigmoid_weights(problem.params)) {
     return sigmoid_budget(problem, precision);
   }
@@ -67,7 +67,7 @@ ClosedForm sweep_problem(const Problem& problem, const Precision& precision, boo
     allowance.longest_sum = static_cast<double>(problem.dim("Lk"));
     allowance.may_lean = weights_may_lean(problem, model);
   }
-  ForwardSweep shared{problem, model, form, allows_floors};
+  ForwardSweep shared{problem, model, form, wanted};
   const int64_t key_heads = problem.dim("Hkv");
   const auto sweep = [&](int64_t i) { sweep_key_head(shared, i / key_heads, i % key_heads); };
   // Threads take whole heads where each has too few panels to share, or where there are enough
@@ -96,12 +96,18 @@ ClosedForm sweep_problem(const Problem& problem, const Precision& precision, boo
 }  // namespace
 
 ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
-  return sweep_problem(problem, precision, /*allows_floors=*/false);
+  return sweep_problem(problem, precision, Wanted::budgets);
 }
 
 ClosedForm softmax_floor(const Problem& problem, const Precision& precision) {
   const bool may_gain = has_many_scores(problem) && problem.dim("Lq") >= kPanelWidth;
-  return sweep_problem(problem, precision, may_gain && !precision.quantization.any());
+  const bool takes_floors = may_gain && !precision.quantization.any();
+  return sweep_problem(problem, precision, takes_floors ? Wanted::floors : Wanted::budgets);
+}
+
+TensorMap softmax_answers(const Problem& problem) {
+  const Precision precision = Contract::strict().for_storage(problem.storage);
+  return sweep_problem(problem, precision, Wanted::answers).values;
 }
 
 Entry softmax_entry() {

@@ -1,6 +1,7 @@
 #include "reference/budgets/softmax_model.h"
 
 #include <numeric>
+#include <utility>
 
 #include "core/stored/stored.h"
 #include "core/weighting.h"
@@ -8,6 +9,10 @@
 
 namespace attncheck::reference {
 namespace {
+
+// The last head's memory. In decoding, fresh pages would cost twice as much as all the arithmetic.
+thread_local std::vector<double> spare_keys;
+thread_local std::vector<double> spare_values;
 
 void take_out_wild(fast::Moments& matrix, std::vector<WildValue>& wild) {
   for (int64_t i = 0; i < std::ssize(matrix.values); ++i) {
@@ -51,13 +56,16 @@ fast::Moments moments_of(const Tensor& matrix, std::vector<WildValue>& wild, dou
 KeyHead::KeyHead(const Problem& problem, int64_t b, int64_t h, Sizes sizes) {
   const Tensor* kv_len = problem.find("kv_len");
   keys = kv_len ? static_cast<int64_t>(kv_len->at({b})) : problem.dim("Lk");
-  const auto read = [&](const char* name) {
+  const auto read = [&](const char* name, std::vector<double>& spare) {
     const Tensor rows = problem.input(name).select(0, b).select(0, h).slice(0, 0, keys);
-    return fast::Moments{rows.dim(1), rows.values()};
+    fast::Moments matrix{rows.dim(1), std::exchange(spare, {})};
+    matrix.values.resize(rows.size());
+    rows.read_into(matrix.values.data());
+    return matrix;
   };
-  k = read("k");
+  k = read("k", spare_keys);
   key_sizes = survey_tame(k, wild_k).row_sizes;
-  v = read("v");
+  v = read("v", spare_values);
   fast::Survey of_values = survey_tame(v, wild_v);
   value_means = std::move(of_values.column_sums);
   for (double& mean : value_means) {
@@ -68,6 +76,15 @@ KeyHead::KeyHead(const Problem& problem, int64_t b, int64_t h, Sizes sizes) {
   if (sizes == Sizes::kept) {
     add_sizes(k);
     add_sizes(v);
+  }
+}
+
+KeyHead::~KeyHead() {
+  // 8 MiB each, which a thread can afford to hold for good.
+  constexpr size_t kMostKept = size_t{1} << 20;
+  if (k.values.capacity() <= kMostKept && v.values.capacity() <= kMostKept) {
+    spare_keys = std::move(k.values);
+    spare_values = std::move(v.values);
   }
 }
 

@@ -24,6 +24,9 @@ struct KeyHead {
   enum class Sizes { kept, left_out };
 
   KeyHead(const Problem& problem, int64_t b, int64_t h, Sizes sizes = Sizes::kept);
+  KeyHead(const KeyHead&) = delete;
+  KeyHead& operator=(const KeyHead&) = delete;
+  ~KeyHead();
 
   // Sets `longest_key`.
   void measure_keys();

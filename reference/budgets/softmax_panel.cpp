@@ -107,6 +107,7 @@ class QueryPanel {
       };
     }
     input.longest_key = head_.longest_key;
+    input.wants_only_answers = shared_.wanted == Wanted::answers;
     const fast::SweepResult sums = fast::sweep_softmax(input);
     if (sums.is_floor) {
       shared_.is_floor = true;

@@ -12,12 +12,15 @@ namespace attncheck::reference {
 
 ForwardModel forward_model(const Problem& problem, const ErrorModel& model);
 
+// The least that a sweep has to give.
+enum class Wanted { budgets, floors, answers };
+
 // Where the panels of all heads leave their results.
 struct ForwardSweep {
   const Problem& problem;
   const ErrorModel& model;
   ClosedForm& form;
-  bool allows_floors;
+  Wanted wanted;
   ForwardModel forward = forward_model(problem, model);
   std::atomic<bool> is_floor = false;
   std::atomic<bool> read_wild = false;

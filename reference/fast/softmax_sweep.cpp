@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
+#include <utility>
 
 #include "reference/fast/targets.h"
 
@@ -16,7 +18,38 @@
 HWY_BEFORE_NAMESPACE();
 namespace attncheck::reference::fast::HWY_NAMESPACE {
 
+// Nothing if a row's top score is too large for PanelTerms.
+std::optional<SweepResult> sweep_for_answers(const SweepInput& input) {
+  SweepResult result = {};
+  RowTotals rows;
+  const PanelTerms terms(input, result, rows);
+  for (int64_t i = 0; i < input.count; ++i) {
+    if (result.keys[i] > 0 && !(std::abs(result.top[i]) < kLargestSize)) {
+      return std::nullopt;
+    }
+  }
+  const int64_t size = input.v.columns * kPanelWidth;
+  for (Panel* panel : {&result.out, &result.sizes, &result.spread, &result.variance}) {
+    *panel = zero_panel(size);
+  }
+  const int64_t keys = input.end_key - input.first_key;
+  for (int64_t first = 0; first < keys; first += kKeyTile) {
+    const Strided values = input.tile_of(input.v, first, std::min(kKeyTile, keys - first));
+    multiply_panel(values.transposed(), terms.terms(first), kPanelWidth, result.out.get(),
+                   Into::add);
+  }
+  for (int64_t at = 0; at < size; ++at) {
+    result.out[at] *= rows.inverse_total[at % kPanelWidth];
+  }
+  return result;
+}
+
 SweepResult run_sweep(const SweepInput& input) {
+  if (input.wants_only_answers && input.width == kPanelWidth && !input.modify && !input.factors) {
+    if (auto result = sweep_for_answers(input)) {
+      return std::move(*result);
+    }
+  }
   if (NarrowSweep::suits(input)) {
     if (auto result = NarrowSweep(input).run()) {
       return std::move(*result);

@@ -77,6 +77,8 @@ struct SweepInput {
   std::function<double(double keys)> rounding;
   // The largest Euclidean length of a key. Giving it allows floors.
   double longest_key = 0;
+  // Allows the sums that only budgets need to be left at 0.
+  bool wants_only_answers = false;
 
   // Whether the raw score is the final one.
   bool is_plain() const { return softcap == 0 && !offsets; }

@@ -150,6 +150,20 @@ TEST(Floors, AreNotTakenWhereTheScoresErrorsCount) {
   EXPECT_FALSE(sweep_gaps(single, "strict", "out", softmax_floor).is_floor);
 }
 
+TEST(SoftmaxAnswers, AreThoseThatComeWithTheBudgets) {
+  Case given = testing::softmax_case(DType::bf16, 2, 70, 150, 19,
+                                     R"({"causal": true, "align": "top_left", "softcap": 2})");
+  given.inputs["sinks"] = testing::noise(DType::f32, {2}, 7);
+  given.inputs["bias"] = testing::noise(DType::f32, {70, 150}, 5);
+  given.inputs.at("bias").select(0, 40).fill(-1e30);
+  const Problem problem = validate(given);
+  const TensorMap answers = softmax_answers(problem);
+  const ClosedForm whole = softmax_budget(problem, Contract::strict().for_storage(DType::bf16));
+  for (const char* output : {"out", "lse"}) {
+    EXPECT_TRUE(testing::matches(answers.at(output), whole.values.at(output), 1e-13)) << output;
+  }
+}
+
 TEST(FewQueries, GetWhatTheyGetInAFullPanel) {
   const Problem problem =
       validate(testing::softmax_case(DType::f16, 1, 32, 150, 19, R"({"softcap": 2})"));

@@ -66,6 +66,13 @@ void add_kernel_options(CLI::App& app, Options& o) {
   app.add_option("--caller", o.caller)->allow_extra_args(false)->group("");
 }
 
+void add_report_options(CLI::App& app, Options& o) {
+  app.add_option("--report", o.report, "Write the JSON report")->type_name("FILE");
+  app.add_option("--junit", o.junit, "Write it as JUnit XML")->type_name("FILE");
+  app.add_option("--markdown", o.markdown, "Write a summary for a pull request")->type_name("FILE");
+  app.add_option("--html", o.html, "Write it as one HTML page")->type_name("FILE");
+}
+
 // Every option, once. Commands pick theirs by name.
 void add_option(CLI::App& app, Options& o, const std::string& name) {
   const auto list = [&](Names& target, const char* type, const char* help) {
@@ -128,14 +135,7 @@ void add_option(CLI::App& app, Options& o, const std::string& name) {
               "gpu-host");
        }},
       {"--shard", [&] { text(o.shard, "I/N", "Run the I-th of N equal parts, counting from 1"); }},
-      {"--report",
-       [&] {
-         text(o.report, "FILE", "Write the JSON report");
-         app.add_option("--junit", o.junit, "Write it as JUnit XML")->type_name("FILE");
-         app.add_option("--markdown", o.markdown, "Write a summary for a pull request")
-             ->type_name("FILE");
-         app.add_option("--html", o.html, "Write it as one HTML page")->type_name("FILE");
-       }},
+      {"--report", [&] { add_report_options(app, o); }},
       {"--failures",
        [&] { text(o.failures, "DIR", "Where counterexamples go (default: failures)"); }},
       {"--large",
