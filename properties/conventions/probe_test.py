@@ -182,7 +182,7 @@ def test_sdpa(attncheck_cli):
                 ("has_no_corner", "--param align=top_left", "only so that `check` tries"),
                 ("ignores_its_scale", "", "it ignores `scale`"),
                 ("scales_one_percent_off", "--dim D=64 --dim Dv=D", "a scale 1.01 times"),
-                ("scales_by_its_padded_head", "--dim D=80 --dim Dv=D", "a scale 0.791 times"),
+                ("scales_by_its_padded_head", "--dim D=80 --dim Dv=D", "with D padded"),
                 ("scales_for_base_2", "--dim D=64 --dim Dv=D", "a scale 1.44 times"),
                 ("tiles_its_heads", "", "reads key head h mod Hkv"),
                 ("counts_the_query_in_its_window", "--param align=top_left", "window_left + 1"),
