@@ -34,6 +34,24 @@ def test_with_its_own_seed():
     assert attncheck.check("loop", variant="rmsnorm", dtype="f32", property="agreement", seed=3)
 
 
+def test_other_reports():
+    inputs = {"x": np.arange(8, dtype="f").reshape(2, 4), "weight": np.ones(4, "f")}
+    out = attncheck.run("rmsnorm", inputs)["out"]
+    assert attncheck.compare("rmsnorm", inputs, out)
+    assert not attncheck.compare("rmsnorm", inputs, 2 * out)
+    assert not attncheck.check("simd", variant="rmsnorm", dtype="f64")
+    found = attncheck.check(lambda x, weight, epsilon: 2 * x, **OPTIONS).data["gate"]["failures"][0]
+    assert attncheck.replay(found["file"], "loop")
+
+
+def test_own_definition():
+    import torch
+
+    options = {"reference": lambda x: 2 * x, "inputs": lambda seed: {"x": torch.randn(4, 8)}}
+    factor = 3 if os.path.exists("broken") else 2
+    assert attncheck.check(lambda x: factor * x, **options)
+
+
 def test_that_expects_a_failure():
     report = attncheck.check(norm, **OPTIONS)
     assert (report.verdict, report.data["command"]) == ("fail", "check")
@@ -91,6 +109,21 @@ def test_a_case_outside_new_limits_is_not_replayed_nor_an_expected_failure(run_p
     assert "1 failed, 1 passed" in run_pytest("test_norm or expects").stdout
     Path("narrow").touch()
     assert "2 passed" in run_pytest("test_norm or expects").stdout
+
+
+def test_the_summary_tells_of_every_kind_of_report(run_pytest):
+    result = run_pytest("other_reports or own_definition", "--attncheck-shard=1/2")
+    assert result.returncode == 0, result.stdout
+    summary = summary_of(result)
+    assert "verdicts: 2 fail, 1 inconclusive, 3 pass" in summary
+    assert "(compare)\n  outputs: out[" in summary
+
+
+@pytest.mark.peer
+def test_a_counterexample_to_a_users_definition_is_replayed(run_pytest):
+    Path("broken").touch()
+    assert "(check, " in summary_of(run_pytest("own_definition"))
+    assert "(replay)" in summary_of(run_pytest("own_definition"))
 
 
 def test_a_shard_without_a_case_fails_no_right_kernel(run_pytest):

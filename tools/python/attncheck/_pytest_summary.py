@@ -46,8 +46,8 @@ def _details_of(report: Report) -> Iterator[str]:
                 yield f"saved as {failure['file']}"
     for comparison in data.get("comparisons") or []:
         for result in comparison["results"]:
-            if result["judgement"]["outcome"] == "fail":
-                yield f"{result['name']}: {result['judgement']['reason']}"
+            if result["outcome"] == "fail":
+                yield f"{result['name']}: {result['reason']}"
     if report.verdict == "inconclusive":
         yield data["reason"]
 
