@@ -5,8 +5,12 @@
 
 namespace attncheck {
 
-// The outcome and the tightest contract are those that `judge` gives without floors.
+// Whose budgets the scores of a pass may be shares of.
+enum class Figures { of_own_contract, of_any_contract };
+
+// The outcome and the tightest contract are those that `judge` gives without floors. A result that
+// passes the floors of `strict` has passed every looser contract.
 Judgement judge_quickly(Expectation& expectation, const TensorMap& got, const Contract& contract,
-                        const JudgeOptions& options);
+                        const JudgeOptions& options, Figures figures);
 
 }  // namespace attncheck

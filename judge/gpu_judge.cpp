@@ -74,7 +74,7 @@ std::optional<GpuVerdict> GpuJudge::judge(const TensorMap& got, const Contract& 
   const bool worked = try_on_gpu([&](reference::gpu::Oracle& oracle) {
     GpuMeasurer measurer(oracle, got);
     verdict.judgement = attncheck::judge(measurer, contract, options);
-    const Tallies& out = measurer.tallies("out", contract);
+    const Tallies& out = measurer.tallies("out", scored_contract(verdict.judgement, contract));
     verdict.shares = histogram_of(out.whole());
     verdict.heads = watched_heads(out, problem_.dim("Hq"));
     if (verdict.judgement.outcome != Outcome::pass) {

@@ -9,6 +9,7 @@
 
 #include "judge/impossible.h"
 #include "judge/part.h"
+#include "reference/budgets/budgets.h"
 #include "reference/budgets/error_model.h"
 #include "reference/gpu/self_check.h"
 
@@ -164,7 +165,7 @@ bool GpuMeasurer::fails_as_impossible(const Contract& contract, Judgement& judge
 }
 
 std::vector<ScaleDrift> GpuMeasurer::scale_drifts(const Contract& contract) {
-  const Range rows = rows_fitted_for_scale(problem());
+  const Range rows = reference::rows_fitted_for_scale(problem());
   const int64_t heads = problem().dim("Hq");
   // Each is worked out for all heads when the first needs it.
   std::vector<RowFit> plain;

@@ -233,12 +233,12 @@ bool meets(const Judgement& judgement) {
   return judgement.outcome == Outcome::pass || judgement.outcome == Outcome::uninformative;
 }
 
+}  // namespace
+
 bool is_no_looser(const Precision& a, const Precision& b) {
   return std::equal(a.formats.begin(), a.formats.end(), b.formats.begin(),
                     [](const Format& x, const Format& y) { return x.unit <= y.unit; });
 }
-
-}  // namespace
 
 Judgement judge(Expectation& expectation, const TensorMap& got, const Contract& contract,
                 const JudgeOptions& options) {
@@ -273,6 +273,7 @@ Judgement judge(Measurer& measurer, const Contract& contract, const JudgeOptions
       // Passing a tighter contract settles what the claimed one could not.
       if (undecided && other.outcome == Outcome::pass && is_no_looser(precision, claimed)) {
         verdict = other;
+        verdict.scored_under = rung.name();
       }
       verdict.tightest_contract = rung.name();
       return verdict;
@@ -282,6 +283,10 @@ Judgement judge(Measurer& measurer, const Contract& contract, const JudgeOptions
     verdict.tightest_contract = contract.name();
   }
   return verdict;
+}
+
+Contract scored_contract(const Judgement& judgement, const Contract& claimed) {
+  return judgement.scored_under ? Contract::parse(*judgement.scored_under) : claimed;
 }
 
 bool fails_forward(const Judgement& judgement) {

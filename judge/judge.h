@@ -28,6 +28,12 @@ struct JudgeOptions {
 Judgement judge(Expectation& expectation, const TensorMap& got, const Contract& contract,
                 const JudgeOptions& options = {});
 
+// The one whose budgets its scores are shares of.
+Contract scored_contract(const Judgement& judgement, const Contract& claimed);
+
+// Whether `a` rounds no role more coarsely than `b`.
+bool is_no_looser(const Precision& a, const Precision& b);
+
 // Whether it fails on an output that is no gradient.
 bool fails_forward(const Judgement& judgement);
 

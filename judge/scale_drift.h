@@ -26,10 +26,9 @@ std::vector<ScaleDrift> find_scale_drifts(reference::Expectation& expectation,
 // A slope is taken from a scale that is larger by this share.
 inline constexpr double kScaleNudge = 1e-4;
 
-Range rows_fitted_for_scale(const Problem& problem);
 Problem with_nudged_scale(const Problem& problem, const Part& part);
 
-// Those rows of one head, in each batch item. A repeated query has empty sums.
+// The rows_fitted_for_scale of one head, in each batch item. A repeated query has empty sums.
 using ScaleFits = std::function<std::vector<RowFit>(int64_t head, bool with_slopes)>;
 
 // The same search, from sums.

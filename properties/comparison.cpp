@@ -25,14 +25,13 @@ constexpr std::chrono::seconds kDiagnosisTime(20);
 
 class Comparer {
  public:
-  Comparer(const Problem& problem, const Part& part, const Venue& venue = {})
+  Comparer(const Problem& problem, const Part& part, Figures figures, const Venue& venue = {})
       : problem_(problem),
         part_(part),
         expectation_(std::make_shared<Expectation>(oracle_part(problem, part),
                                                    reference::kDigits50WorkInVerdict)),
-        gpu_(expectation_->problem(), venue) {
-    expectation_->allow_floors();
-  }
+        gpu_(expectation_->problem(), venue),
+        figures_(figures) {}
 
   // A kernel that draws a dropout pattern is judged under that, and so is near no other result.
   void add_run_under_own_pattern(const Candidate& candidate) {
@@ -42,7 +41,7 @@ class Comparer {
       add_mishap(candidate, *reading.mishap);
       return;
     }
-    Comparer own(reading.problem, part_);
+    Comparer own(reading.problem, part_, figures_);
     own.add_run(candidate);
     ComparedResult& result = comparison_.results.emplace_back(own.comparison_.results.at(0));
     comparison_.verdict_seconds += own.comparison_.verdict_seconds;
@@ -73,9 +72,10 @@ class Comparer {
     const TensorMap outputs = result_part(expectation_->problem(), saved.outputs);
     const JudgeOptions options{.rows = part_.rows};
     const std::optional<GpuVerdict> on_gpu = gpu_.judge(outputs, saved.contract, options);
-    ComparedResult result{saved.name, saved.contract.name(),
-                          on_gpu ? on_gpu->judgement
-                                 : judge_quickly(*expectation_, outputs, saved.contract, options)};
+    ComparedResult result{
+        saved.name, saved.contract.name(),
+        on_gpu ? on_gpu->judgement
+               : judge_quickly(*expectation_, outputs, saved.contract, options, figures_)};
     if (std::ranges::none_of(result.judgement.scores, &OutputScore::elements)) {
       result.judgement = {Outcome::uninformative, "the result has no elements to judge"};
     }
@@ -91,9 +91,9 @@ class Comparer {
     if (result.judgement.outcome == Outcome::fail || result.judgement.outcome == Outcome::suspect) {
       add_diagnosis(saved, implementation, on_gpu, result);
     }
-    result.shares =
-        on_gpu ? on_gpu->shares
-               : count_shares(*expectation_, outputs.at("out"), saved.contract, part_.rows);
+    const Contract scored = scored_contract(result.judgement, saved.contract);
+    result.shares = on_gpu ? on_gpu->shares
+                           : count_shares(*expectation_, outputs.at("out"), scored, part_.rows);
     judged_.push_back({saved.name, outputs, saved.contract});
     return comparison_.results.emplace_back(result);
   }
@@ -214,6 +214,7 @@ class Comparer {
   const Part& part_;
   std::shared_ptr<Expectation> expectation_;
   GpuJudge gpu_;
+  Figures figures_;
   std::vector<SavedResult> judged_;
   std::string own_oracle_ = "not needed";
   Comparison comparison_;
@@ -233,7 +234,10 @@ Comparison compare(const Problem& problem, const std::vector<Candidate>& candida
   if (!saved.empty()) {
     require_pattern(problem);
   }
-  Comparer comparer(problem, part, venue);
+  // The figures of several results stand side by side.
+  const bool is_alone = candidates.size() + saved.size() == 1;
+  Comparer comparer(problem, part, is_alone ? Figures::of_any_contract : Figures::of_own_contract,
+                    venue);
   for (const Candidate& candidate : candidates) {
     if (draws_own_pattern(candidate.implementation->traits(), problem)) {
       comparer.add_run_under_own_pattern(candidate);

@@ -32,6 +32,9 @@ struct Allowance {
   double longest_sum = 0;
   // An approximation that the contract allows may err to one side throughout.
   bool may_lean = false;
+  // Answers that come with floors are too coarse to take differences of. So these are the slopes of
+  // the rows_fitted_for_scale by the scale's logarithm, or NaN in a row that has no floors.
+  std::vector<double> scale_slopes;
 };
 
 struct Allowances {

@@ -191,12 +191,9 @@ Allowances Expectation::own_allowances(const Precision& precision, const InputEx
   if (closed_form == nullptr) {
     return ensemble_budget(problem_, precision);
   }
-  const auto floor = entry_for(problem_.variant->name).floor;
-  const bool takes_floor = allows_floors_ && floor != nullptr && !problem_.has_gradients();
-  ClosedForm form = (takes_floor ? floor : closed_form)(problem_, precision);
-  if (form.is_floor) {
-    floors_.push_back(precision);
-  }
+  const auto budget = wants_floors_ ? entry_for(problem_.variant->name).floor : closed_form;
+  ClosedForm form = budget(problem_, precision);
+  has_floors_ = has_floors_ || form.is_floor;
   evaluate(std::move(form.values), form.is_floor);
   const auto add_quantization = entry_for(problem_.variant->name).add_quantization;
   if (precision.quantization.any() && add_quantization != nullptr) {
@@ -209,15 +206,24 @@ Allowances Expectation::own_allowances(const Precision& precision, const InputEx
   return std::move(form.allowances);
 }
 
-bool Expectation::drop_floors() {
-  allows_floors_ = false;
+bool Expectation::take_floors() {
+  if (entry_for(problem_.variant->name).floor != nullptr && !problem_.has_gradients()) {
+    wants_floors_ = true;
+    allowances(Contract::strict());
+    wants_floors_ = false;
+  }
+  return has_floors_;
+}
+
+void Expectation::drop_floors() {
+  if (!std::exchange(has_floors_, false)) {
+    return;
+  }
   if (oracle_ == kTiledF32) {
     oracle_.clear();
   }
-  const std::vector<Precision> floors = std::exchange(floors_, {});
-  return allowances_.remove_if([&](const auto& known) {
-    return std::ranges::find(floors, known.first) != floors.end();
-  }) > 0;
+  const Precision strict = Contract::strict().for_storage(problem_.storage);
+  allowances_.remove_if([&](const auto& known) { return known.first == strict; });
 }
 
 const std::string& Expectation::oracle() {

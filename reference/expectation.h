@@ -54,11 +54,12 @@ class Expectation {
   const TensorMap& exact_outputs();
   const Allowances& allowances(const Contract& contract);
 
-  // From now on, budgets and expected errors may be *floors*: lower bounds that take half the work.
-  // A result that passes them is right. Any other verdict has to be made again without them.
-  void allow_floors() { allows_floors_ = true; }
-  // Forgets them, with the answers that came with them. Returns whether there were any.
-  bool drop_floors();
+  // Makes the budgets and expected errors of `strict` *floors*, if that is much quicker: lower
+  // bounds, with answers from f32. A result that passes them is right. Any other verdict has to be
+  // made again without them. Returns whether they are floors.
+  bool take_floors();
+  // Forgets them, with the answers that came with them.
+  void drop_floors();
 
   // "50 digits", "long double", "f64", "tiled f64", "tiled f32" or "exact copy"
   const std::string& oracle();
@@ -78,8 +79,8 @@ class Expectation {
   Problem problem_;
   double digits50_work_;
   Delegate delegate_;
-  bool allows_floors_ = false;
-  std::vector<Precision> floors_;
+  bool wants_floors_ = false;
+  bool has_floors_ = false;
   std::string oracle_;
   TensorMap outputs_;
   TensorMap exact_outputs_;

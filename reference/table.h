@@ -23,7 +23,7 @@ struct Entry {
   // Widens the closed form for a kernel that quantizes inside. Null where none may.
   void (*add_quantization)(const Problem&, const Precision&, const InputExtents&,
                            Allowances&) = nullptr;
-  // As `closed_form`, but it gives floors where that is much quicker. May be null.
+  // As `closed_form` under `strict`, but it gives floors where that is much quicker. May be null.
   Budget floor = nullptr;
 };
 

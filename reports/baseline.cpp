@@ -67,6 +67,9 @@ void compare_cells(const std::string& subject, const Cell& before, const Cell& n
                        subject + ": tightest contract met", *before.tightest_contract,
                        *now.tightest_contract});
   }
+  if (before.scored_under != now.scored_under) {
+    return;
+  }
   compare_figures(subject + ": error/budget", before.worst_share, now.worst_share, kNotableShare,
                   changes);
   compare_figures(subject + ": grade", before.worst_grade, now.worst_grade, kNotableGrade, changes);

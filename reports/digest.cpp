@@ -31,6 +31,7 @@ Cell cell_of(const Comparison& comparison, const ComparedResult& result) {
     cell.worst_grade = std::max(cell.worst_grade, score.grade.value_or(0));
   }
   cell.tightest_contract = judgement.tightest_contract;
+  cell.scored_under = judgement.scored_under;
   cell.skip_reason = judgement.outcome == Outcome::skipped ? judgement.reason : "";
   cell.shares = result.shares;
   return cell;

@@ -65,6 +65,7 @@ void fields(auto& key, ComparedResult& result) {
   key("outcome", result.judgement.outcome);
   key("reason", result.judgement.reason);
   key("tightest_contract", result.judgement.tightest_contract);
+  key("scored_under", result.judgement.scored_under);
   key("seconds", result.seconds);
   key("diagnosis", result.diagnosis);
   key("outputs", result.judgement.scores);

@@ -107,6 +107,8 @@ struct Judgement {
   bool graded = false;  // the grade counted toward the outcome
   Names not_judged;     // outputs that the result lacks
   std::optional<std::string> tightest_contract;
+  // A tighter contract than the claimed one, if passing that settled it. The scores are then its.
+  std::optional<std::string> scored_under;
 };
 
 struct ImplementationInfo {
@@ -168,6 +170,8 @@ struct Cell {
   std::string skip_reason;                       // of the first skip
   std::optional<int64_t> first_skip;             // its case
   Histogram shares;                              // of each case's worst element
+  // Of a cell that stands for a compared result. It is not saved.
+  std::optional<std::string> scored_under;
 
   int64_t count(Outcome outcome) const;
   // Sums and maxima only, so the order of adding does not matter.

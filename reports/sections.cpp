@@ -45,6 +45,10 @@ void add_result_notes(const ComparedResult& result, Names& notes) {
                                   result.name, score.uninformative, score.elements, score.output));
     }
   }
+  if (judgement.scored_under) {
+    notes.push_back(fmt::format("{}: it passes {} too, and the figures are against that",
+                                result.name, *judgement.scored_under));
+  }
   if (!judgement.not_judged.empty()) {
     notes.push_back(
         fmt::format("{}: not judged, because absent: {}", result.name, join(judgement.not_judged)));

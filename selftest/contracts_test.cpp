@@ -254,5 +254,17 @@ TEST(Contracts, ASumOfValuesThatStallsIsNoPassUnderAnyContract) {
   EXPECT_EQ(judge_kernel(ones, "values-in-f16", "values=f16").outcome, Outcome::uninformative);
 }
 
+TEST(Contracts, AllowSubnormalKeysToBeFlushedBesideHugeQueries) {
+  for (const DType dtype : {DType::bf16, DType::f32}) {
+    Case given = softmax_case(dtype, 2, 64, 64, 8, R"({"scale": 2})");
+    given.inputs["q"] = noise(dtype, {1, 2, 64, 8}, 1, 1e37);
+    given.inputs["k"] = noise(dtype, {1, 2, 64, 8}, 2, 5e-39);
+    EXPECT_NE(judge_kernel(given, "flush-to-zero", "strict").outcome, Outcome::fail);
+    // Beside ordinary queries they cost nothing.
+    given.inputs["q"] = noise(dtype, {1, 2, 64, 8}, 1);
+    EXPECT_EQ(judge_kernel(given, "flush-to-zero", "strict").outcome, Outcome::pass);
+  }
+}
+
 }  // namespace
 }  // namespace attncheck

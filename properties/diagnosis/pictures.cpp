@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/parallel.h"
 #include "judge/score.h"
 #include "properties/checks/execution.h"
 #include "properties/diagnosis/diagnosis.h"
@@ -12,6 +13,9 @@
 
 namespace attncheck {
 namespace {
+
+// So many elements are worth a thread.
+constexpr int64_t kRun = 1 << 16;
 
 // Cells on a side: large enough to see, and a failure adds under 50 kB to a report.
 constexpr int64_t kMapSide = 44;
@@ -38,15 +42,17 @@ Shares shares_of(Expectation& judged, const std::string& output, const Tensor& g
   Shares shares{Tensor::zeros(DType::f64, spec.shape)};
   auto* values = reinterpret_cast<double*>(shares.values.data());
   got.read_into(values);
-  for (int64_t i = 0, count = got.size(); i < count; ++i) {
-    const double value = values[i];
-    values[i] = error_share(value, expected[i], allowance.budget[i]);
-    const auto other = allowance.other_branches.find(i);
-    if (other != allowance.other_branches.end()) {
-      values[i] =
-          std::min(values[i], error_share(value, other->second.value, other->second.budget));
+  parallel_for(got.size() / kRun + 1, [&](int64_t run) {
+    for (int64_t i = run * kRun, end = std::min(i + kRun, got.size()); i < end; ++i) {
+      const double value = values[i];
+      values[i] = error_share(value, expected[i], allowance.budget[i]);
+      const auto other = allowance.other_branches.find(i);
+      if (other != allowance.other_branches.end()) {
+        values[i] =
+            std::min(values[i], error_share(value, other->second.value, other->second.budget));
+      }
     }
-  }
+  });
   for (const std::string& axis : spec.axes) {
     shares.first.push_back(problem.first_along(axis));
   }
@@ -234,11 +240,20 @@ std::vector<Picture> picture_failure(const Problem& problem, const Implementatio
 
 Histogram count_shares(Expectation& judged, const Tensor& out, const Contract& contract,
                        const std::optional<Range>& rows) {
-  Histogram histogram;
-  for (const double share : shares_of(judged, "out", out, contract, rows).values.values()) {
-    add_share(histogram, share);
+  const std::vector<double> shares = shares_of(judged, "out", out, contract, rows).values.values();
+  std::vector<Histogram> of_runs(shares.size() / kRun + 1);
+  parallel_for(std::ssize(of_runs), [&](int64_t run) {
+    Histogram histogram;
+    for (int64_t i = run * kRun; i < std::min((run + 1) * kRun, std::ssize(shares)); ++i) {
+      add_share(histogram, shares[i]);
+    }
+    of_runs[run] = std::move(histogram);
+  });
+  Histogram& total = of_runs[0];
+  for (size_t run = 1; run < of_runs.size(); ++run) {
+    std::ranges::transform(total, of_runs[run], total.begin(), std::plus());
   }
-  return histogram;
+  return total;
 }
 
 }  // namespace attncheck

@@ -3,6 +3,7 @@
 
 #include "core/contract.h"
 #include "core/problem.h"
+#include "core/slicing.h"
 #include "reference/allowance.h"
 
 namespace attncheck::reference {
@@ -16,6 +17,7 @@ struct ClosedForm {
 };
 
 ClosedForm softmax_budget(const Problem& problem, const Precision& precision);
+// Only for the precision of `strict`.
 ClosedForm softmax_floor(const Problem& problem, const Precision& precision);
 ClosedForm linear_budget(const Problem& problem, const Precision& precision);
 ClosedForm gated_delta_budget(const Problem& problem, const Precision& precision);
@@ -24,6 +26,9 @@ ClosedForm axial_contract_budget(const Problem& problem, const Precision& precis
 
 // The `values` of softmax_budget, in a third of the time.
 TensorMap softmax_answers(const Problem& problem);
+
+// Of each batch item and head.
+Range rows_fitted_for_scale(const Problem& problem);
 
 // Of the outputs `grad.*` alone.
 ClosedForm softmax_gradient_budget(const Problem& problem, const Precision& precision);

@@ -25,7 +25,7 @@ class SigmoidPanel {
                int64_t first)
       : g_(shared),
         head_(head),
-        rows_(shared.problem, head.keys, b, h, first),
+        rows_(shared.problem, head, b, h, first),
         first_row_((b * shared.problem.dim("Hq") + h) * shared.problem.dim("Lq") + first),
         q_(moments_of(rows_.of(shared.problem.input("q")), wild_q_, shared.scale)) {}
 

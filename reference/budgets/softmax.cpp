@@ -28,7 +28,7 @@ void sweep_key_head(ForwardSweep& shared, int64_t b, int64_t key_head) {
   }
   KeyHead head(problem, b, key_head, KeyHead::Sizes::left_out);
   if (shared.wanted == Wanted::floors) {
-    head.measure_keys();
+    head.singles = fast::singles_of(head.k, head.v);
   }
   parallel_for((end_head - first_head) * panels, [&](int64_t i) {
     // Last rows first: under a causal mask they take longest.
@@ -67,6 +67,11 @@ ClosedForm sweep_problem(const Problem& problem, const Precision& precision, Wan
     allowance.longest_sum = static_cast<double>(problem.dim("Lk"));
     allowance.may_lean = weights_may_lean(problem, model);
   }
+  if (wanted == Wanted::floors) {
+    Shape shape = problem.output_spec("out").shape;
+    shape[2] = rows_fitted_for_scale(problem).size();
+    form.allowances.outputs.at("out").scale_slopes.assign(element_count(shape), NAN);
+  }
   ForwardSweep shared{problem, model, form, wanted};
   const int64_t key_heads = problem.dim("Hkv");
   const auto sweep = [&](int64_t i) { sweep_key_head(shared, i / key_heads, i % key_heads); };
@@ -101,8 +106,15 @@ ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
 
 ClosedForm softmax_floor(const Problem& problem, const Precision& precision) {
   const bool may_gain = has_many_scores(problem) && problem.dim("Lq") >= kPanelWidth;
-  const bool takes_floors = may_gain && !precision.quantization.any();
+  const bool takes_floors = may_gain && byte_size(problem.storage) == 2;
   return sweep_problem(problem, precision, takes_floors ? Wanted::floors : Wanted::budgets);
+}
+
+Range rows_fitted_for_scale(const Problem& problem) {
+  // The last rows see most keys under a causal mask, and so many pin a scale to well under 1%.
+  constexpr int64_t kMostFittedRows = 256;
+  const int64_t length = problem.dim("Lq");
+  return {std::max<int64_t>(length - kMostFittedRows, 0), length};
 }
 
 TensorMap softmax_answers(const Problem& problem) {

@@ -53,7 +53,7 @@ class GradientPanel {
       : g_(shared),
         head_(head),
         form_(form),
-        rows_(shared.problem, head.keys, b, h, first),
+        rows_(shared.problem, head, b, h, first),
         q_(moments_of(rows_.of(shared.problem.input("q")), wild_q_, shared.scale)),
         b_(b),
         h_(h),

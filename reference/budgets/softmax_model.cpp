@@ -1,6 +1,5 @@
 #include "reference/budgets/softmax_model.h"
 
-#include <numeric>
 #include <utility>
 
 #include "core/stored/stored.h"
@@ -85,13 +84,6 @@ KeyHead::~KeyHead() {
   if (k.values.capacity() <= kMostKept && v.values.capacity() <= kMostKept) {
     spare_keys = std::move(k.values);
     spare_values = std::move(v.values);
-  }
-}
-
-void KeyHead::measure_keys() {
-  for (auto row = k.values.begin(); row != k.values.end(); row += k.columns) {
-    const double squares = std::transform_reduce(row, row + k.columns, row, 0.0);
-    longest_key = std::max(longest_key, std::sqrt(squares));
   }
 }
 
@@ -213,6 +205,22 @@ QueryRows::QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h,
       end_visible_[i] = std::clamp<int64_t>(own.end, 0, end_visible_[i]);
     }
   }
+}
+
+QueryRows::QueryRows(const Problem& problem, const KeyHead& head, int64_t b, int64_t h,
+                     int64_t first)
+    : QueryRows(problem, head.keys, b, h, first) {
+  const Format single = format_of(DType::f32);
+  if (problem.storage == DType::f64 || head.k.least >= one_underflow(single)) {
+    return;
+  }
+  const double scale = std::abs(problem.params.real("scale"));
+  double largest = 0;
+  for (const double q : of(problem.input("q")).values()) {
+    largest = is_wild(scale * q) ? largest : std::max(largest, scale * std::abs(q));
+  }
+  const double lost = single.tiny * largest * static_cast<double>(head.k.columns);
+  base += lost / (kFew * 2 * single.unit);
 }
 
 Tensor QueryRows::of(const Tensor& tensor) const {

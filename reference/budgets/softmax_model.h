@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "reference/budgets/error_model.h"
@@ -28,9 +29,6 @@ struct KeyHead {
   KeyHead& operator=(const KeyHead&) = delete;
   ~KeyHead();
 
-  // Sets `longest_key`.
-  void measure_keys();
-
   int64_t keys;
   std::vector<WildValue> wild_k;
   std::vector<WildValue> wild_v;
@@ -40,7 +38,7 @@ struct KeyHead {
   std::vector<double> value_means;   // of each channel
   std::vector<double> block_values;  // Survey::block_sizes
   double largest_value;
-  double longest_key = 0;
+  std::optional<fast::Singles> singles;  // for floors
 };
 
 fast::ScoreErrors score_errors(const Problem& problem, const ErrorModel& model);
@@ -63,6 +61,8 @@ struct PanelPlace {
 class QueryRows {
  public:
   QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h, int64_t first);
+  // As budgets need them: `base` also allows for keys that a kernel may flush to 0.
+  QueryRows(const Problem& problem, const KeyHead& head, int64_t b, int64_t h, int64_t first);
 
   // These queries' rows of a tensor [B,Hq,Lq,*].
   Tensor of(const Tensor& tensor) const;

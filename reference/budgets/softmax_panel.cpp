@@ -56,9 +56,10 @@ class QueryPanel {
         problem_(shared.problem),
         forward_(shared.forward),
         head_(head),
-        rows_(problem_, head.keys, b, h, first),
+        rows_(problem_, head, b, h, first),
         count_(rows_.count),
         width_(fast::panel_width_for(count_)),
+        first_(first),
         first_row_((b * problem_.dim("Hq") + h) * problem_.dim("Lq") + first) {
     wild_rows_.fill(rows_.has_wild_options);
     load_queries(rows_.of(problem_.input("q")).values());
@@ -106,7 +107,8 @@ class QueryPanel {
         return forward_.weight_rounding() + forward_.units.a * (keys + kFew);
       };
     }
-    input.longest_key = head_.longest_key;
+    input.singles = head_.singles ? &*head_.singles : nullptr;
+    input.wants_slopes = first_ + count_ > fitted_.begin;
     input.wants_only_answers = shared_.wanted == Wanted::answers;
     const fast::SweepResult sums = fast::sweep_softmax(input);
     if (sums.is_floor) {
@@ -114,6 +116,7 @@ class QueryPanel {
     }
     for (int64_t i = 0; i < count_; ++i) {
       write_out(sums, i);
+      write_slopes(sums, i);
       write_lse(sums, i);
       mark_wild(i);
       note_raw_score(sums.largest_score[i]);
@@ -239,6 +242,17 @@ class QueryPanel {
     range_.note(Role::values, terms.largest_sum());
   }
 
+  void write_slopes(const fast::SweepResult& sums, int64_t i) {
+    if (!sums.slopes || first_ + i < fitted_.begin) {
+      return;
+    }
+    const int64_t row = first_row_ / fitted_.end * fitted_.size() + first_ + i - fitted_.begin;
+    std::vector<double>& slopes = shared_.form.allowances.outputs.at("out").scale_slopes;
+    for (int64_t c = 0; c < head_.v.columns; ++c) {
+      slopes[row * head_.v.columns + c] = sums.slopes[c * width_ + i];
+    }
+  }
+
   void write_lse(const fast::SweepResult& sums, int64_t i) {
     store_answer(lse_answer(forward_, row_of(sums, i)), first_row_ + i, values_of("lse"),
                  shared_.form.allowances.outputs.at("lse"));
@@ -274,7 +288,9 @@ class QueryPanel {
   QueryRows rows_;
   int64_t count_;
   int64_t width_;
+  int64_t first_;      // among the head's rows
   int64_t first_row_;  // among all rows of `out`
+  Range fitted_ = rows_fitted_for_scale(problem_);
   DropoutRows dropout_{problem_, rows_};
   std::vector<double> queries_;
   std::vector<double> largest_seen_ = rows_.largest_seen(head_);

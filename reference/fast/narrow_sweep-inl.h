@@ -1,7 +1,6 @@
-// The cheap sweep, for a full panel of moderate numbers. Scores, weights and answers are in f64, as
-// in the wide sweep. All that only bounds an error is in f32, where a tile's sums are good to
-// 2^-17. For floors it also sums the answers in f32, and takes |r| for A and 0 for Q, which leaves
-// four of the seven products. Compiled once for each instruction set.
+// A cheaper sweep, for a panel that fits_f32. Scores, weights and answers are in f64, as in the
+// wide sweep. All that only bounds an error is in f32, where a tile's sums are good to 2^-17.
+// Compiled once for each instruction set.
 #if defined(ATTNCHECK_FAST_NARROW_SWEEP_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef ATTNCHECK_FAST_NARROW_SWEEP_INL_H
 #undef ATTNCHECK_FAST_NARROW_SWEEP_INL_H
@@ -22,36 +21,14 @@ namespace attncheck::reference::fast::HWY_NAMESPACE {
 
 class NarrowSweep {
   using Model = ScoreModel<Floats>;
-  using Narrow = hn::Vec<Floats>;
-  using PerQuery32 = std::array<float, kPanelWidth>;
 
   static constexpr int64_t kWidth = kPanelWidth;
   static constexpr int64_t kTile = kKeyTile * kWidth;
   static constexpr int64_t kValuesInCacheLine = 8;
-  // Bounds take a smaller weight for this one, and lift it before they square it.
-  static constexpr double kLeastWeight = 0x1p-48;
-  static constexpr double kLift = 0x1p36;
   // With a larger δ, a lifted variance could overflow.
   static constexpr double kLargestError = 16;
-  // Beside any δ or weight that counts, this is nothing, and its products would be subnormal.
-  static constexpr double kNothing = 0x1p-80;
-  // Of Σ p·|v|: the error of an answer that is summed in f32, twice over.
-  static constexpr double kAnswerError = 2 * (kKeyTile + 2) * 0x1p-24;
 
  public:
-  static bool suits(const SweepInput& in) {
-    const auto is_moderate = [](const Moments& matrix) {
-      return matrix.least > kLeastSize && matrix.largest < kLargestSize;
-    };
-    const auto is_small = [](double size) { return std::abs(size) < kLargestSize; };
-    const bool is_plain_enough = !in.modify && !in.factors && in.least_term + in.least_weight == 0;
-    // Arithmetic finer than f32 has errors that f32 cannot square.
-    const bool rounds_coarsely = in.errors.plain > kLeastSize;
-    return in.rounding && in.width == kWidth && is_plain_enough && rounds_coarsely &&
-           is_moderate(in.k) && is_moderate(in.v) && is_small(in.base) &&
-           std::all_of(in.queries, in.queries + in.k.columns * kWidth, is_small);
-  }
-
   explicit NarrowSweep(const SweepInput& input)
       : in_(input), keys_(input.end_key - input.first_key) {
     const int64_t query_size = in_.k.columns * kWidth;
@@ -61,7 +38,6 @@ class NarrowSweep {
                                          {squares_, kTile},
                                          {q_sizes_, query_size},
                                          {q_squares_, query_size},
-                                         {row_values_, rows_size},
                                          {row_sizes_, rows_size},
                                          {row_squares_, rows_size},
                                          {tile_sums_, in_.v.columns * kWidth}});
@@ -78,7 +54,6 @@ class NarrowSweep {
     if (!prepare_rows()) {
       return std::nullopt;
     }
-    result_.is_floor = in_.longest_key > 0 && has_close_floors();
     for (Panel* panel : {&result_.out, &result_.sizes, &result_.spread, &result_.variance}) {
       *panel = zero_panel(in_.v.columns * kWidth);
     }
@@ -92,16 +67,12 @@ class NarrowSweep {
   }
 
  private:
-  static HWY_INLINE Narrow narrow(double value) { return Model::lanes(value); }
-  static HWY_INLINE Narrow load(const float* place) { return hn::LoadU(Floats(), place); }
-  static HWY_INLINE void store(Narrow value, float* place) { hn::StoreU(value, Floats(), place); }
-  static float narrowed(double size) { return static_cast<float>(size > kNothing ? size : 0); }
+  static float counted(double size) { return static_cast<float>(size > kNothing ? size : 0); }
 
   // Raised to the least weight, as all that it multiplies would be.
   static HWY_INLINE Narrow exp_of(Narrow x) {
-    constexpr double kLeastExponent = -48 * std::numbers::ln2;
     // From e^32 on, any weight's error is capped.
-    return hn::Exp(Floats(), hn::Min(hn::Max(x, narrow(kLeastExponent)), narrow(32)));
+    return raised_exp(hn::Min(x, narrow(32)));
   }
 
   bool prepare_rows() {
@@ -120,41 +91,11 @@ class NarrowSweep {
     return true;
   }
 
-  // Whether the errors that a floor leaves out are the lesser part of every budget.
-  bool has_close_floors() const {
-    // On shorter rows they are most of the budget of lse. Such rows are little of the work.
-    constexpr int64_t kLeastKeys = 256;
-    PerQuery squares = {};
-    for (int64_t at = 0; at < in_.k.columns * kWidth; at += kWidth) {
-      for (int64_t i = 0; i < kWidth; ++i) {
-        squares[i] += q_squares_[at + i];
-      }
-    }
-    for (int64_t i = 0; i < in_.count; ++i) {
-      const double most = in_.errors.per_size * std::sqrt(squares[i]) * in_.longest_key;
-      // In f32 or finer, rounding leaves no room for an answer that is summed in f32.
-      if (most > rounding_[i] / 2 || kAnswerError > rounding_[i] / 32) {
-        return false;
-      }
-    }
-    return keys_ >= kLeastKeys;
-  }
-
   void size_tile(int64_t first, int64_t count) {
     const Strided keys = in_.tile_of(in_.k, first, count);
     split_sizes(keys.data, count * keys.columns, row_sizes_, row_squares_);
     multiply_panel(keys.like<float>(row_sizes_), q_sizes_, kWidth, sizes_, Into::overwrite);
     multiply_panel(keys.like<float>(row_squares_), q_squares_, kWidth, squares_, Into::overwrite);
-  }
-
-  void add_answers(const Strided& values, int64_t first) {
-    if (!result_.is_floor) {
-      multiply_panel(values.transposed(), terms_.terms(first), kWidth, result_.out.get(),
-                     Into::add);
-      return;
-    }
-    std::copy_n(values.data, values.rows * values.columns, row_values_);
-    add_values(values.like<float>(row_values_), weights_, result_.out);
   }
 
   void narrow_weights(const double* terms, int64_t count) {
@@ -169,11 +110,9 @@ class NarrowSweep {
   }
 
   bool weigh_tile(int64_t first, int64_t count) {
-    if (!result_.is_floor) {
-      size_tile(first, count);
-    }
+    size_tile(first, count);
     for (int64_t j = 0; j < count; ++j) {
-      key_errors_[j] = narrowed(in_.errors.per_key_size * in_.key_sizes[in_.first_key + first + j]);
+      key_errors_[j] = counted(in_.errors.per_key_size * in_.key_sizes[in_.first_key + first + j]);
     }
     for (int64_t i = 0; i < kWidth; ++i) {
       const double place = result_.top_key[i] - static_cast<double>(in_.first_key + first);
@@ -191,7 +130,7 @@ class NarrowSweep {
 
     const Strided values = in_.tile_of(in_.v, first, count);
     split_sizes(values.data, count * values.columns, row_sizes_, row_squares_);
-    add_answers(values, first);
+    multiply_panel(values.transposed(), terms_.terms(first), kWidth, result_.out.get(), Into::add);
     if (merges) {
       merge_errors(count);
     } else {
@@ -209,8 +148,8 @@ class NarrowSweep {
     const Narrow top = load(&top_[lane]);
     const Narrow row_error = model.row_error(top, narrow(in_.base));
     const Narrow row_variance = model.row_variance(top, narrow(in_.base));
-    const Narrow tiny = narrow(narrowed(in_.tiny));
-    const Narrow lifted_underflow = narrow(narrowed(in_.tiny) / 4 * kLift);
+    const Narrow tiny = narrow(counted(in_.tiny));
+    const Narrow lifted_underflow = narrow(counted(in_.tiny) / 4 * kLift);
     const Narrow cap_slope = narrow(kPlain || in_.softcap == 0 ? 0 : -2 / in_.softcap);
     Narrow to_top = load(&top_place_[lane]);
     Narrow challenge = load(&challenge_[lane]);
@@ -220,7 +159,6 @@ class NarrowSweep {
     Narrow mean_delta = narrow(0);
     Narrow mean_sigma = narrow(0);
     const float* gaps = terms_.gaps(first) + lane;
-    const bool is_floor = result_.is_floor;
     // This loop leaves the memory idle, so it fetches its share of the tile's values.
     const Strided values = in_.tile_of(in_.v, first, count);
     const int64_t share = values.columns * kFloatLanes / kWidth;
@@ -239,8 +177,8 @@ class NarrowSweep {
       const Narrow s = top - gap;
       const Narrow r = kPlain ? s : load(terms_.raw_scores(first) + lane + at);
       const Narrow of_key = hn::Set(Floats(), key_errors_[j]);
-      Narrow delta = model.raw_error(r, is_floor ? hn::Abs(r) : load(sizes + at), of_key);
-      Narrow variance = model.raw_variance(r, is_floor ? narrow(0) : load(squares + at));
+      Narrow delta = model.raw_error(r, load(sizes + at), of_key);
+      Narrow variance = model.raw_variance(r, load(squares + at));
       if constexpr (kPlain) {
         delta = model.plain_error(s, gap, delta, row_error);
         variance = model.plain_variance(s, gap, variance, row_variance);
@@ -326,14 +264,7 @@ class NarrowSweep {
   }
 
   void add_values(const StridedOf<float>& values, const float* weights, const Panel& sums) const {
-    multiply_panel(values.transposed(), weights, kWidth, tile_sums_, Into::overwrite);
-    const float* of_tile = tile_sums_;
-    double* of_all = sums.get();
-    const int64_t size = values.columns * kWidth;
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < size; i += kLanes) {
-      put(get(of_tile + i) + get(of_all + i), of_all + i);
-    }
+    add_in_f32(values, weights, tile_sums_, sums.get());
   }
 
   void finish_sums() {
@@ -343,15 +274,13 @@ class NarrowSweep {
       put(get(&challenge_[lane]), &result_.challenge[lane]);
       put(get(&largest_score_[lane]), &result_.largest_score[lane]);
       const Vec rounding = get(&rounding_[lane]);
-      const Vec normalizing = result_.is_floor ? all(1) : get(&rows_.inverse_total[lane]);
+      const Vec normalizing = get(&rows_.inverse_total[lane]);
       const Vec unmerged = all(1) / (all(1) + get(&merged_[lane]));
       for (int64_t at = lane; at < in_.v.columns * kWidth; at += kWidth) {
         const Vec both = get(&result_.sizes[at]);
         const Vec sizes = both * unmerged;
         put(sizes, &result_.sizes[at]);
-        const Vec spread = hn::MulAdd(both - sizes, rounding, get(&result_.spread[at]));
-        put(hn::NegMulAdd(all(result_.is_floor ? kAnswerError : 0), sizes, spread),
-            &result_.spread[at]);
+        put(hn::MulAdd(both - sizes, rounding, get(&result_.spread[at])), &result_.spread[at]);
         put(get(&result_.out[at]) * normalizing, &result_.out[at]);
         put(get(&result_.variance[at]) * all(1 / (kLift * kLift)), &result_.variance[at]);
       }
@@ -359,8 +288,8 @@ class NarrowSweep {
   }
 
   bool raised_weights_are_harmless() const {
-    // A quarter of the oracle's share of a budget, or of the error allowed to an answer in f32.
-    const double harmless = (result_.is_floor ? kAnswerError : 0x1p-10) / 4;
+    // A quarter of the oracle's share of a budget.
+    constexpr double kHarmless = 0x1p-12;
     for (int64_t i = 0; i < kWidth; ++i) {
       if (std::exp(-terms_.widest_gap(i)) * rows_.inverse_total[i] >= kLeastWeight) {
         continue;
@@ -368,7 +297,7 @@ class NarrowSweep {
       const double errors = 2 * std::min(largest_error_, 1.0) / rounding_[i];
       const double added = kLeastWeight * result_.keys[i] * in_.v.largest * (1 + errors);
       for (int64_t at = i; at < in_.v.columns * kWidth; at += kWidth) {
-        if (result_.sizes[at] > 0 && added > harmless * result_.sizes[at]) {
+        if (result_.sizes[at] > 0 && added > kHarmless * result_.sizes[at]) {
           return false;
         }
       }
@@ -395,7 +324,6 @@ class NarrowSweep {
   // Of the queries, and of one tile of keys or values.
   float* q_sizes_ = nullptr;
   float* q_squares_ = nullptr;
-  float* row_values_ = nullptr;
   float* row_sizes_ = nullptr;
   float* row_squares_ = nullptr;
   float* tile_sums_ = nullptr;

@@ -12,14 +12,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "reference/fast/score_model-inl.h"
+#include "reference/fast/singles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attncheck::reference::fast::HWY_NAMESPACE {
-
-// f32 holds the squares of sizes between these, and their products with any weight that counts.
-constexpr double kLeastSize = 0x1p-30;
-constexpr double kLargestSize = 0x1p20;
 
 class PanelTerms {
   static constexpr int64_t kWidth = kPanelWidth;
@@ -85,12 +81,9 @@ class PanelTerms {
       in_.offsets(in_.first_key + first, count, offsets_);
     }
     for (int64_t lane = 0; lane < kWidth; lane += kLanes) {
-      const Vec first_visible = get(&in_.first_visible[lane]);
-      const Vec end_visible = get(&in_.end_visible[lane]);
       Vec keys = get(&result_.keys[lane]);
       for (int64_t j = 0; j < count; ++j) {
         const int64_t place = (first + j) * kWidth + lane;
-        const Vec key = all(static_cast<double>(in_.first_key + first + j));
         Vec s = get(terms_ + place);
         if (!in_.is_plain()) {
           put(s, raw_ + place);
@@ -98,7 +91,7 @@ class PanelTerms {
           put(s, capped_ + place);
           s = has_offsets ? s + get(offsets_ + j * kWidth + lane) : s;
         }
-        s = hn::IfThenElse(hn::AndNot(key < first_visible, key < end_visible), s, all(-INFINITY));
+        s = hn::IfThenElse(is_in_band(in_, first + j, lane), s, all(-INFINITY));
         keys = keys + hn::IfThenElseZero(s > all(-INFINITY), all(1));
         put(s, terms_ + place);
       }

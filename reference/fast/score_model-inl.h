@@ -30,6 +30,12 @@ HWY_INLINE Vec capped(Vec raw, double softcap) {
   return all(softcap) * hn::CallTanh(Doubles(), argument);
 }
 
+// Whether the queries from `lane` on may see a key by its position. It counts from `first_key`.
+HWY_INLINE hn::Mask<Doubles> is_in_band(const SweepInput& in, int64_t key, int64_t lane) {
+  const Vec place = all(static_cast<double>(in.first_key + key));
+  return hn::AndNot(place < get(&in.first_visible[lane]), place < get(&in.end_visible[lane]));
+}
+
 // What the weights of a row need from the sums of its terms.
 struct RowTotals {
   PerQuery inverse_total = {};

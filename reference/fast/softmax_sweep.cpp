@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -12,6 +13,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "reference/fast/floor_sweep-inl.h"
 #include "reference/fast/narrow_sweep-inl.h"
 #include "reference/fast/wide_sweep-inl.h"
 
@@ -50,7 +52,12 @@ SweepResult run_sweep(const SweepInput& input) {
       return std::move(*result);
     }
   }
-  if (NarrowSweep::suits(input)) {
+  if (FloorSweep::suits(input)) {
+    if (auto result = FloorSweep(input).run()) {
+      return std::move(*result);
+    }
+  }
+  if (fits_f32(input)) {
     if (auto result = NarrowSweep(input).run()) {
       return std::move(*result);
     }
@@ -94,6 +101,24 @@ Survey run_survey(Moments& matrix) {
   return found;
 }
 
+std::vector<float> in_f32(const std::vector<double>& values) {
+  std::vector<float> singles(values.size());
+  int64_t i = 0;
+  for (; i + kLanes <= std::ssize(values); i += kLanes) {
+    put(get(&values[i]), &singles[i]);
+  }
+  std::copy(values.begin() + i, values.end(), singles.begin() + i);
+  return singles;
+}
+
+Singles make_singles(const Moments& k, const Moments& v) {
+  double longest = 0;
+  for (auto row = k.values.begin(); row != k.values.end(); row += k.columns) {
+    longest = std::max(longest, std::transform_reduce(row, row + k.columns, row, 0.0));
+  }
+  return {in_f32(k.values), in_f32(v.values), std::sqrt(longest)};
+}
+
 }  // namespace attncheck::reference::fast::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -102,6 +127,7 @@ namespace attncheck::reference::fast {
 
 HWY_EXPORT(run_sweep);
 HWY_EXPORT(run_survey);
+HWY_EXPORT(make_singles);
 
 SweepResult sweep_softmax(const SweepInput& input) {
   return HWY_DYNAMIC_DISPATCH(run_sweep)(input);
@@ -109,6 +135,10 @@ SweepResult sweep_softmax(const SweepInput& input) {
 
 Survey survey(Moments& matrix) {
   return HWY_DYNAMIC_DISPATCH(run_survey)(matrix);
+}
+
+Singles singles_of(const Moments& k, const Moments& v) {
+  return HWY_DYNAMIC_DISPATCH(make_singles)(k, v);
 }
 
 }  // namespace attncheck::reference::fast

@@ -35,6 +35,13 @@ struct Moments {
   }
 };
 
+// A head's keys and values in f32.
+struct Singles {
+  std::vector<float> k;
+  std::vector<float> v;
+  double longest_key = 0;  // by Euclidean length
+};
+
 // Panels [count, width] over a tile of keys.
 struct ScoreTile {
   double* scores;  // r
@@ -75,8 +82,9 @@ struct SweepInput {
   // Allows the bounds to be summed in f32. It gives the share of Σ p·|v| that the budget of a row
   // with so many keys has for rounding. May be empty.
   std::function<double(double keys)> rounding;
-  // The largest Euclidean length of a key. Giving it allows floors.
-  double longest_key = 0;
+  // Giving them allows floors.
+  const Singles* singles = nullptr;
+  bool wants_slopes = false;
   // Allows the sums that only budgets need to be left at 0.
   bool wants_only_answers = false;
 
@@ -108,8 +116,10 @@ struct SweepResult {
   hwy::AlignedFreeUniquePtr<double[]> sizes;  // Σ p·|v|
   hwy::AlignedFreeUniquePtr<double[]> spread;  // Σ (e + tiny)·|v|, and Σ p·|v| over those weights
   hwy::AlignedFreeUniquePtr<double[]> variance;  // Σ (a weight's variance)·v²
-  // The errors above are lower bounds, less the error of `out`, which was summed in f32.
+  // The answers are from f32, and the errors above are lower bounds that leave room for that.
   bool is_floor;
+  // With floors, if wanted: the slope of `out` by the logarithm of the scale.
+  hwy::AlignedFreeUniquePtr<double[]> slopes;
 };
 
 SweepResult sweep_softmax(const SweepInput& input);
@@ -126,5 +136,7 @@ inline constexpr int64_t kSurveyBlock = 32;
 
 // Also sets the matrix's `least` and `largest`.
 Survey survey(Moments& matrix);
+
+Singles singles_of(const Moments& k, const Moments& v);
 
 }  // namespace attncheck::reference::fast

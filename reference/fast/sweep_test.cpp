@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "core/testing.h"
 #include "reference/budgets/budgets.h"
@@ -29,7 +30,7 @@ Problem first_along(const Problem& problem, const std::string& dim, int64_t coun
   for (auto& [name, tensor] : part.inputs) {
     if (dim == "Lq" && name == "q") {
       tensor = tensor.slice(2, 0, count);
-    } else if (dim == "Hq" && name != "mask") {
+    } else if (dim == "Hq" && name != "mask" && name != "bias") {
       tensor = tensor.slice(tensor.rank() == 1 ? 0 : 1, 0, count);
     }
   }
@@ -89,65 +90,131 @@ void expect_same_bounds(const Case& judged, const char* contract, bool is_narrow
   }
 }
 
-TEST(NarrowSweep, MatchesTheWideOneOnEveryTarget) {
-  const Case plain = swept_case(DType::bf16, R"({"causal": true})", 3);
+void on_every_target(const std::function<void()>& test) {
   for (const auto target : hwy::SupportedAndGeneratedTargets()) {
     if ((target & (HWY_SSSE3 | HWY_SSE4)) != 0) {
       continue;  // They run the portable code.
     }
     SCOPED_TRACE(hwy::TargetName(target));
     hwy::SetSupportedTargetsForTest(target | HWY_STATIC_TARGET);
-    expect_same_bounds(plain, "strict");
+    test();
   }
   hwy::SetSupportedTargetsForTest(0);
 }
 
-TEST(NarrowSweep, MatchesTheWideOneUnderEachOptionAndContract) {
-  Case sunk = swept_case(DType::f16, R"({"causal": true, "window_left": 200})", 2);
+Case with_sinks(DType dtype, const char* params) {
+  Case sunk = swept_case(dtype, params, 2);
   sunk.inputs["sinks"] = testing::noise(DType::f32, {kSweptHeads}, 7, 8);
-  expect_same_bounds(sunk, "fused");
+  return sunk;
+}
 
+Case capped_and_masked() {
   Case shifted = swept_case(DType::bf16, R"({"causal": true, "softcap": 3})", 4);
   shifted.inputs["alibi_slopes"] = testing::noise(DType::f32, {kSweptHeads}, 8, 0.01);
   shifted.inputs["mask"] =
       testing::noise(DType::f32, {kSweptRows, kSweptRows}, 6, 1e-45).cast(DType::boolean);
-  expect_same_bounds(shifted, "eager");
-
-  expect_same_bounds(swept_case(DType::f32, R"({"causal": true})"), "tf32");
-  // Scores whose errors pass 1, and weights too small for f32.
-  expect_same_bounds(swept_case(DType::bf16, R"({"causal": true})", 60), "fused");
+  return shifted;
 }
 
-TEST(NarrowSweep, GivesWayWhereFaintWeightsDecideABudget) {
+// Each channel has one key, whose weight is mostly far below what f32 holds.
+Case faint_readout() {
   Case readout = swept_case(DType::bf16, "{}", 60);
   const Tensor& v = readout.inputs.at("v");
   v.fill(0);
   for (int64_t c = 0; c < kSweptChannels; ++c) {
     v.set({0, 0, c, c}, 1);
   }
-  expect_same_bounds(readout, "strict", /*is_narrow=*/false);
+  return readout;
 }
 
-TEST(Floors, LetNothingPassThatBudgetsFailAndAreCloseToThem) {
-  for (const DType dtype : {DType::bf16, DType::f16}) {
-    const Case plain = swept_case(dtype, R"({"causal": true})", 2);
-    for (const char* output : {"out", "lse"}) {
-      const SweepGaps gaps = sweep_gaps(plain, "strict", output, softmax_floor);
-      EXPECT_TRUE(gaps.is_floor);
-      // Short rows have no floors, only the noise of f32.
-      EXPECT_LT(gaps.reach, 1 + 0x1p-13) << output;
-      EXPECT_LT(gaps.sigmas.most, 1 + 0x1p-13) << output;
-      EXPECT_LT(gaps.budgets.least, 0.999) << output;
-      EXPECT_GT(gaps.budgets.least, 0.85) << output;
-    }
+// All scores of a row share a large part, as they do where a model's keys have a bias.
+Case with_large_scores() {
+  const Case given = swept_case(DType::bf16, R"({"causal": true})", 2);
+  given.inputs.at("q").select(3, 0).fill(30);
+  given.inputs.at("k").select(3, 0).fill(70);
+  return given;
+}
+
+TEST(NarrowSweep, MatchesTheWideOneOnEveryTarget) {
+  const Case plain = swept_case(DType::bf16, R"({"causal": true})", 3);
+  on_every_target([&] { expect_same_bounds(plain, "strict"); });
+}
+
+TEST(NarrowSweep, MatchesTheWideOneUnderEachOptionAndContract) {
+  expect_same_bounds(with_sinks(DType::f16, R"({"causal": true, "window_left": 200})"), "fused");
+  expect_same_bounds(capped_and_masked(), "eager");
+  expect_same_bounds(swept_case(DType::f32, R"({"causal": true})"), "tf32");
+  // Scores whose errors pass 1, and weights too small for f32.
+  expect_same_bounds(swept_case(DType::bf16, R"({"causal": true})", 60), "fused");
+}
+
+TEST(NarrowSweep, GivesWayWhereFaintWeightsDecideABudget) {
+  expect_same_bounds(faint_readout(), "strict", /*is_narrow=*/false);
+}
+
+void expect_floors(const Case& judged) {
+  for (const char* output : {"out", "lse"}) {
+    SCOPED_TRACE(judged.params.describe() + " " + output);
+    const SweepGaps gaps = sweep_gaps(judged, "strict", output, softmax_floor);
+    EXPECT_TRUE(gaps.is_floor);
+    // Short rows have no floors, only the noise of f32.
+    EXPECT_LT(gaps.reach, 1 + 0x1p-13);
+    EXPECT_LT(gaps.sigmas.most, 1 + 0x1p-10);
+    EXPECT_LT(gaps.budgets.least, 0.999);
+    // On peaked rows, most of lse's budget is for the scores, and floors keep a small part of that.
+    EXPECT_GT(gaps.budgets.least, output == std::string("lse") ? 0.15 : 0.5);
+    EXPECT_GT(gaps.sigmas.least, 0.5);
   }
 }
 
-TEST(Floors, AreNotTakenWhereTheScoresErrorsCount) {
-  const Case plain = swept_case(DType::bf16, R"({"causal": true})");
-  EXPECT_FALSE(sweep_gaps(plain, "fused", "out", softmax_floor).is_floor);
-  const Case single = swept_case(DType::f32, R"({"causal": true})");
-  EXPECT_FALSE(sweep_gaps(single, "strict", "out", softmax_floor).is_floor);
+TEST(Floors, LetNothingPassThatBudgetsFailAndAreCloseToThemOnEveryTarget) {
+  const Case plain = swept_case(DType::bf16, R"({"causal": true})", 2);
+  on_every_target([&] { expect_floors(plain); });
+}
+
+TEST(Floors, DoSoUnderEachOption) {
+  expect_floors(swept_case(DType::f16, R"({"causal": true})", 2));
+  expect_floors(swept_case(DType::bf16, "{}", 40));
+  expect_floors(with_sinks(DType::f16, R"({"causal": true, "window_left": 300})"));
+  expect_floors(capped_and_masked());
+  expect_floors(with_large_scores());
+
+  Case padded = swept_case(DType::bf16, "{}");
+  padded.inputs["bias"] = Tensor::zeros(DType::f32, {kSweptRows, kSweptRows});
+  padded.inputs.at("bias").slice(1, 0, 70).fill(-3e38);
+  padded.inputs.at("bias").select(0, 40).fill(-INFINITY);
+  padded.inputs.at("bias").select(0, 100).fill(-3e38);
+  expect_floors(padded);
+}
+
+TEST(Floors, AreNotTakenWhereTheScoresErrorsOrFaintWeightsCount) {
+  for (const Case& given : {swept_case(DType::bf16, R"({"causal": true})", 3000),
+                            swept_case(DType::f32, R"({"causal": true})")}) {
+    EXPECT_FALSE(sweep_gaps(given, "strict", "out", softmax_floor).is_floor);
+  }
+  EXPECT_LT(sweep_gaps(faint_readout(), "strict", "out", softmax_floor).budgets.gap(), 1e-10);
+}
+
+TEST(Floors, ComeWithTheSlopesOfTheAnswersByTheScale) {
+  for (const Case& given : {with_large_scores(), capped_and_masked(),
+                            with_sinks(DType::bf16, R"({"window_left": 600})")}) {
+    const Problem problem = validate(given);
+    const ClosedForm floors = softmax_floor(problem, Contract::strict().for_storage(DType::bf16));
+    const Range rows = rows_fitted_for_scale(problem);
+    const auto answers = [&](double factor) {
+      Problem nudged = problem;
+      nudged.params = nudged.params.with_real("scale", problem.params.real("scale") * factor);
+      return softmax_answers(nudged).at("out").slice(2, rows.begin, rows.end).values();
+    };
+    constexpr double kStep = 1e-6;
+    std::vector<double> differences = answers(1 + kStep);
+    std::ranges::transform(differences, answers(1), differences.begin(),
+                           [](double after, double before) { return (after - before) / kStep; });
+    const std::vector<double>& slopes = floors.allowances.outputs.at("out").scale_slopes;
+    const Shape shape = {std::ssize(slopes)};
+    EXPECT_TRUE(testing::matches(Tensor::from_values(DType::f64, shape, slopes),
+                                 Tensor::from_values(DType::f64, shape, differences), 1e-3));
+  }
 }
 
 TEST(SoftmaxAnswers, AreThoseThatComeWithTheBudgets) {

@@ -58,6 +58,12 @@ Solver::Solver(Problem problem, Venue venue)
   for (const Sequence& sequence : sequences_) {
     layouts_.emplace_back(*venue_.device, venue_.mirrors, sequence.problem);
   }
+  // Below this, a key that is flushed to 0 moves a score by less than the oracle's own share.
+  constexpr double kHugeQuery = 0x1p80;
+  if (std::ranges::any_of(layouts_,
+                          [](const Layout& of) { return of.largest_query() > kHugeQuery; })) {
+    throw NotCovered("it does not cover NaN, Inf or huge inputs");
+  }
 }
 
 Answers Solver::solve(const Precision& precision) const {

@@ -169,6 +169,23 @@ def test_a_baseline_shows_what_got_worse(attncheck_cli, tmp_path):
     assert {(c["worse"], c["subject"].split(": ")[1]) for c in nearer} == {(True, "error/budget")}
 
 
+def test_figures_against_different_contracts_are_not_compared(attncheck_cli, tmp_path):
+    attncheck_cli("compare", CASE, "--impl", "simd", "--dtype", "bf16", "--report", "now.json")
+    report = load(tmp_path / "now.json")
+    (result,) = report["comparisons"][0]["results"]
+    for output in result["outputs"]:
+        output["worst_share"] /= 10
+
+    def changes():
+        (tmp_path / "before.json").write_text(json.dumps(report))
+        attncheck_cli("report", "now.json", "--baseline", "before.json", "--report", "both.json")
+        return load(tmp_path / "both.json")["baseline"]["changes"]
+
+    assert changes()
+    result["scored_under"] = "strict"
+    assert not changes()
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
