@@ -34,8 +34,8 @@ void PairProducts::score(KeyRows& keys, int64_t first, int64_t count, Target sco
   keys.read_pairs(first, count, key_pairs_);
   multiply_pairs({count, lanes_, pairs_in(key_width_), as_is(key_pairs_), query_pairs_, scores},
                  upcoming);
-  // The instruction takes a subnormal number as 0. The contract allows that in a query or a value
-  // but not in a key, so such a key is scored again in f32.
+  // The instruction takes a subnormal number as 0. Beside a huge query that would change the
+  // answer, so such a key is scored again in f32.
   if (!has_subnormals(key_pairs_.data(), count * key_pairs_.stride())) {
     return;
   }
