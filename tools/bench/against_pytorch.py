@@ -27,10 +27,11 @@ Inputs = dict[str, Tensor]
 Form = Callable[[], Tensor | Inputs]
 Report = dict[str, Any]
 
+HAS_BF16_DOT_PRODUCTS = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 # The speed-up that each workload is meant to reach.
 TARGETS = {
     "softmax-f32": 1.2,
-    "softmax-bf16": 1.5,
+    "softmax-bf16": 2.0 if HAS_BF16_DOT_PRODUCTS else 1.5,
     "softmax-long": 1.2,
     "softmax-decode": 1.2,
     "softmax-paged-decode": 2.0,

@@ -31,12 +31,12 @@ class Work:
     keys: int
     turns: int
     target: float | None = None
-    precision: str = "strict"
+    precision: str = "fused"
 
 
 WORK = [
     Work("prefill", 8, 2048, 2048, turns=7, target=2),
-    Work("prefill-fused", 8, 2048, 2048, turns=5, precision="fused"),
+    Work("prefill-strict", 8, 2048, 2048, turns=7, target=2, precision="strict"),
     Work("prefill-long", 8, 20480, 20480, turns=1),
     Work("prefill-heads", 80, 2048, 2048, turns=3),
     Work("decode", 9, 1, 500, turns=25, target=0.25),
