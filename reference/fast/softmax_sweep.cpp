@@ -65,38 +65,59 @@ SweepResult run_sweep(const SweepInput& input) {
   return WideSweep(input).run();
 }
 
+// Goes down each vector of columns, so that their sums stay in registers. Returns the least size
+// that is not 0.
+double survey_block(const Moments& matrix, int64_t first, int64_t rows, Survey& found) {
+  const int64_t columns = matrix.columns;
+  const double* block = &matrix.values[first * columns];
+  double* sums = found.column_sums.data();
+  double* largest = &found.block_sizes[first / kSurveyBlock * columns];
+  Vec row_lanes[kSurveyBlock];
+  std::fill_n(row_lanes, rows, all(0));
+  Vec least_lanes = all(INFINITY);
+  int64_t c = 0;
+  for (; c + kLanes <= columns; c += kLanes) {
+    Vec sum = get(sums + c);
+    Vec most = all(0);
+    Vec fewest = all(INFINITY);
+    for (int64_t j = 0; j < rows; ++j) {
+      const Vec value = get(block + j * columns + c);
+      const Vec size = hn::Abs(value);
+      row_lanes[j] = row_lanes[j] + size;
+      sum = sum + value;
+      most = hn::Max(most, size);
+      fewest = hn::Min(fewest, hn::IfThenElse(size == all(0), all(INFINITY), size));
+    }
+    put(sum, sums + c);
+    put(most, largest + c);
+    least_lanes = hn::Min(least_lanes, fewest);
+  }
+  double least = hn::GetLane(hn::MinOfLanes(Doubles(), least_lanes));
+  for (int64_t j = 0; j < rows; ++j) {
+    double row_size = sum_of(row_lanes[j]);
+    for (int64_t tail = c; tail < columns; ++tail) {
+      const double value = block[j * columns + tail];
+      const double size = std::abs(value);
+      row_size += size;
+      least = size == 0 ? least : std::min(least, size);
+      sums[tail] += value;
+      largest[tail] = std::max(largest[tail], size);
+    }
+    found.row_sizes[first + j] = row_size;
+  }
+  return least;
+}
+
 Survey run_survey(Moments& matrix) {
   const int64_t columns = matrix.columns;
   const int64_t rows = std::ssize(matrix.values) / std::max<int64_t>(columns, 1);
   Survey found{std::vector<double>(rows), std::vector<double>(columns),
                std::vector<double>((rows + kSurveyBlock - 1) / kSurveyBlock * columns)};
-  double* sums = found.column_sums.data();
-  Vec least_lanes = all(INFINITY);
-  double least = INFINITY;
-  for (int64_t j = 0; j < rows; ++j) {
-    const double* row = &matrix.values[j * columns];
-    double* largest = &found.block_sizes[j / kSurveyBlock * columns];
-    Vec size_lanes = all(0);
-    Vec least_in_row = all(INFINITY);
-    int64_t c = 0;
-    for (; c + kLanes <= columns; c += kLanes) {
-      const Vec size = hn::Abs(get(row + c));
-      size_lanes = size_lanes + size;
-      least_in_row = hn::Min(least_in_row, hn::IfThenElse(size == all(0), all(INFINITY), size));
-      put(get(sums + c) + get(row + c), sums + c);
-      put(hn::Max(get(largest + c), size), largest + c);
-    }
-    least_lanes = hn::Min(least_lanes, least_in_row);
-    found.row_sizes[j] = sum_of(size_lanes);
-    for (; c < columns; ++c) {
-      const double size = std::abs(row[c]);
-      found.row_sizes[j] += size;
-      least = size == 0 ? least : std::min(least, size);
-      sums[c] += row[c];
-      largest[c] = std::max(largest[c], size);
-    }
+  matrix.least = INFINITY;
+  for (int64_t first = 0; first < rows; first += kSurveyBlock) {
+    const double least = survey_block(matrix, first, std::min(kSurveyBlock, rows - first), found);
+    matrix.least = std::min(matrix.least, least);
   }
-  matrix.least = std::min(least, hn::GetLane(hn::MinOfLanes(Doubles(), least_lanes)));
   matrix.largest = found.block_sizes.empty() ? 0 : std::ranges::max(found.block_sizes);
   return found;
 }
