@@ -14,7 +14,7 @@
 namespace attncheck::reference {
 
 // A row for each key or channel, and a column for each query of a panel.
-using Grid = std::vector<double>;
+using Grid = fast::AlignedValues;
 
 // What all heads share.
 struct GradientModel : PairModel {

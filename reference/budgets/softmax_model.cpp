@@ -10,8 +10,8 @@ namespace attncheck::reference {
 namespace {
 
 // The last head's memory. In decoding, fresh pages would cost twice as much as all the arithmetic.
-thread_local std::vector<double> spare_keys;
-thread_local std::vector<double> spare_values;
+thread_local fast::AlignedValues spare_keys;
+thread_local fast::AlignedValues spare_values;
 
 void take_out_wild(fast::Moments& matrix, std::vector<WildValue>& wild) {
   for (int64_t i = 0; i < std::ssize(matrix.values); ++i) {
@@ -43,7 +43,8 @@ fast::Survey survey_tame(fast::Moments& matrix, std::vector<WildValue>& wild) {
 }  // namespace
 
 fast::Moments moments_of(const Tensor& matrix, std::vector<WildValue>& wild, double factor) {
-  fast::Moments moments{matrix.dim(1), matrix.values()};
+  fast::Moments moments{matrix.dim(1), fast::AlignedValues(matrix.size())};
+  matrix.read_into(moments.values.data());
   for (double& value : moments.values) {
     value *= factor;
   }
@@ -55,7 +56,7 @@ fast::Moments moments_of(const Tensor& matrix, std::vector<WildValue>& wild, dou
 KeyHead::KeyHead(const Problem& problem, int64_t b, int64_t h, Sizes sizes) {
   const Tensor* kv_len = problem.find("kv_len");
   keys = kv_len ? static_cast<int64_t>(kv_len->at({b})) : problem.dim("Lk");
-  const auto read = [&](const char* name, std::vector<double>& spare) {
+  const auto read = [&](const char* name, fast::AlignedValues& spare) {
     const Tensor rows = problem.input(name).select(0, b).select(0, h).slice(0, 0, keys);
     fast::Moments matrix{rows.dim(1), std::exchange(spare, {})};
     matrix.values.resize(rows.size());

@@ -122,7 +122,7 @@ Survey run_survey(Moments& matrix) {
   return found;
 }
 
-std::vector<float> in_f32(const std::vector<double>& values) {
+std::vector<float> in_f32(const AlignedValues& values) {
   std::vector<float> singles(values.size());
   int64_t i = 0;
   for (; i + kLanes <= std::ssize(values); i += kLanes) {

@@ -6,6 +6,7 @@
 #include <hwy/aligned_allocator.h>
 
 #include <array>
+#include <boost/align/aligned_allocator.hpp>
 #include <cmath>
 #include <cstdint>
 #include <functional>
@@ -18,19 +19,22 @@ namespace attncheck::reference::fast {
 
 using PerQuery = std::array<double, kPanelWidth>;
 
+// A vector register that is read across two cache lines costs two reads.
+using AlignedValues = std::vector<double, boost::alignment::aligned_allocator<double, 64>>;
+
 // A row-major matrix, with the sizes and the squares of its elements. The sweep needs neither.
 struct Moments {
   int64_t columns = 0;
-  std::vector<double> values;
-  std::vector<double> sizes;
-  std::vector<double> squares;
+  AlignedValues values;
+  AlignedValues sizes;
+  AlignedValues squares;
 
   // The least size that is not 0, and the largest, where they are known.
   double least = 0;
   double largest = INFINITY;
 
-  template <class T>
-  StridedOf<T> rows(const std::vector<T>& which, int64_t first, int64_t count) const {
+  template <class T, class Allocator>
+  StridedOf<T> rows(const std::vector<T, Allocator>& which, int64_t first, int64_t count) const {
     return {which.data() + first * columns, count, columns, columns, 1};
   }
 };
