@@ -21,6 +21,9 @@ Judgement judge_quickly(Expectation& expectation, const TensorMap& got, const Co
     }
   }
   expectation.drop_floors();
+  if (options.find_tightest) {
+    expectation.prepare(strict, contract);
+  }
   return judge(expectation, got, contract, options);
 }
 

@@ -38,6 +38,29 @@ TEST(JudgeQuickly, GivesTheFullOraclesVerdictOnEitherSideOfABudget) {
   }
 }
 
+TEST(JudgeQuickly, GetsTheSameBudgetsForTwoContractsAtOnceAsInTurn) {
+  const Contract strict = Contract::strict();
+  const Contract eager = Contract::parse("eager");
+  for (const char* params : {R"({"causal": true, "align": "bottom_right"})",
+                             R"({"lse_sinks": false})", R"({"weight": "sigmoid"})"}) {
+    Case given = testing::softmax_case(DType::f16, 3, 70, 41, 24, params);
+    if (std::string_view(params).find("sinks") != std::string_view::npos) {
+      given.inputs["sinks"] = testing::noise(DType::f32, {3}, 4);
+    }
+    Expectation at_once(validate(given), /*digits50_work=*/0);
+    Expectation in_turn(validate(given), /*digits50_work=*/0);
+    at_once.prepare(strict, eager);
+    for (const Contract& contract : {strict, eager}) {
+      for (const auto& [name, expected] : in_turn.allowances(contract).outputs) {
+        const auto& got = at_once.allowances(contract).outputs.at(name);
+        EXPECT_EQ(got.budget, expected.budget) << name << " with " << params;
+        EXPECT_EQ(got.sigma, expected.sigma) << name << " with " << params;
+        EXPECT_TRUE(same_bits(at_once.outputs().at(name), in_turn.outputs().at(name))) << name;
+      }
+    }
+  }
+}
+
 // The answer at a scale that is off by a factor, in bf16. The scores spread widely. As a fused
 // kernel does, it may fold a part of the scale into q, and round that.
 struct ScaledResult {

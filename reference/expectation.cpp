@@ -152,12 +152,37 @@ const Allowances& Expectation::allowances(const Contract& contract) {
   return allowances(contract, InputExtents(problem_));
 }
 
-const Allowances& Expectation::allowances(const Contract& contract, const InputExtents& extents) {
-  const Precision precision = contract.for_storage(problem_.storage);
+const Allowances* Expectation::known_allowances(const Precision& precision) const {
   for (const auto& [known, result] : allowances_) {
     if (known == precision) {
-      return result;
+      return &result;
     }
+  }
+  return nullptr;
+}
+
+void Expectation::prepare(const Contract& first, const Contract& second) {
+  const std::vector precisions = {first.for_storage(problem_.storage),
+                                  second.for_storage(problem_.storage)};
+  const auto closed_forms = entry_for(problem_.variant->name).closed_forms;
+  const bool is_left_to_others = originals_ || forward_ || delegate_ || is_packed(problem_);
+  if (closed_forms == nullptr || is_left_to_others || precisions[0] == precisions[1] ||
+      known_allowances(precisions[0]) != nullptr || known_allowances(precisions[1]) != nullptr) {
+    return;
+  }
+  const InputExtents extents(problem_);
+  std::vector<ClosedForm> forms = closed_forms(problem_, precisions);
+  for (size_t i = 0; i < forms.size(); ++i) {
+    Allowances own = completed(std::move(forms[i]), precisions[i], extents);
+    free_empty_rows(problem_, outputs_, own);
+    allowances_.emplace_back(precisions[i], std::move(own));
+  }
+}
+
+const Allowances& Expectation::allowances(const Contract& contract, const InputExtents& extents) {
+  const Precision precision = contract.for_storage(problem_.storage);
+  if (const Allowances* known = known_allowances(precision)) {
+    return *known;
   }
   if (problem_.variant->is_exact) {
     return allowances_.emplace_back(precision, no_allowances(problem_)).second;
@@ -192,7 +217,11 @@ Allowances Expectation::own_allowances(const Precision& precision, const InputEx
     return ensemble_budget(problem_, precision);
   }
   const auto budget = wants_floors_ ? entry_for(problem_.variant->name).floor : closed_form;
-  ClosedForm form = budget(problem_, precision);
+  return completed(budget(problem_, precision), precision, extents);
+}
+
+Allowances Expectation::completed(ClosedForm form, const Precision& precision,
+                                  const InputExtents& extents) {
   has_floors_ = has_floors_ || form.is_floor;
   evaluate(std::move(form.values), form.is_floor);
   const auto add_quantization = entry_for(problem_.variant->name).add_quantization;
@@ -207,7 +236,8 @@ Allowances Expectation::own_allowances(const Precision& precision, const InputEx
 }
 
 bool Expectation::take_floors() {
-  if (entry_for(problem_.variant->name).floor != nullptr && !problem_.has_gradients()) {
+  const Entry& entry = entry_for(problem_.variant->name);
+  if (entry.floor != nullptr && !problem_.has_gradients() && entry.gains_from_floors(problem_)) {
     wants_floors_ = true;
     allowances(Contract::strict());
     wants_floors_ = false;

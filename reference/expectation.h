@@ -17,6 +17,7 @@
 namespace attncheck::reference {
 
 class InputExtents;
+struct ClosedForm;
 
 // Multiply-adds, at about 140 ns each in 50 digits: half a second for answers that are handed out,
 // and three milliseconds for a verdict, whose budgets count the error of a cheaper oracle.
@@ -53,6 +54,8 @@ class Expectation {
   // Of an exact variant, in their own types.
   const TensorMap& exact_outputs();
   const Allowances& allowances(const Contract& contract);
+  // Works out the allowances of both now, if that is quicker than one by one.
+  void prepare(const Contract& first, const Contract& second);
 
   // Makes the budgets and expected errors of `strict` *floors*, if that is much quicker: lower
   // bounds, with answers from f32. A result that passes them is right. Any other verdict has to be
@@ -73,6 +76,8 @@ class Expectation {
   const Allowances& allowances(const Contract& contract, const InputExtents& extents);
   // Of the gradients alone, if the problem has them.
   Allowances own_allowances(const Precision& precision, const InputExtents& extents);
+  Allowances completed(ClosedForm form, const Precision& precision, const InputExtents& extents);
+  const Allowances* known_allowances(const Precision& precision) const;
   void evaluate_by_sequence();
   Allowances allowances_by_sequence(const Contract& contract, const InputExtents& extents);
 

@@ -25,6 +25,9 @@ struct Entry {
                            Allowances&) = nullptr;
   // As `closed_form` under `strict`, but it gives floors where that is much quicker. May be null.
   Budget floor = nullptr;
+  bool (*gains_from_floors)(const Problem&) = nullptr;
+  // As `closed_form` for each precision, from one reading of the inputs. May be null.
+  std::vector<ClosedForm> (*closed_forms)(const Problem&, const std::vector<Precision>&) = nullptr;
 };
 
 const Entry& entry_for(std::string_view variant);

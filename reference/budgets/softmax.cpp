@@ -1,5 +1,6 @@
 // Softmax's outputs and budgets, from the sums of the tiled sweep.
 #include <algorithm>
+#include <deque>
 
 #include "core/parallel.h"
 #include "reference/budgets/budgets.h"
@@ -15,9 +16,20 @@ namespace {
 
 using fast::kPanelWidth;
 
+// The work on one precision.
+struct Pass {
+  Pass(const Problem& problem, const Precision& given, Wanted wanted)
+      : precision(given), model(problem, precision), shared{problem, model, form, wanted} {}
+
+  Precision precision;
+  ErrorModel model;
+  ClosedForm form;
+  ForwardSweep shared;
+};
+
 // The query heads that read one key head.
-void sweep_key_head(ForwardSweep& shared, int64_t b, int64_t key_head) {
-  const Problem& problem = shared.problem;
+void sweep_key_head(std::deque<Pass>& passes, int64_t b, int64_t key_head) {
+  const Problem& problem = passes.front().shared.problem;
   const Origin heads = problem.origin("Hq");
   const int64_t group = heads.whole / problem.dim("Hkv");
   const int64_t first_head = std::max<int64_t>(key_head * group - heads.first, 0);
@@ -27,13 +39,15 @@ void sweep_key_head(ForwardSweep& shared, int64_t b, int64_t key_head) {
     return;
   }
   KeyHead head(problem, b, key_head, KeyHead::Sizes::left_out);
-  if (shared.wanted == Wanted::floors) {
+  if (passes.front().shared.wanted == Wanted::floors) {
     head.singles = fast::singles_of(head.k, head.v);
   }
   parallel_for((end_head - first_head) * panels, [&](int64_t i) {
     // Last rows first: under a causal mask they take longest.
     const int64_t first = (panels - 1 - i % panels) * kPanelWidth;
-    sweep_panel(shared, head, {b, first_head + i / panels, first});
+    for (Pass& pass : passes) {
+      sweep_panel(pass.shared, head, {b, first_head + i / panels, first});
+    }
   });
 }
 
@@ -55,26 +69,24 @@ double softmax_work(const Problem& problem) {
   return queries * size_of(problem, "Lk") * per_key;
 }
 
-ClosedForm sweep_problem(const Problem& problem, const Precision& precision, Wanted wanted) {
-  if (has_sigmoid_weights(problem.params)) {
-    return sigmoid_budget(problem, precision);
-  }
-  const ErrorModel model(problem, precision);
-  ClosedForm form;
+void make_room(Pass& pass) {
+  const Problem& problem = pass.shared.problem;
   for (const TensorSpec& spec : problem.output_specs) {
-    form.values[spec.name] = Tensor::zeros(DType::f64, spec.shape);
-    Allowance& allowance = form.allowances.outputs[spec.name] = allowance_for(spec);
+    pass.form.values[spec.name] = Tensor::zeros(DType::f64, spec.shape);
+    Allowance& allowance = pass.form.allowances.outputs[spec.name] = allowance_for(spec);
     allowance.longest_sum = static_cast<double>(problem.dim("Lk"));
-    allowance.may_lean = weights_may_lean(problem, model);
+    allowance.may_lean = weights_may_lean(problem, pass.model);
   }
-  if (wanted == Wanted::floors) {
+  if (pass.shared.wanted == Wanted::floors) {
     Shape shape = problem.output_spec("out").shape;
     shape[2] = rows_fitted_for_scale(problem).size();
-    form.allowances.outputs.at("out").scale_slopes.assign(element_count(shape), NAN);
+    pass.form.allowances.outputs.at("out").scale_slopes.assign(element_count(shape), NAN);
   }
-  ForwardSweep shared{problem, model, form, wanted};
+}
+
+void sweep_heads(const Problem& problem, std::deque<Pass>& passes) {
   const int64_t key_heads = problem.dim("Hkv");
-  const auto sweep = [&](int64_t i) { sweep_key_head(shared, i / key_heads, i % key_heads); };
+  const auto sweep = [&](int64_t i) { sweep_key_head(passes, i / key_heads, i % key_heads); };
   // Threads take whole heads where each has too few panels to share, or where there are enough
   // heads to go round and each takes under 100 MB.
   const bool many_small_heads =
@@ -87,27 +99,64 @@ ClosedForm sweep_problem(const Problem& problem, const Precision& precision, Wan
       sweep(i);
     }
   }
+}
+
+ClosedForm finished(Pass& pass) {
+  const Problem& problem = pass.shared.problem;
   if (problem.find("sinks") != nullptr && !problem.params.flag("lse_sinks")) {
-    take_lse_without_sinks(problem, precision, form);
+    take_lse_without_sinks(problem, pass.precision, pass.form);
   }
-  if (shared.read_wild) {
-    form.values.clear();
+  if (pass.shared.read_wild) {
+    pass.form.values.clear();
   }
-  form.allowances.out_of_range = shared.range.overflow(precision);
-  form.is_floor = shared.is_floor;
-  return form;
+  pass.form.allowances.out_of_range = pass.shared.range.overflow(pass.precision);
+  pass.form.is_floor = pass.shared.is_floor;
+  return std::move(pass.form);
+}
+
+std::vector<ClosedForm> sweep_problem(const Problem& problem,
+                                      const std::vector<Precision>& precisions, Wanted wanted) {
+  std::vector<ClosedForm> forms;
+  if (has_sigmoid_weights(problem.params)) {
+    for (const Precision& precision : precisions) {
+      forms.push_back(sigmoid_budget(problem, precision));
+    }
+    return forms;
+  }
+  std::deque<Pass> passes;
+  for (const Precision& precision : precisions) {
+    make_room(passes.emplace_back(problem, precision, wanted));
+  }
+  sweep_heads(problem, passes);
+  for (Pass& pass : passes) {
+    forms.push_back(finished(pass));
+  }
+  return forms;
+}
+
+ClosedForm sweep_once(const Problem& problem, const Precision& precision, Wanted wanted) {
+  return std::move(sweep_problem(problem, {precision}, wanted).front());
+}
+
+std::vector<ClosedForm> softmax_budgets(const Problem& problem,
+                                        const std::vector<Precision>& precisions) {
+  return sweep_problem(problem, precisions, Wanted::budgets);
+}
+
+bool gains_from_floors(const Problem& problem) {
+  return has_many_scores(problem) && problem.dim("Lq") >= kPanelWidth &&
+         byte_size(problem.storage) == 2;
 }
 
 }  // namespace
 
 ClosedForm softmax_budget(const Problem& problem, const Precision& precision) {
-  return sweep_problem(problem, precision, Wanted::budgets);
+  return sweep_once(problem, precision, Wanted::budgets);
 }
 
 ClosedForm softmax_floor(const Problem& problem, const Precision& precision) {
-  const bool may_gain = has_many_scores(problem) && problem.dim("Lq") >= kPanelWidth;
-  const bool takes_floors = may_gain && byte_size(problem.storage) == 2;
-  return sweep_problem(problem, precision, takes_floors ? Wanted::floors : Wanted::budgets);
+  const Wanted wanted = gains_from_floors(problem) ? Wanted::floors : Wanted::budgets;
+  return sweep_once(problem, precision, wanted);
 }
 
 Range rows_fitted_for_scale(const Problem& problem) {
@@ -119,7 +168,7 @@ Range rows_fitted_for_scale(const Problem& problem) {
 
 TensorMap softmax_answers(const Problem& problem) {
   const Precision precision = Contract::strict().for_storage(problem.storage);
-  return sweep_problem(problem, precision, Wanted::answers).values;
+  return sweep_once(problem, precision, Wanted::answers).values;
 }
 
 Entry softmax_entry() {
@@ -127,7 +176,9 @@ Entry softmax_entry() {
           .closed_form = softmax_budget,
           .of_gradients = softmax_gradient_budget,
           .add_quantization = add_quantized_softmax,
-          .floor = softmax_floor};
+          .floor = softmax_floor,
+          .gains_from_floors = gains_from_floors,
+          .closed_forms = softmax_budgets};
 }
 
 }  // namespace attncheck::reference

@@ -9,6 +9,7 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <array>
 
 #include "reference/fast/panel.h"
@@ -73,38 +74,48 @@ struct ValueColumns {
   int64_t width;
 };
 
-template <class D>
+// Each sum is a chain of dependent steps, so several vectors of channels go at once.
+template <int kVectors, class D>
 HWY_INLINE void add_channels(D d, const Strided& values, int64_t first, const ValueColumns& query) {
-  auto out = hn::Zero(d);
-  auto sizes = hn::Zero(d);
-  auto spread = hn::Zero(d);
-  auto variance = hn::Zero(d);
-  for (int64_t j = 0; j < values.rows; ++j) {
-    const auto value = hn::LoadU(d, values.data + j * values.row_stride + first);
-    const auto weight = hn::Set(d, query.weights[j * query.width]);
-    out = hn::MulAdd(weight, value, out);
-    sizes = hn::MulAdd(weight, hn::Abs(value), sizes);
-    spread = hn::MulAdd(hn::Set(d, query.errors[j * query.width]), hn::Abs(value), spread);
-    variance = hn::MulAdd(hn::Set(d, query.variances[j * query.width]), value * value, variance);
-  }
   constexpr int64_t kCount = hn::MaxLanes(d);
-  double lanes[4][kCount];
-  hn::StoreU(out, d, lanes[0]);
-  hn::StoreU(sizes, d, lanes[1]);
-  hn::StoreU(spread, d, lanes[2]);
-  hn::StoreU(variance, d, lanes[3]);
-  for (int64_t i = 0; i < 4 * kCount; ++i) {
-    query.sums[i / kCount][(first + i % kCount) * query.width] += lanes[i / kCount][i % kCount];
+  hn::Vec<D> sums[kVectors][4];
+  for (auto& of_vector : sums) {
+    std::fill_n(of_vector, 4, hn::Zero(d));
+  }
+  for (int64_t j = 0; j < values.rows; ++j) {
+    const auto weight = hn::Set(d, query.weights[j * query.width]);
+    const auto error = hn::Set(d, query.errors[j * query.width]);
+    const auto variance = hn::Set(d, query.variances[j * query.width]);
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      const auto value = hn::LoadU(d, values.data + j * values.row_stride + first + v * kCount);
+      sums[v][0] = hn::MulAdd(weight, value, sums[v][0]);
+      sums[v][1] = hn::MulAdd(weight, hn::Abs(value), sums[v][1]);
+      sums[v][2] = hn::MulAdd(error, hn::Abs(value), sums[v][2]);
+      sums[v][3] = hn::MulAdd(variance, value * value, sums[v][3]);
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < 4 * kVectors; ++i) {
+    double lanes[kCount];
+    hn::StoreU(sums[i / 4][i % 4], d, lanes);
+    double* to = query.sums[i % 4] + (first + i / 4 * kCount) * query.width;
+    for (int64_t lane = 0; lane < kCount; ++lane) {
+      to[lane * query.width] += lanes[lane];
+    }
   }
 }
 
 inline void add_value_rows(const Strided& values, const ValueColumns& query) {
   int64_t c = 0;
+  for (; c + 2 * kLanes <= values.columns; c += 2 * kLanes) {
+    add_channels<2>(Doubles(), values, c, query);
+  }
   for (; c + kLanes <= values.columns; c += kLanes) {
-    add_channels(Doubles(), values, c, query);
+    add_channels<1>(Doubles(), values, c, query);
   }
   for (; c < values.columns; ++c) {
-    add_channels(hn::CappedTag<double, 1>(), values, c, query);
+    add_channels<1>(hn::CappedTag<double, 1>(), values, c, query);
   }
 }
 

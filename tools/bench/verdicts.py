@@ -39,7 +39,7 @@ WORK = [
     Work("prefill-strict", 8, 2048, 2048, turns=7, target=2, precision="strict"),
     Work("prefill-long", 8, 20480, 20480, turns=1),
     Work("prefill-heads", 80, 2048, 2048, turns=3),
-    Work("decode", 9, 1, 500, turns=25, target=0.25),
+    Work("decode", 9, 1, 500, turns=101, target=0.25),
     Work("decode-long", 9, 1, 5000, turns=15),
     Work("decode-heads", 90, 1, 500, turns=15),
 ]
