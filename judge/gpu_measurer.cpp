@@ -1,4 +1,5 @@
 #include "judge/gpu_measurer.h"
+#include "core/element_runs.h"
 
 #include <fmt/core.h>
 
@@ -223,6 +224,12 @@ const std::vector<bool>& GpuMeasurer::known_repeats() {
 std::optional<Repeats> GpuMeasurer::repeats(const TensorSpec& output, const Contract& contract) {
   oracle_.solver().venue().mirrors.bring_to_host();
   return find_repeats(problem(), output, precision_of(contract));
+}
+
+// So is this.
+double GpuMeasurer::largest_in(const std::string& tensor) {
+  oracle_.solver().venue().mirrors.bring_to_host();
+  return largest_finite(has(tensor) ? got_.at(tensor) : problem().input(tensor));
 }
 
 }  // namespace attncheck

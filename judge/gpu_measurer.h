@@ -30,6 +30,7 @@ class GpuMeasurer final : public Measurer {
   std::optional<DeltaDrift> delta_drift(const Contract& contract) override;
   std::vector<bool> repeated_queries() override { return known_repeats(); }
   std::optional<Repeats> repeats(const TensorSpec& output, const Contract& contract) override;
+  double largest_in(const std::string& tensor) override;
   // The oracle takes only finite inputs, and then a NaN is past its budget.
   bool is_all_nan(const std::string& /*output*/) override { return false; }
 

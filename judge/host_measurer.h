@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "core/element_runs.h"
+#include "core/vector_loops.h"
 #include "judge/impossible.h"
 #include "judge/measurer.h"
 #include "judge/part.h"
@@ -63,6 +65,10 @@ class HostMeasurer final : public Measurer {
 
   std::optional<Repeats> repeats(const TensorSpec& output, const Contract& contract) override {
     return find_repeats(problem(), output, contract.for_storage(problem().storage));
+  }
+
+  double largest_in(const std::string& tensor) override {
+    return has(tensor) ? largest_finite(got_.at(tensor)) : largest_finite(problem().input(tensor));
   }
 
   bool is_all_nan(const std::string& output) override {

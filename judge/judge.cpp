@@ -44,6 +44,8 @@ class Judge {
                !fails_scale(judgement, contract) && !fails_factor(judgement, contract)) {
       require_information(judgement);
       require_gradients(judgement);
+    } else if (wants_excuse && judgement.outcome == Outcome::fail) {
+      excuse_underflow(judgement);
     }
     return judgement;
   }
@@ -179,6 +181,35 @@ class Judge {
     scored.score.local = grade_locally(spec, scored, contract);
     const bool still_fails = scored.score.grade_is_high() || leans(scored.score);
     return still_fails ? std::nullopt : std::optional(repeats->input);
+  }
+
+  // Budgets allow for a flush to zero in f32, but the expected errors leave it out.
+  void excuse_underflow(Judgement& judgement) const {
+    if (options_.grading != Grading::given_inputs || problem_.storage == DType::f64) {
+      return;
+    }
+    // From here up, a flush of anything below 2⁻¹²⁶ is a quarter of one rounding in f32.
+    constexpr double kLeastSafeSize = 0x1p-100;
+    Names tensors = {judgement.symptom};
+    for (const TensorSpec& spec : problem_.input_specs) {
+      // A bias is only added.
+      if (spec.role == TensorRole::activation && spec.name != "bias" &&
+          problem_.find(spec.name) != nullptr) {
+        tensors.push_back(spec.name);
+      }
+    }
+    for (const std::string& tensor : tensors) {
+      if (const double largest = measurer_.largest_in(tensor);
+          largest > 0 && largest < kLeastSafeSize) {
+        judgement.outcome = Outcome::suspect;
+        judgement.may_be_underflow = true;
+        judgement.reason += fmt::format(
+            ". No value of '{}' is above {:.2g}, where a correct kernel that flushes subnormal "
+            "numbers can err like this; try larger inputs",
+            tensor, largest);
+        return;
+      }
+    }
   }
 
   // Exact zeros and NaN prove little about the rest, so they count only if there is nothing else.

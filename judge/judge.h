@@ -15,7 +15,7 @@ using reference::Expectation;
 enum class Grading {
   off,            // patterned inputs: only the budget counts
   random_inputs,  // a high grade fails
-  given_inputs,   // a high grade fails, or is suspect if repeats in the inputs can explain it
+  given_inputs,   // a high grade fails, or is suspect if repeats or underflow can explain it
 };
 
 struct JudgeOptions {

@@ -34,6 +34,8 @@ class Measurer {
   virtual std::vector<bool> repeated_queries() = 0;
   virtual std::optional<Repeats> repeats(const TensorSpec& output, const Contract& contract) = 0;
 
+  // The largest finite size in an input, or in an output of the result.
+  virtual double largest_in(const std::string& tensor) = 0;
   // Of an output that is inside its budgets.
   virtual bool is_all_nan(const std::string& output) = 0;
 };

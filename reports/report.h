@@ -26,7 +26,7 @@ enum class Outcome {
   skipped,        // the implementation does not support the case
   uninformative,  // the budget is too wide to mean anything
   out_of_range,   // the contract lets an intermediate overflow
-  suspect,        // inside the budget with a high grade, on data whose roundings may correlate
+  suspect,        // inside the budget with a high grade, on data that repeats or underflows
 };
 
 inline constexpr Outcome kOutcomes[] = {
@@ -109,6 +109,7 @@ struct Judgement {
   std::optional<std::string> tightest_contract;
   // A tighter contract than the claimed one, if passing that settled it. The scores are then its.
   std::optional<std::string> scored_under;
+  bool may_be_underflow = false;  // for the diagnosis. A stored report has it only in `reason`.
 };
 
 struct ImplementationInfo {

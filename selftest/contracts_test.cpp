@@ -6,6 +6,7 @@
 #include "core/testing.h"
 #include "judge/judge.h"
 #include "properties/checks/execution.h"
+#include "properties/comparison.h"
 #include "selftest/selftest.h"
 
 namespace attncheck {
@@ -264,6 +265,62 @@ TEST(Contracts, AllowSubnormalKeysToBeFlushedBesideHugeQueries) {
     given.inputs["q"] = noise(dtype, {1, 2, 64, 8}, 1);
     EXPECT_EQ(judge_kernel(given, "flush-to-zero", "strict").outcome, Outcome::pass);
   }
+}
+
+Outcome outcome_on_given(const Case& given, const Case& computed, const std::string& kernel) {
+  Expectation expectation(validate(given), 0);
+  const Execution run = execute(*find_selftest_kernel(kernel), validate(computed));
+  return judge(expectation, run.outputs, Contract::strict(), {Grading::given_inputs}).outcome;
+}
+
+// The scores stay ordinary: the other of q and k grows as much.
+Case with_faint(const std::string& variant, const std::string& faint, double size) {
+  Case given = softmax_case(DType::bf16, 2, 64, 64, 16);
+  given.variant = variant;
+  given.inputs[faint] = noise(DType::bf16, {1, 2, 64, 16}, 4, size);
+  if (faint != "v" && variant == "softmax") {
+    given.inputs[faint == "q" ? "k" : "q"] = noise(DType::bf16, {1, 2, 64, 16}, 5, 1 / size);
+  }
+  return given;
+}
+
+TEST(Contracts, FailNoKernelThatFlushesNearTheBottomOfTheRange) {
+  int suspects = 0;
+  for (const char* variant : {"softmax", "linear"}) {
+    for (const char* faint : {"q", "k", "v"}) {
+      for (int exponent = -90; exponent >= -126; exponent -= 3) {
+        const Case given = with_faint(variant, faint, std::ldexp(1, exponent));
+        const Outcome outcome = outcome_on_given(given, given, "flush-to-zero");
+        EXPECT_NE(outcome, Outcome::fail) << variant << " with " << faint << " at 2^" << exponent;
+        suspects += outcome == Outcome::suspect ? 1 : 0;
+      }
+    }
+  }
+  EXPECT_GT(suspects, 0);
+}
+
+TEST(Contracts, AreNotLoosenedOnAdviceForAFlush) {
+  Case given = softmax_case(DType::bf16, 2, 64, 128, 64);
+  given.inputs["q"] = noise(DType::bf16, {1, 2, 64, 64}, 5, 5);
+  int suspects = 0;
+  for (const double exponent : {-119.25, -119.5, -119.75, -120.0}) {
+    given.inputs["v"] = noise(DType::bf16, {1, 2, 128, 64}, 4, std::exp2(exponent));
+    const Candidate flushing{find_selftest_kernel("flush-to-zero"), Contract::strict()};
+    const ComparedResult result = compare(validate(given), {flushing}, {}).results.at(0);
+    if (result.judgement.outcome == Outcome::suspect) {
+      ++suspects;
+      EXPECT_EQ(join(result.diagnosis, " ").find("--precision"), std::string::npos) << exponent;
+    }
+  }
+  EXPECT_GT(suspects, 0);
+}
+
+TEST(Contracts, FailAWrongScaleBesideAFewSubnormalKeys) {
+  const Case given = with_faint("softmax", "k", 1e-35);
+  Case wrong = given;
+  wrong.params = Params::parse(R"({"scale": 0.275})");
+  EXPECT_EQ(outcome_on_given(given, given, "flush-to-zero"), Outcome::pass);
+  EXPECT_EQ(outcome_on_given(given, wrong, "flush-to-zero"), Outcome::fail);
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "optimized/simd/pair_products.h"
 
+#include <cmath>
+
 #include "optimized/simd/tiles/pairs.h"
 
 namespace attncheck::simd {
@@ -13,8 +15,11 @@ constexpr int64_t pairs_in(int64_t count) {
 
 bool PairProducts::serve(const Attention& attention) {
   const auto is_bf16 = [](const Heads& heads) { return heads.first.dtype == DType::bf16; };
+  // The instruction flushes a subnormal q·k, which no smaller scale lifts to within f32's rounding.
+  constexpr double kLargestScale = 0x1p64;
   return is_bf16(attention.q) && is_bf16(attention.k) && is_bf16(attention.v) &&
-         !attention.linear_weights && has_pair_products();
+         std::abs(attention.options.scale) <= kLargestScale && !attention.linear_weights &&
+         has_pair_products();
 }
 
 PairProducts::PairProducts(Source queries, int64_t lanes, int64_t key_width, int64_t value_width)

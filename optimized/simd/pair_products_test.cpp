@@ -163,6 +163,15 @@ TEST_P(Pairs, CountSubnormalKeys) {
   expect_strict_pass(validate(normal), outputs_of_simd(validate(subnormal)));
 }
 
+TEST_P(Pairs, CountSubnormalProductsUnderAHugeScale) {
+  Case given = odd_case();
+  given.inputs["q"] = scaled(given.inputs.at("q"), 0x1p-63);
+  given.inputs["k"] = scaled(given.inputs.at("k"), 0x1p-63);
+  given.params = given.params.with_real("scale", 0x1p123);
+  const Problem problem = validate(given);
+  expect_strict_pass(problem, outputs_of_simd(problem));
+}
+
 TEST(PairsInTheGate, PassWithEveryPromise) {
   emulate_pair_products(true);
   if (!has_pair_products()) {

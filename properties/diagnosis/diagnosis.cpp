@@ -176,6 +176,10 @@ class Diagnoser {
   }
 
   bool advises(Suspicion suspicion) {
+    // A looser contract would cover a flush too, and real faults with it.
+    if (cases_[0].judgement.may_be_underflow) {
+      return false;
+    }
     const auto advice = advise_contract(cases_, contract_, others_, deadline_, suspicion);
     if (advice) {
       diagnosis_.causes.push_back(advice->text);

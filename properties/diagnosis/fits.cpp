@@ -49,9 +49,11 @@ class Fitter {
     const double given = problem_.params.real("scale");
     const double scale = refine("scale", given);
     if (explains(answer_with("scale", scale))) {
+      const double ratio = scale / given;
+      const int digits = std::abs(ratio - 1) < 0.005 ? 5 : 3;  // so that it never reads as 1
       all.push_back({"scale",
-                     fmt::format("the output matches a scale {:.3g} times the case's ({:+.2g}%)",
-                                 scale / given, 100 * (scale / given - 1)),
+                     fmt::format("the output matches a scale {:.{}g} times the case's ({:+.2g}%)",
+                                 ratio, digits, 100 * (ratio - 1)),
                      reading_with("scale", scale), focus_.outputs});
     }
   }

@@ -1,5 +1,7 @@
 #include "reference/budgets/softmax_model.h"
 
+#include <cfloat>
+#include <span>
 #include <utility>
 
 #include "core/stored/stored.h"
@@ -40,6 +42,19 @@ fast::Survey survey_tame(fast::Moments& matrix, std::vector<WildValue>& wild) {
   return fast::survey(matrix);
 }
 
+double most_in_subnormals(const fast::Moments& matrix) {
+  double most = 0;
+  for (size_t first = 0; matrix.least < FLT_MIN && first < matrix.values.size();
+       first += matrix.columns) {
+    double sum = 0;
+    for (const double value : std::span(matrix.values).subspan(first, matrix.columns)) {
+      sum += std::abs(value) < FLT_MIN ? std::abs(value) : 0;
+    }
+    most = std::max(most, sum);
+  }
+  return most;
+}
+
 }  // namespace
 
 fast::Moments moments_of(const Tensor& matrix, std::vector<WildValue>& wild, double factor) {
@@ -65,6 +80,7 @@ KeyHead::KeyHead(const Problem& problem, int64_t b, int64_t h, Sizes sizes) {
   };
   k = read("k", spare_keys);
   key_sizes = survey_tame(k, wild_k).row_sizes;
+  flushable_key = problem.storage == DType::f64 ? 0 : most_in_subnormals(k);
   v = read("v", spare_values);
   fast::Survey of_values = survey_tame(v, wild_v);
   value_means = std::move(of_values.column_sums);
@@ -211,8 +227,7 @@ QueryRows::QueryRows(const Problem& problem, int64_t keys, int64_t b, int64_t h,
 QueryRows::QueryRows(const Problem& problem, const KeyHead& head, int64_t b, int64_t h,
                      int64_t first)
     : QueryRows(problem, head.keys, b, h, first) {
-  const Format single = format_of(DType::f32);
-  if (problem.storage == DType::f64 || head.k.least >= one_underflow(single)) {
+  if (head.flushable_key == 0) {
     return;
   }
   const double scale = std::abs(problem.params.real("scale"));
@@ -220,8 +235,9 @@ QueryRows::QueryRows(const Problem& problem, const KeyHead& head, int64_t b, int
   for (const double q : of(problem.input("q")).values()) {
     largest = is_wild(scale * q) ? largest : std::max(largest, scale * std::abs(q));
   }
-  const double lost = single.tiny * largest * static_cast<double>(head.k.columns);
-  base += lost / (kFew * 2 * single.unit);
+  // δ has a few times `a` of the base. A few times the most that is lost makes the expected error
+  // cover it too.
+  base += largest * head.flushable_key / (2 * format_of(DType::f32).unit);
 }
 
 Tensor QueryRows::of(const Tensor& tensor) const {

@@ -35,7 +35,8 @@ struct KeyHead {
   fast::Moments k;
   fast::Moments v;
   std::vector<double> key_sizes;
-  std::vector<double> value_means;   // of each channel
+  double flushable_key;             // the largest Σ|k| over the elements that are subnormal in f32
+  std::vector<double> value_means;  // of each channel
   std::vector<double> block_values;  // Survey::block_sizes
   double largest_value;
   std::optional<fast::Singles> singles;  // for floors
