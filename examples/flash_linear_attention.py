@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import attncheck
+import torch
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from fla.ops.linear_attn import chunk_linear_attn
 from torch import Tensor
@@ -30,8 +31,10 @@ def gated_delta(
     state_s: Tensor | None,
     scale: float,
 ) -> dict[str, Tensor]:
-    if beta is None or log_decay is None or log_decay.dim() > 3:
-        raise attncheck.Unsupported("it takes one decay and one beta for each token and head")
+    if beta is None:
+        raise attncheck.Unsupported("it needs a beta")
+    if log_decay is None:
+        log_decay = torch.zeros_like(beta)
     out, final_s = chunk_gated_delta_rule(
         q, k, v, g=log_decay, beta=beta, scale=scale, initial_state=state_s, output_final_state=True
     )
@@ -54,6 +57,7 @@ def check_gated_delta(**options: Any) -> attncheck.Report:
         gated_delta,
         variant="gated_delta",
         dims={"B": "1n", "L": "1n", "Hq": "H"},
+        without="channel-decay",
         layout="bshd",
         **options,
     )

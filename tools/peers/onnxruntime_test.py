@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 
 pytestmark = pytest.mark.peer
-OPTIONS = {"arrays": "numpy", "dims": {"B": "1n", "Lq": "1n", "Lk": "1n"}, "cases": 300}
+OPTIONS = {
+    "arrays": "numpy",
+    "dims": {"B": "1n", "Lq": "1n", "Lk": "1n"},
+    "without": "negative-scale",
+    "cases": 300,
+}
 
 
 def attention(q, k, v, mask=None, bias=None, causal=False, scale=1.0, softcap=0.0):
@@ -48,3 +53,9 @@ def test_an_empty_sequence_is_refused():
     one = np.ones((1, 1, 1, 1), np.float32)
     with pytest.raises(Exception, match="sequence_length > 0"):
         attention(one[:, :, :0], one, one)
+
+
+def test_a_negative_scale_is_refused():
+    one = np.ones((1, 1, 1, 1), np.float32)
+    with pytest.raises(Exception, match="scale must be greater than 0"):
+        attention(one, one, one, scale=-1.0)

@@ -44,12 +44,12 @@ class Layer:
         self.keywords = keywords
         self.out = out
 
-    def judge(self, out):
+    def judge(self, out, **options):
         inputs = dict(zip("qkv", self.arguments, strict=True))
         if self.keywords["attn_mask"] is not None:
             inputs["mask"] = self.keywords["attn_mask"]
         params = {"causal": self.keywords["is_causal"], "scale": self.keywords["scale"]}
-        return attncheck.compare("softmax", inputs, out, params)
+        return attncheck.compare("softmax", inputs, out, params, **options)
 
     def with_scale_off(self, head):
         keywords = self.keywords | {"scale": 1.02 * self.keywords["scale"]}
@@ -88,14 +88,18 @@ def names_head(report, head):
 def test_right_layers_pass_and_one_wrong_head_or_row_fails(name, dtype):
     layers = layers_of(name, dtype)
     generator = random.Random(0)
-    passed = heads_named = rows_failed = 0
+    passed = heads_named = rows_failed = rows_failed_strict = 0
     for layer in layers:
         head = generator.randrange(layer.out.shape[1])
         row = generator.randrange(layer.out.shape[2])
         passed += layer.judge(layer.out).passed
         heads_named += names_head(layer.judge(layer.with_scale_off(head)), head)
-        rows_failed += layer.judge(layer.with_row_off(head, row)).verdict == "fail"
+        wrong_row = layer.with_row_off(head, row)
+        rows_failed += layer.judge(wrong_row).verdict == "fail"
+        rows_failed_strict += layer.judge(wrong_row, precision="strict").verdict == "fail"
     print(f"\n{name} {dtype}: of {len(layers)}, {passed=} {heads_named=} {rows_failed=}")
     assert passed == len(layers)
     assert heads_named >= 0.95 * len(layers)
-    assert rows_failed >= 0.9 * len(layers)
+    assert rows_failed_strict == len(layers)
+    # Where scores are large, `fused` allows a row that much. How many there are varies with the CPU.
+    assert rows_failed >= 0.85 * len(layers)
