@@ -188,6 +188,35 @@ def test_a_control_passes_on_three_seeds(name, dtype, seed):
     assert report.passed, report
 
 
+class DeltaFromTheOutput(torch.autograd.Function):
+    """A flash backward pass in f32, which reads the rounded output."""
+
+    @staticmethod
+    def forward(context, q, k, v):
+        weights = causal(q.float() @ k.float().mT / math.sqrt(q.shape[-1])).softmax(-1)
+        out = (weights @ v.float()).to(q.dtype)
+        context.save_for_backward(q, k, v, weights, out)
+        return out
+
+    @staticmethod
+    def backward(context, grad_out):
+        q, k, v, weights, out, grad = (x.float() for x in (*context.saved_tensors, grad_out))
+        delta = (grad * out).sum(-1, keepdim=True)
+        scores = weights * (grad @ v.mT - delta) / math.sqrt(q.shape[-1])
+        gradients = (scores @ k, scores.mT @ q, weights.mT @ grad)
+        return tuple(x.to(grad_out.dtype) for x in gradients)
+
+
+def test_a_delta_from_the_rounded_output_passes_where_the_keys_terms_cancel():
+    def kernel(q, k, v):
+        return DeltaFromTheOutput.apply(q, k, v)
+
+    inputs = functools.partial(softmax_inputs, torch.bfloat16)
+    options = {"gradients": True, "precision": "strict", "seed": 2, "cases": 15, "threads": 1}
+    report = attncheck.check(kernel, reference=softmax, inputs=inputs, **options)
+    assert report.passed, report
+
+
 FAULTS = [
     *("scale", "mask", "last tile", "one key", "rescale", "no maximum", "maximum starts at 0"),
     *("bf16 scores", "epsilon"),

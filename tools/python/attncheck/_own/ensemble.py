@@ -142,8 +142,9 @@ def _allowance(exact: torch.Tensor, deviations: list[torch.Tensor], is_gradient:
     variance = sum(deviation.square() for deviation in deviations) / len(deviations)
     variance = torch.maximum(variance, _mean_over(variance, 1))
     if is_gradient:
-        # A flash backward has one error for a whole row, from grad_out·out. The members take that
-        # sum over the keys, where by chance it may cancel, so a row gets at least the usual error.
+        # A flash backward has one error for a whole row, from grad_out·out. Where the members
+        # do not find that output they sum over the keys, which may cancel by chance. So a row gets
+        # at least the usual error.
         variance = torch.maximum(variance, _mean_over(variance, 2))
     sigma = variance.sqrt()
     size = _mean_over(exact.square(), 2 if is_gradient else 1).sqrt()

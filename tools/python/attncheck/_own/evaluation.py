@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from attncheck._own.deltas import Deltas
 from attncheck._own.mixtures import Mixtures
 from attncheck._own.operations import RANKINGS, Kind, Unknown, factor_positions
 from attncheck._own.rounding import Format, Rounder, coarsest
@@ -146,12 +147,15 @@ class Member(Evaluation):
         self._round = rounder
         self._precision = rounder.precision
         self._mixtures = Mixtures(tape, self.read)
+        self._deltas = Deltas(self.read)
 
     def _take(self, index: int, step: Step, deciding: list[int]) -> None:
         super()._take(index, step, deciding)
         self._mixtures.follow(step)
+        self._deltas.follow(step)
         for buffer in self.tape.last_uses.get(index, ()):
             self._mixtures.forget(buffer)
+            self._deltas.forget(buffer)
 
     def _compute(self, step: Step, args: list[Any], kwargs: dict[str, Any]) -> Any:
         view = step.results[0]
@@ -170,7 +174,7 @@ class Member(Evaluation):
         if step.kind is Kind.SOFTMAX:
             return self._softmax(args[0], args[1], between, step.name == "_safe_softmax")
         if step.kind is Kind.SOFTMAX_BACKWARD:
-            return self._softmax_backward(args[0], args[1], args[2], between)
+            return self._softmax_backward(step, args, between)
         if step.kind is Kind.PRODUCT or is_outer_product(step):
             return self._product(step, args, kwargs, between)
         if step.kind is Kind.POINTWISE:
@@ -282,13 +286,15 @@ class Member(Evaluation):
         weights = always(terms.div_(total), between)
         return weights.masked_fill_(top == -math.inf, 0) if safe else weights
 
-    def _softmax_backward(
-        self, gradient: torch.Tensor, weights: torch.Tensor, axis: int, between: Format
-    ) -> torch.Tensor:
+    def _softmax_backward(self, step: Step, args: list[Any], between: Format) -> torch.Tensor:
+        gradient, weights, axis = args[:3]
         precision, always = self._precision, self._round.always
         # A flash backward takes this sum from the rounded output, under any contract.
         of_sum = coarsest(between, precision.of_type(precision.storage), precision.of_sum(1))
         delta = always(always(weights * gradient, of_sum).sum(axis, keepdim=True), of_sum)
+        if axis in (-1, weights.ndim - 1):
+            error = self._deltas.error(step.args[0], weights, lambda out: always(out, of_sum))
+            delta = delta if error is None else delta + error
         return always(weights * always(gradient - delta, between), between)
 
     def _with_ties_broken(self, x: torch.Tensor) -> torch.Tensor:
