@@ -101,5 +101,5 @@ def test_right_layers_pass_and_one_wrong_head_or_row_fails(name, dtype):
     assert passed == len(layers)
     assert heads_named >= 0.95 * len(layers)
     assert rows_failed_strict == len(layers)
-    # Where scores are large, `fused` allows a row that much. How many there are varies with the CPU.
+    # Where scores are large, `fused` allows a row that much. Their number varies with the CPU.
     assert rows_failed >= 0.85 * len(layers)
