@@ -17,7 +17,7 @@ _KEEPING = ("_to_copy", "clone")
 
 
 def _is_row_major(view: View) -> bool:
-    return torch.empty_strided(view.shape, view.strides, device="meta").is_contiguous()
+    return bool(torch.empty_strided(view.shape, view.strides, device="meta").is_contiguous())
 
 
 class Deltas:
