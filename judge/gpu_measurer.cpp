@@ -1,5 +1,4 @@
 #include "judge/gpu_measurer.h"
-#include "core/element_runs.h"
 
 #include <fmt/core.h>
 
@@ -8,6 +7,7 @@
 #include <stdexcept>
 #include <unordered_set>
 
+#include "core/element_runs.h"
 #include "judge/impossible.h"
 #include "judge/part.h"
 #include "reference/budgets/budgets.h"
@@ -226,7 +226,7 @@ std::optional<Repeats> GpuMeasurer::repeats(const TensorSpec& output, const Cont
   return find_repeats(problem(), output, precision_of(contract));
 }
 
-// So is this.
+// Like `repeats`, it is asked only about a result that is about to fail.
 double GpuMeasurer::largest_in(const std::string& tensor) {
   oracle_.solver().venue().mirrors.bring_to_host();
   return largest_finite(has(tensor) ? got_.at(tensor) : problem().input(tensor));

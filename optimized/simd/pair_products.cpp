@@ -15,7 +15,8 @@ constexpr int64_t pairs_in(int64_t count) {
 
 bool PairProducts::serve(const Attention& attention) {
   const auto is_bf16 = [](const Heads& heads) { return heads.first.dtype == DType::bf16; };
-  // The instruction flushes a subnormal q·k, which no smaller scale lifts to within f32's rounding.
+  // The instruction flushes a subnormal q·k. Times this, the loss is still far below f32's
+  // rounding.
   constexpr double kLargestScale = 0x1p64;
   return is_bf16(attention.q) && is_bf16(attention.k) && is_bf16(attention.v) &&
          std::abs(attention.options.scale) <= kLargestScale && !attention.linear_weights &&

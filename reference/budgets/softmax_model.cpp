@@ -43,9 +43,11 @@ fast::Survey survey_tame(fast::Moments& matrix, std::vector<WildValue>& wild) {
 }
 
 double most_in_subnormals(const fast::Moments& matrix) {
+  if (matrix.least >= FLT_MIN) {
+    return 0;
+  }
   double most = 0;
-  for (size_t first = 0; matrix.least < FLT_MIN && first < matrix.values.size();
-       first += matrix.columns) {
+  for (size_t first = 0; first < matrix.values.size(); first += matrix.columns) {
     double sum = 0;
     for (const double value : std::span(matrix.values).subspan(first, matrix.columns)) {
       sum += std::abs(value) < FLT_MIN ? std::abs(value) : 0;

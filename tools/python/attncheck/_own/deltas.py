@@ -12,6 +12,7 @@ import torch
 
 from attncheck._own.tape import Step, View
 
+_PRODUCTS = ("mm", "bmm")
 # What may come between that product and the softmax's backward step.
 _KEEPING = ("_to_copy", "clone")
 
@@ -34,11 +35,11 @@ class Deltas:
         if result is None:
             return
         self.forget(result.buffer)
-        if step.in_place or not _is_row_major(result):
+        if step.in_place or step.name not in _PRODUCTS + _KEEPING or not _is_row_major(result):
             return
-        if step.name in ("mm", "bmm"):
+        if step.name in _PRODUCTS:
             self._factors[result.buffer] = (self._read(step.args[0]), self._read(step.args[1]))
-        elif step.name in _KEEPING and (factors := self._factors_of(step.reads[0])):
+        elif factors := self._factors_of(step.reads[0]):
             self._factors[result.buffer] = factors
 
     def forget(self, buffer: int) -> None:
